@@ -11,8 +11,8 @@ _MAX_REASONS = 256
 
 
 class Tally:
-    """Calls of one method on one transport. Callers add to the fields themselves: a method would cost more
-    than the small-message path may."""
+    """Calls of one method on one transport. The small-message paths add to the fields themselves: a function
+    call would cost more than they may."""
 
     __slots__ = ("bytes", "count")
 
@@ -27,6 +27,12 @@ _fallbacks: Counter[tuple[str, str, str]] = Counter()
 
 def tally(method: str, transport: str) -> Tally:
     return _tallies.get((method, transport)) or _tallies.setdefault((method, transport), Tally())
+
+
+def count_call(method: str, transport: str, nbytes: int) -> None:
+    entry = tally(method, transport)
+    entry.count += 1
+    entry.bytes += nbytes
 
 
 def count_fallback(method: str, transport: str, reason: str, trouble: bool) -> None:

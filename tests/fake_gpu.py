@@ -9,6 +9,7 @@ import itertools
 import mmap
 import os
 import pickle
+import threading
 import weakref
 from collections import deque
 from typing import NamedTuple
@@ -17,10 +18,10 @@ import numpy as np
 
 from mpicache import _accelerator
 from mpicache._accelerator import HOST, kernels
-from mpicache._accelerator.base import Accelerator, Allocation, Memory, Stream
+from mpicache._accelerator.base import Accelerator, Allocation, Memory, Stream, Work
 from mpicache._accelerator.host import view
 from mpicache._accelerator.shared_memory import SharedMemory
-from mpicache._buffers import arrays
+from mpicache._buffers import arrays, pickling
 from mpicache._log import launch_rank
 
 BYTE = np.dtype("u1")
@@ -39,6 +40,7 @@ _libc.mmap.argtypes = [
 _libc.munmap.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 _storage = SharedMemory()
 _identities = itertools.count(1)
+_running = threading.RLock()
 
 
 class Region(NamedTuple):
@@ -93,13 +95,23 @@ class LateStream(Stream):
     def copy(self, target, source, nbytes):
         self.queue(lambda: ctypes.memmove(_reach(target, nbytes), _reach(source, nbytes), nbytes))
 
+    def copy_runs(self, table, count):
+        def kernel():
+            for target, source, nbytes in view(table, 24 * count, np.dtype("i8")).reshape(-1, 3).tolist():
+                assert PinnedMemory.holds(table) and (PinnedMemory.holds(target) or PinnedMemory.holds(source))
+                ctypes.memmove(_reach(target, nbytes), _reach(source, nbytes), nbytes)
+
+        self.queue(kernel)
+
     def run_to(self, mark):
-        while self.finished < mark:
-            self.finished += 1
-            self.pending.popleft()()
+        with _running:
+            while self.finished < mark:
+                self.finished += 1
+                self.pending.popleft()()
 
     def record(self):
-        return LateEvent(self, self.finished + len(self.pending))
+        with _running:
+            return LateEvent(self, self.finished + len(self.pending))
 
     def synchronize(self):
         self.record().synchronize()
@@ -109,8 +121,25 @@ class LateEvent(NamedTuple):
     stream: LateStream
     mark: int
 
+    @property
+    def done(self):
+        """Asking moves the stream on by one piece of work."""
+        was_done = self.stream.finished >= self.mark
+        self.stream.run_to(min(self.mark, self.stream.finished + 1))
+        return was_done
+
     def synchronize(self):
         self.stream.run_to(self.mark)
+
+
+class AllOf(tuple):
+    @property
+    def done(self):
+        return all(event.done for event in self)
+
+    def synchronize(self):
+        for event in self:
+            event.synchronize()
 
 
 class DeviceMemory(Memory):
@@ -131,6 +160,11 @@ class DeviceMemory(Memory):
 class PinnedMemory(SharedMemory):
     pool = "pinned"
 
+    @staticmethod
+    def holds(address):
+        blocks = list(_accelerator.gpu(0).staging._blocks.items())
+        return any(0 <= address - base < len(block.mapping) for base, block in blocks)
+
 
 class FakeGpu(Accelerator):
     def __init__(self, ordinal, uuid, staging):
@@ -142,16 +176,24 @@ class FakeGpu(Accelerator):
         self.mapped = set()
 
     def wait(self, stream):
-        for each in self.user_streams.values() if stream is None else [self.user_streams[stream]]:
-            each.synchronize()
+        self.mark(stream, stream is None).synchronize()
 
-    def prepare(self, sources, targets, nbytes, reduction):
-        kernels.launch(sources, targets, nbytes, reduction)
+    def mark(self, stream, whole_device):
+        everything = whole_device or stream is None
+        return AllOf(
+            each.record() for each in (list(self.user_streams.values()) if everything else [self.user_streams[stream]])
+        )
+
+    def prepare(self, works, reduction):
+        list(kernels.combine(works, reduction))
+        # Works come in no particular order.
+        works = list(works)[::-1]
 
         def kernel():
-            assert all(map(_region, (*sources, *targets))), "a kernel was given an address that is not mapped"
-            reached = ([_reach(address, nbytes) for address in side] for side in (sources, targets))
-            HOST.prepare(*reached, nbytes, reduction)()
+            for *sides, nbytes in works:
+                assert all(map(_region, itertools.chain(*sides))), "a kernel was given an address that is not mapped"
+                reached = ([_reach(address, nbytes) for address in side] for side in sides)
+                HOST.prepare([Work(*reached, nbytes)], reduction)()
 
         return lambda: self.stream.queue(kernel)
 
@@ -198,6 +240,27 @@ class FakeArray:
         weakref.finalize(array, lambda: _storage.free(_remove_region(base))).atexit = False
         return array
 
+    @property
+    def nbytes(self):
+        return self.layout.nbytes
+
+    @property
+    def itemsize(self):
+        return self.layout.itemsize
+
+    def values(self):
+        _accelerator.gpu(0).wait(None)
+        return self.layout.copy(order="K")
+
+    def __add__(self, other):
+        return filled(self.values() + (other.values() if isinstance(other, FakeArray) else other))
+
+    __radd__ = __add__
+
+    def __reduce__(self):
+        """Like CuPy's, it does not wait for other streams."""
+        return filled, (self.layout.copy(order="K"),)
+
     def __getitem__(self, index):
         part = self.layout[index]
         return FakeArray(part, self.address + part.ctypes.data - self.layout.ctypes.data, self, self.stream)
@@ -207,6 +270,12 @@ class FakeArray:
         return {**self.layout.__array_interface__, "data": (self.address, False), "stream": self.stream}
 
 
+def filled(values):
+    array = FakeArray.like(values, 0, 7)
+    np.copyto(array.layout, values)
+    return array
+
+
 def install():
     """GPU 0 is shared by all ranks, and each rank has a GPU 1 of its own."""
     pinned = PinnedMemory()
@@ -214,3 +283,5 @@ def install():
     _accelerator.gpus_possible = lambda: True
     arrays.is_fixed = lambda array: type(array) is FakeArray
     _accelerator.driver.ordinal_of = lambda address: getattr(_region(address), "ordinal", None)
+    pickling.LIBRARIES.append(pickling._Library(__name__, "FakeArray", lambda array: (filled, (array.values(),))))
+    pickling.watch_libraries()

@@ -2,10 +2,12 @@
 
 import functools
 
+import ml_dtypes  # noqa: F401  (Gives NumPy bfloat16.)
 import numpy as np
 
 INTEGERS = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]
-FLOATS = ["f2", "f4", "f8"]
+HALVES = ["f2", "bfloat16"]
+FLOATS = [*HALVES, "f4", "f8"]
 COMPLEX = ["c8", "c16"]
 OPS = {
     "SUM": (np.add, INTEGERS + FLOATS + COMPLEX),
@@ -36,6 +38,6 @@ def values(rank, count, dtype, seed=0):
 
 def combined(op, inputs):
     dtype = inputs[0].dtype
-    wide = [each.astype("f4") if dtype == "f2" else each for each in inputs]
+    wide = [each.astype("f4") if dtype in HALVES else each for each in inputs]
     with np.errstate(all="ignore"):
         return functools.reduce(OPS[op][0], wide).astype(dtype)

@@ -13,7 +13,18 @@ from .reduction import Reduction
 
 
 class Event(Protocol):
+    @property
+    def done(self) -> bool: ...
+
     def synchronize(self) -> None: ...
+
+
+class Work(NamedTuple):
+    """Combine the sources in order and write every target. A target may equal a source, but not overlap it."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    nbytes: int
 
 
 class Stream(ABC):
@@ -24,6 +35,13 @@ class Stream(ABC):
     def upload(self, target: int, source: int, nbytes: int) -> None:
         """Queue a copy from the host to this stream's device."""
         self.copy(target, source, nbytes)
+
+    @abstractmethod
+    def copy_runs(self, table: int, count: int) -> None:
+        """Queue many copies as one. `table` has `count` rows of three 64-bit words: target, source and length.
+
+        The table, and whichever end is on the host, must be in the back end's `staging` memory.
+        """
 
     @abstractmethod
     def record(self) -> Event:
@@ -83,14 +101,21 @@ class Accelerator(ABC):
         """Block until the user's stream with this handle is idle. None means every stream of this process."""
 
     @abstractmethod
-    def prepare(
-        self, sources: Sequence[int], targets: Sequence[int], nbytes: int, reduction: Reduction | None
-    ) -> Callable[[], None]:
-        """Return a function that queues, on `stream`: combine the sources in order and write every target.
+    def mark(self, stream: int | None, whole_device: bool) -> Event | None:
+        """Like `wait`, but may return an event for the unfinished work instead of blocking.
 
-        With no reduction there is one source. A target may be equal to a source, but not overlap it otherwise.
-        Raises if this back end cannot do it; nothing has been written then.
+        The work is that of the user's stream with this handle, and with `whole_device` of all others too.
         """
+
+    @abstractmethod
+    def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
+        """Return a function that queues the works on `stream`, in no particular order.
+
+        With no reduction each has one source. Raises if this back end cannot do it; nothing has been written then.
+        """
+
+    def adopt_thread(self) -> None:  # noqa: B027
+        """Make this the default device of the calling thread, which must be one of mpicache's own."""
 
     @abstractmethod
     def identify(self, address: int) -> int:

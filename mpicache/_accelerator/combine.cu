@@ -1,10 +1,11 @@
 // One kernel for every collective: combine the sources in order and write the result to every target.
-// kernels.py defines ELEMENT (a type), OP (a struct below) and POINTERS. No header is included, so
+// kernels.py defines ELEMENT (a type), OP (a struct below) and WORDS. No header is included, so
 // compiling needs NVRTC alone.
 
 typedef unsigned long long size_type;
 
 struct __align__(2) Half { unsigned short bits; };
+struct __align__(2) BFloat { unsigned short bits; };
 struct Bool { unsigned char byte; };
 template <class R> struct Complex { R re, im; };
 
@@ -19,6 +20,14 @@ __device__ float widen(Half x) {
     return out;
 }
 __device__ void narrow(float x, Half& out) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(x)); }
+// bfloat16 is the top half of a float. Its own instructions would need compute capability 8.0.
+union FloatBits { unsigned bits; float value; };
+__device__ float widen(BFloat x) { return FloatBits{unsigned(x.bits) << 16}.value; }
+__device__ void narrow(float x, BFloat& out) {
+    FloatBits word;
+    word.value = x;
+    out.bits = x != x ? 0x7fc0 : (word.bits + 0x7fff + (word.bits >> 16 & 1)) >> 16;
+}
 
 template <class R> __device__ Complex<R> operator+(Complex<R> a, Complex<R> b) {
     return {a.re + b.re, a.im + b.im};
@@ -51,39 +60,42 @@ constexpr int LANES = 16 / sizeof(T);
 struct __align__(16) Vector { T lane[LANES]; };
 struct Scalar { T lane[1]; };
 
-// Elements [0, head) come before the first 16-byte boundary, `vectors` whole vectors follow, and the tail
-// runs to `count`. Where the pointers do not share their alignment, everything is head.
+// Each row of blocks has a work of its own: count, head, vectors, then the pointers. Elements [0, head) come
+// before the first 16-byte boundary, `vectors` whole vectors follow, and the tail runs to `count`. Where the
+// pointers do not share their alignment, everything is head.
 struct Job {
-    size_type count, head, vectors;
     int sources, targets;
-    T* pointer[POINTERS];
+    size_type word[WORDS];
 };
 
-template <class Pack> __device__ void combine_at(const Job& job, size_type element) {
+template <class Pack> __device__ void combine_at(const Job& job, const size_type* pointer, size_type element) {
     constexpr int lanes = sizeof(Pack) / sizeof(T);
-    Pack pack = *reinterpret_cast<const Pack*>(job.pointer[0] + element);
+    size_type offset = element * sizeof(T);
+    Pack pack = *reinterpret_cast<const Pack*>(pointer[0] + offset);
     decltype(widen(T())) total[lanes];
 #pragma unroll
     for (int i = 0; i < lanes; i++) total[i] = widen(pack.lane[i]);
 #pragma unroll 4
     for (int s = 1; s < job.sources; s++) {
-        pack = *reinterpret_cast<const Pack*>(job.pointer[s] + element);
+        pack = *reinterpret_cast<const Pack*>(pointer[s] + offset);
 #pragma unroll
         for (int i = 0; i < lanes; i++) total[i] = OP::apply(total[i], widen(pack.lane[i]));
     }
 #pragma unroll
     for (int i = 0; i < lanes; i++) narrow(total[i], pack.lane[i]);
-    for (int t = 0; t < job.targets; t++) *reinterpret_cast<Pack*>(job.pointer[job.sources + t] + element) = pack;
+    for (int t = 0; t < job.targets; t++) *reinterpret_cast<Pack*>(pointer[job.sources + t] + offset) = pack;
 }
 
 // A thread takes one vector or one loose element.
 extern "C" __global__ void combine(const __grid_constant__ Job job) {
+    const size_type* work = job.word + blockIdx.y * (3 + job.sources + job.targets);
+    size_type count = work[0], head = work[1], vectors = work[2];
     size_type index = size_type(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (index < job.vectors) {
-        combine_at<Vector>(job, job.head + index * LANES);
+    if (index < vectors) {
+        combine_at<Vector>(job, work + 3, head + index * LANES);
         return;
     }
-    size_type element = index - job.vectors;
-    if (element >= job.head) element += job.vectors * LANES;
-    if (element < job.count) combine_at<Scalar>(job, element);
+    size_type element = index - vectors;
+    if (element >= head) element += vectors * LANES;
+    if (element < count) combine_at<Scalar>(job, work + 3, element);
 }

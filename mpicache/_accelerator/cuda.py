@@ -1,8 +1,9 @@
 """The CUDA back end. CuPy's runtime bindings cost least per call; cuda-bindings supplies what they lack."""
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import cupy
@@ -10,12 +11,13 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from . import kernels, nvrtc
-from .base import Accelerator, Allocation, Event, Memory, Stream
+from .base import Accelerator, Allocation, Event, Memory, Stream, Work
 from .reduction import Reduction
 
 _ATTRIBUTE = driver.CUpointer_attribute
 _BUFFER_ID = _ATTRIBUTE.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_HIGHEST_PRIORITY = -100  # The driver clamps it.
 _SMALL_UPLOAD = 32 << 10
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -108,10 +110,20 @@ class CudaStream(Stream):
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = self._create()
+        self._functions: dict[kernels.Variant, int] = {}
 
     @_on_its_gpu
     def _create(self) -> int:
-        return int(runtime.streamCreateWithFlags(runtime.streamNonBlocking))
+        # Other ranks wait for this work, so it should not queue behind the blocks of the user's kernels.
+        return int(_checked(driver.cuStreamCreateWithPriority(runtime.streamNonBlocking, _HIGHEST_PRIORITY)))
+
+    @_on_its_gpu
+    def function(self, variant: kernels.Variant) -> int:
+        if variant not in self._functions:
+            cubin = nvrtc.compile_cubin(variant.source(), int(cupy.cuda.Device(self.ordinal).compute_capability))
+            module = _checked(driver.cuModuleLoadData(cubin))
+            self._functions[variant] = int(_checked(driver.cuModuleGetFunction(module, variant.name)))
+        return self._functions[variant]
 
     @_on_its_gpu
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -131,6 +143,9 @@ class CudaStream(Stream):
                 target + start, pitch, source + start, pitch, row, 2, runtime.memcpyDefault, self.handle
             )
 
+    def copy_runs(self, table: int, count: int) -> None:
+        _Launcher([kernels.copy_runs(table, count)], self).queue()
+
     @_on_its_gpu
     def record(self) -> Event:
         event = cupy.cuda.Event(disable_timing=True)
@@ -143,18 +158,23 @@ class CudaStream(Stream):
 
 
 class _Launcher:
-    """A kernel with its arguments packed, ready to be queued any number of times."""
+    """Kernels with their arguments packed, ready to be queued any number of times."""
 
-    def __init__(self, function: int, launch: kernels.Launch, stream: CudaStream) -> None:
+    def __init__(self, launches: Iterable[kernels.Launch], stream: CudaStream) -> None:
         self.ordinal = stream.ordinal
-        self._job = ctypes.create_string_buffer(launch.job)
-        self._table = ctypes.c_void_p(ctypes.addressof(self._job))
-        shape = (launch.blocks, 1, 1, kernels.BLOCK, 1, 1, 0)
-        self._arguments = (function, *shape, stream.handle, ctypes.addressof(self._table), 0)
+        self._memory = []
+        self._launches = []
+        for launch in launches:
+            job = ctypes.create_string_buffer(launch.job)
+            table = ctypes.c_void_p(ctypes.addressof(job))
+            self._memory.append((job, table))
+            shape = (launch.blocks, launch.rows, 1, kernels.BLOCK, 1, 1, 0)
+            self._launches.append((stream.function(launch.variant), *shape, stream.handle, ctypes.addressof(table), 0))
 
     @_on_its_gpu
     def queue(self) -> None:
-        cupy.cuda.driver.launchKernel(*self._arguments)
+        for arguments in self._launches:
+            cupy.cuda.driver.launchKernel(*arguments)
 
 
 class Cuda(Accelerator):
@@ -167,7 +187,6 @@ class Cuda(Accelerator):
         self.staging = PinnedMemory(ordinal)
         self.stream = CudaStream(ordinal)
         self.uuid = bytes(_checked(driver.cuDeviceGetUuid(_checked(driver.cuDeviceGet(ordinal)))).bytes)
-        self._functions: dict[kernels.Variant, int] = {}
 
     @_on_its_gpu
     def wait(self, stream: int | None) -> None:
@@ -176,18 +195,26 @@ class Cuda(Accelerator):
         else:
             runtime.streamSynchronize(stream)
 
-    def prepare(
-        self, sources: Sequence[int], targets: Sequence[int], nbytes: int, reduction: Reduction | None
-    ) -> Callable[[], None]:
-        launch = kernels.launch(sources, targets, nbytes, reduction)
-        if launch.variant not in self._functions:
-            self._functions[launch.variant] = self._load(launch.variant)
-        return _Launcher(self._functions[launch.variant], launch, self.stream).queue
-
     @_on_its_gpu
-    def _load(self, variant: kernels.Variant) -> int:
-        cubin = nvrtc.compile_cubin(variant.source(), int(cupy.cuda.Device(self.ordinal).compute_capability))
-        return int(_checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), kernels.NAME)))
+    def mark(self, stream: int | None, whole_device: bool) -> Event | None:
+        # On a shared GPU an event needs this process's turn. A wait for streams that are idle does not.
+        if stream is not None and driver.cuStreamQuery(stream)[0]:
+            event = cupy.cuda.Event(disable_timing=True)
+            if not whole_device:
+                runtime.eventRecord(event.ptr, stream)
+                return cast(Event, event)
+            # Drivers before CUDA 12.5 lack this call, and cuda-bindings then raises.
+            with contextlib.suppress(RuntimeError):
+                _checked(driver.cuCtxRecordEvent(_context(self.ordinal), event.ptr))
+                return cast(Event, event)
+        self.wait(None if whole_device else stream)
+        return None
+
+    def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
+        return _Launcher(kernels.combine(works, reduction), self.stream).queue
+
+    def adopt_thread(self) -> None:
+        _checked(driver.cuCtxSetCurrent(_context(self.ordinal)))
 
     def identify(self, address: int) -> int:
         status, identity = driver.cuPointerGetAttribute(_BUFFER_ID, address)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .base import Accelerator, Allocation, Event, Stream
+from .base import Accelerator, Allocation, Event, Stream, Work
 from .reduction import Reduction
 from .shared_memory import SharedMemory
 
@@ -40,7 +40,6 @@ _partial = _Partial()
 @np.errstate(all="ignore")
 def _combine(sources: Sequence[int], targets: Sequence[int], nbytes: int, reduction: Reduction) -> None:
     dtype, ufunc, accumulator = reduction.dtype, reduction.ufunc, reduction.accumulator
-    # NumPy makes a single float16 operation in float32 by itself. A running result must be told to stay so.
     widened = None if accumulator is dtype else accumulator
     for start in range(0, nbytes, _CHUNK):
         length = min(_CHUNK, nbytes - start)
@@ -49,14 +48,21 @@ def _combine(sources: Sequence[int], targets: Sequence[int], nbytes: int, reduct
         for middle in sources[1:-1]:
             partial = _partial.bytes.view(accumulator)[: len(total)]
             total = ufunc(total, view(middle + start, length, dtype), out=partial, dtype=widened)
-        ufunc(total, view(sources[-1] + start, length, dtype), out=view(targets[0] + start, length, dtype))
+        result = view(targets[0] + start, length, dtype)
+        ufunc(total, view(sources[-1] + start, length, dtype), out=result, dtype=widened)
         for other in targets[1:]:
             ctypes.memmove(other + start, targets[0] + start, length)
 
 
 class HostStream(Stream):
+    done = True
+
     def copy(self, target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
+
+    def copy_runs(self, table: int, count: int) -> None:
+        for run in view(table, 24 * count, np.dtype(np.int64)).reshape(count, 3).tolist():
+            self.copy(*run)
 
     def record(self) -> Event:
         return self
@@ -78,18 +84,20 @@ class Host(Accelerator):
     def wait(self, stream: int | None) -> None:
         """Host arrays are always ready."""
 
-    def prepare(
-        self, sources: Sequence[int], targets: Sequence[int], nbytes: int, reduction: Reduction | None
-    ) -> Callable[[], None]:
-        if reduction is not None and len(sources) > 1:
-            return lambda: _combine(sources, targets, nbytes, reduction)
+    def mark(self, stream: int | None, whole_device: bool) -> None:
+        """Likewise."""
 
-        def copy() -> None:
-            for target in targets:
-                if target != sources[0]:
-                    self.stream.copy(target, sources[0], nbytes)
+    def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
+        def run() -> None:
+            for sources, targets, nbytes in works:
+                if reduction is not None and len(sources) > 1:
+                    _combine(sources, targets, nbytes, reduction)
+                    continue
+                for target in targets:
+                    if target != sources[0]:
+                        ctypes.memmove(target, sources[0], nbytes)
 
-        return copy
+        return run
 
     def identify(self, address: int) -> int:
         return self.memory.identify(address)

@@ -1,20 +1,24 @@
-"""Source text and arguments for the kernel in combine.cu. Nothing here needs a GPU."""
+"""Source text and arguments for the kernels in combine.cu and runs.cu. Nothing here needs a GPU."""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import NamedTuple
 
 import numpy as np
 
+from .base import Work
 from .reduction import Reduction
 
-NAME = b"combine"
 BLOCK = 256
 
-_MAX_POINTERS = 256  # A kernel's arguments hold 4 KiB.
+# Sizes of a job, in words. A kernel's arguments hold 4 KiB, and a launch copies all that it declares.
+_CAPACITIES = (96, 504)
+_FEW_BLOCKS = 1024
 _VECTOR = 16
+_WARP = 32
 _C_TYPES = {
     "b1": "Bool",
     "i1": "signed char",
@@ -26,6 +30,7 @@ _C_TYPES = {
     "u4": "unsigned int",
     "u8": "unsigned long long",
     "f2": "Half",
+    "V2": "BFloat",
     "f4": "float",
     "f8": "double",
     "c8": "Complex<float>",
@@ -36,22 +41,57 @@ _C_TYPES = {
 class Variant(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
-    c_type: str
-    op: str
-    pointers: int
+    file: str
+    name: bytes
+    defines: str = ""
 
     def source(self) -> str:
-        body = resources.files(__package__).joinpath("combine.cu").read_text()
-        return f"#define ELEMENT {self.c_type}\n#define OP {self.op}\n#define POINTERS {self.pointers}\n{body}"
+        return self.defines + resources.files(__package__).joinpath(self.file).read_text()
 
 
 class Launch(NamedTuple):
     variant: Variant
     blocks: int
+    rows: int
     job: bytes
 
 
-def launch(sources: Sequence[int], targets: Sequence[int], nbytes: int, reduction: Reduction | None) -> Launch:
+class _Shape(NamedTuple):
+    """What the works of one launch have in common."""
+
+    c_type: str
+    op: str
+    sources: int
+    targets: int
+
+
+def copy_runs(table: int, count: int) -> Launch:
+    return Launch(Variant("runs.cu", b"copy_runs"), -(-count * _WARP // BLOCK), 1, struct.pack("=QQ", table, count))
+
+
+def combine(works: Sequence[Work], reduction: Reduction | None) -> Iterator[Launch]:
+    """As few launches as can do the works."""
+    groups: dict[_Shape, list[tuple[int, list[int]]]] = defaultdict(list)
+    for work in works:
+        shape, blocks, words = _row(work, reduction)
+        groups[shape].append((blocks, words))
+    for shape, rows in groups.items():
+        rows.sort()
+        while rows:
+            blocks, words = rows.pop()
+            count = 1
+            # Every row gets the blocks of the longest, and idle ones take time too.
+            while rows and len(words) + len(rows[-1][1]) <= _CAPACITIES[-1] and blocks < 4 * rows[-1][0] + _FEW_BLOCKS:
+                words += rows.pop()[1]
+                count += 1
+            capacity = next(size for size in _CAPACITIES if len(words) <= size)
+            defines = f"#define ELEMENT {shape.c_type}\n#define OP {shape.op}\n#define WORDS {capacity}\n"
+            job = struct.pack(f"=ii{len(words)}Q{8 * (capacity - len(words))}x", shape.sources, shape.targets, *words)
+            yield Launch(Variant("combine.cu", b"combine", defines), blocks, count, job)
+
+
+def _row(work: Work, reduction: Reduction | None) -> tuple[_Shape, int, list[int]]:
+    sources, targets, nbytes = work
     pointers = [*sources, *targets]
     if reduction is None or len(sources) == 1:
         # With one source the op is never applied. Take the widest word that every pointer allows.
@@ -59,9 +99,9 @@ def launch(sources: Sequence[int], targets: Sequence[int], nbytes: int, reductio
     code, itemsize = reduction.dtype.str[1:], reduction.dtype.itemsize
     if code not in _C_TYPES:
         raise ValueError(f"the GPU has no arithmetic for {reduction.dtype}")
-    if len(pointers) > _MAX_POINTERS:
-        raise ValueError(f"a kernel takes at most {_MAX_POINTERS} buffers")
-    if any(pointer % reduction.dtype.alignment for pointer in pointers):
+    if len(pointers) > _CAPACITIES[-1] - 3:
+        raise ValueError(f"a kernel takes at most {_CAPACITIES[-1] - 3} buffers")
+    if math.gcd(*pointers) % reduction.dtype.alignment:
         raise ValueError(f"a buffer is not aligned for {reduction.dtype}")
     if reduction.op not in ("MAX", "MIN"):
         # The same bits as the signed type gives, and overflow is defined.
@@ -73,8 +113,5 @@ def launch(sources: Sequence[int], targets: Sequence[int], nbytes: int, reductio
     head = min(count, lead // itemsize) if aligned else count
     vectors = (count - head) // lanes
     threads = count - vectors * (lanes - 1)
-
-    capacity = 16 if len(pointers) <= 16 else _MAX_POINTERS
-    pointers += [0] * (capacity - len(pointers))
-    job = struct.pack(f"=QQQii{capacity}Q", count, head, vectors, len(sources), len(targets), *pointers)
-    return Launch(Variant(_C_TYPES[code], reduction.op, capacity), -(-threads // BLOCK), job)
+    shape = _Shape(_C_TYPES[code], reduction.op, len(sources), len(targets))
+    return shape, -(-threads // BLOCK), [count, head, vectors, *pointers]

@@ -23,7 +23,7 @@ def _read(size_of: Any, read: Any, program: Any) -> bytes:
 def compile_cubin(source: str, capability: int) -> bytes:
     """Machine code for GPUs of one compute capability, such as 90. Needs no GPU."""
     options = [*_OPTIONS, b"--gpu-architecture=sm_%d" % capability]
-    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"combine.cu", 0, [], []))
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"mpicache.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:

@@ -21,6 +21,11 @@ OPS: dict[str, tuple[np.ufunc, str]] = {
 }
 
 
+def kind_of(dtype: np.dtype[Any]) -> str:
+    """To NumPy, bfloat16 is of kind V."""
+    return "f" if dtype.name == "bfloat16" else dtype.kind
+
+
 @dataclass(frozen=True)
 class Reduction:
     """An op on a type, by NumPy's rules: integers wrap, and MAX and MIN keep NaN."""
@@ -35,4 +40,4 @@ class Reduction:
     @cached_property
     def accumulator(self) -> np.dtype[Any]:
         """Half types are combined in float32 and rounded once."""
-        return np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
+        return np.dtype(np.float32) if self.dtype.itemsize == 2 and kind_of(self.dtype) == "f" else self.dtype

@@ -1,7 +1,9 @@
 """Any mpi4py buffer spec and any array library, turned into one small description."""
 
 from .arrays import on_device
+from .blocks import describe_v, describe_w
+from .buffer import Blocks, Buffer, Part
 from .elements import Element
-from .specs import Buffer, describe, likely_size
+from .specs import describe, likely_size
 
-__all__ = ["Buffer", "Element", "describe", "likely_size", "on_device"]
+__all__ = ["Blocks", "Buffer", "Element", "Part", "describe", "describe_v", "describe_w", "likely_size", "on_device"]

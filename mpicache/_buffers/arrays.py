@@ -1,7 +1,12 @@
-"""Where an array's bytes are. Arrays that mpi4py refuses raise the same type of exception here."""
+"""Where an array's bytes are. Arrays that mpi4py refuses raise the same type of exception here.
 
+An array library is looked for in `sys.modules`, never imported.
+"""
+
+import functools
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +14,21 @@ from mpi4py import MPI
 
 from .. import _accelerator
 from .._accelerator import HOST, Accelerator
+from . import dlpack
 
 Extent = tuple[int, int, Any, Accelerator, int | None]
 """Address, length in bytes, type code, where it lives, and the stream that it names (None if it names none).
 A plain tuple, because every call makes one per array."""
 
 _HOST_TYPES = frozenset({np.ndarray, bytes, bytearray, int, type(None), type(MPI.IN_PLACE), MPI.Op, MPI.Status})
-_DLPACK_CPU = 1
 _flatten = MPI.buffer.frombuffer
 
 
-def inspect(array: Any, writable: bool, typed: bool) -> Extent:
-    """The type code is looked for only if `typed`."""
+def inspect(array: Any, writable: bool) -> Extent:
     if isinstance(array, np.ndarray):
-        flat = _flatten(array.T if array.ndim > 1 and array.flags.fnc else array, not writable)
+        flat = array.T if array.ndim > 1 and array.flags.fnc else array
+        # NumPy offers no buffer for the types of other packages, such as bfloat16.
+        flat = _flatten(flat.view(f"V{flat.itemsize}") if flat.dtype.isbuiltin == 2 else flat, not writable)
         return flat.address, flat.nbytes, array.dtype, HOST, None
     cupy = sys.modules.get("cupy")
     if cupy is not None and type(array) is cupy.ndarray:
@@ -32,9 +38,47 @@ def inspect(array: Any, writable: bool, typed: bool) -> Extent:
         ordinal = data.device_id
         stream = cupy.cuda.get_current_stream(ordinal).ptr
         return data.ptr, array.nbytes, array.dtype, _accelerator.gpu(ordinal), stream
+    if _is_instance(array, "torch", "Tensor"):
+        return _from_torch(array, writable)
+    if _is_instance(array, "jax", "Array"):
+        if writable:
+            raise BufferError(
+                "a JAX array cannot be written, so it cannot be a destination. "
+                "Receive into a CuPy or NumPy array, and pass that to jax.dlpack.from_dlpack or jax.numpy.asarray."
+            )
+        # JAX may not even have queued the work that fills it.
+        return _from_dlpack(array.block_until_ready(), writable)
     if interface := getattr(array, "__cuda_array_interface__", None):
         return _from_interface(interface, writable)
-    return _from_mpi4py(array, writable, typed)
+    try:
+        view = memoryview(array)
+    except (TypeError, BufferError):
+        if not hasattr(array, "__dlpack__"):
+            raise TypeError(f"message: expecting buffer or list/tuple, not {type(array).__name__}") from None
+        return _from_dlpack(array, writable)
+    # The buffer protocol can carry a device pointer too, through MPI.buffer.fromaddress.
+    flat = _flatten(np.asarray(view).T if view.f_contiguous and not view.c_contiguous else array, not writable)
+    return flat.address, flat.nbytes, view.format, _accelerator.locate(flat.address), None
+
+
+def on_device(spec: Any) -> bool:
+    """Whether a buffer spec, of any form, points into a GPU's memory."""
+    array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+    if type(array) in _HOST_TYPES:
+        return False
+    if _is_instance(array, "cupy", "ndarray"):
+        return True
+    if _is_instance(array, "torch", "Tensor"):
+        return bool(array.is_cuda)
+    if _is_instance(array, "jax", "Array"):
+        return any(device.platform != "cpu" for device in array.devices())
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        address = interface["data"][0] or 0
+    elif hasattr(array, "__dlpack_device__"):
+        address = 0 if dlpack.on_host(array) else dlpack.read(array).address
+    else:
+        address = array.address if isinstance(array, MPI.buffer) else 0
+    return bool(address) and not _accelerator.locate(address).is_host
 
 
 def is_fixed(array: Any) -> bool:
@@ -52,19 +96,59 @@ def interface_size(interface: dict[str, Any]) -> tuple[int, int]:
     return math.prod(interface["shape"]) * itemsize, itemsize
 
 
+def _is_instance(array: Any, module: str, name: str) -> bool:
+    kind = getattr(sys.modules.get(module), name, None)
+    return isinstance(kind, type) and isinstance(array, kind)
+
+
+def _from_torch(tensor: Any, writable: bool) -> Extent:
+    """PyTorch's DLPack takes as long as a whole small call, and its array interface names no stream."""
+    code = _torch_codes().get(tensor.dtype)
+    ordinary = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_sparse)
+    if code and ordinary and tensor.is_contiguous():
+        address, nbytes = tensor.data_ptr(), tensor.nbytes
+    elif tensor.is_neg():
+        raise BufferError("the tensor is a negated view: pass tensor.resolve_neg()")
+    else:
+        address, nbytes, code, _, _ = _from_dlpack(tensor, writable)
+    if not tensor.is_cuda:
+        return address, nbytes, code, HOST, None
+    ordinal = tensor.get_device()
+    stream = sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
+    return address, nbytes, code, _accelerator.gpu(ordinal), stream
+
+
+@functools.cache
+def _torch_codes() -> dict[Any, Any]:
+    names = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
+    torch = sys.modules["torch"]
+    return {torch.bfloat16: "bfloat16", **{getattr(torch, name): np.dtype(name) for name in names}}
+
+
 def _from_interface(interface: dict[str, Any], writable: bool) -> Extent:
-    (address, readonly), shape, typestr = interface["data"], interface["shape"], interface["typestr"]
-    nbytes, itemsize = interface_size(interface)
     if interface.get("mask") is not None:
         raise BufferError("cannot handle masked arrays")
-    if readonly and writable:
+    (address, readonly), itemsize = interface["data"], interface_size(interface)[1]
+    address = address or 0
+    nbytes = _checked_size(interface["shape"], interface.get("strides"), itemsize, readonly and writable)
+    return address, nbytes, interface["typestr"], _accelerator.locate(address), interface.get("stream")
+
+
+def _from_dlpack(array: Any, writable: bool) -> Extent:
+    view = dlpack.read(array)
+    nbytes = _checked_size(view.shape, view.strides, view.itemsize, view.readonly and writable)
+    return view.address, nbytes, view.code, _accelerator.locate(view.address), None
+
+
+def _checked_size(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int, forbidden: bool) -> int:
+    if forbidden:
         raise BufferError("the destination array is read-only")
-    if (strides := interface.get("strides")) is not None and nbytes:
+    nbytes = math.prod(shape) * itemsize
+    if strides is not None and nbytes:
         axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length != 1]
         if not (_packed(axes, itemsize) or _packed(axes[::-1], itemsize)):
             raise BufferError(f"the array is not contiguous (shape {shape}, strides {strides})")
-    address = address or 0
-    return address, nbytes, typestr, _accelerator.locate(address), interface.get("stream")
+    return nbytes
 
 
 def _packed(axes: list[tuple[int, int]], step: int) -> bool:
@@ -73,35 +157,3 @@ def _packed(axes: list[tuple[int, int]], step: int) -> bool:
             return False
         step *= length
     return True
-
-
-def _from_mpi4py(array: Any, writable: bool, typed: bool) -> Extent:
-    """The buffer protocol and DLPack. Either can carry a device pointer."""
-    code: Any = None
-    try:
-        view = memoryview(array)
-    except (TypeError, BufferError):
-        if not hasattr(array, "__dlpack__"):
-            raise TypeError(f"message: expecting buffer or list/tuple, not {type(array).__name__}") from None
-    else:
-        code = view.format
-        if view.f_contiguous and not view.c_contiguous:
-            array = np.asarray(view).T
-    flat = _flatten(array, not writable)
-    accelerator = _accelerator.locate(flat.address)
-    if typed and code is None:
-        library = np if accelerator.is_host else sys.modules["cupy"]
-        code = library.from_dlpack(array).dtype
-    return flat.address, flat.nbytes, code, accelerator, None
-
-
-def on_device(spec: Any) -> bool:
-    """Whether a buffer spec, of any form, points into a GPU's memory."""
-    array = spec[0] if isinstance(spec, list | tuple) and spec else spec
-    if type(array) in _HOST_TYPES:
-        return False
-    if interface := getattr(array, "__cuda_array_interface__", None):
-        return not _accelerator.locate(interface["data"][0] or 0).is_host
-    if hasattr(array, "__dlpack_device__"):
-        return array.__dlpack_device__()[0] != _DLPACK_CPU and on_device(MPI.buffer(array))
-    return isinstance(array, MPI.buffer) and not _accelerator.locate(array.address).is_host

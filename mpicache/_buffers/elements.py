@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import itertools
+import weakref
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from .._accelerator.reduction import OPS, Reduction
+from .._accelerator.reduction import OPS, Reduction, kind_of
+from . import runs
 
 _NUMERIC = """
     C_BOOL CXX_BOOL SIGNED_CHAR SHORT INT LONG LONG_LONG
@@ -16,13 +19,13 @@ _NUMERIC = """
     FLOAT16_T FLOAT32_T FLOAT64_T FLOAT DOUBLE LONG_DOUBLE
     C_FLOAT_COMPLEX C_DOUBLE_COMPLEX C_LONG_DOUBLE_COMPLEX CXX_FLOAT_COMPLEX CXX_DOUBLE_COMPLEX
 """.split()  # noqa: SIM905
-_MPI_HALF = getattr(MPI, "FLOAT16_T", None)
+_MPI_HALVES = {"float16": getattr(MPI, "FLOAT16_T", None), "bfloat16": getattr(MPI, "BFLOAT16_T", None)}
 
 
 class Element:
     """One item of a message."""
 
-    __slots__ = ("datatype", "dtype", "extent", "name", "predefined", "reductions", "size")
+    owned = False
 
     def __init__(self, datatype: MPI.Datatype, dtype: np.dtype[Any] | None = None) -> None:
         self.datatype = datatype
@@ -30,19 +33,54 @@ class Element:
         self.dtype = dtype
         self.size: int = datatype.size
         self.extent: int = datatype.extent
-        self.predefined: bool = datatype.is_predefined
+        self.predefined: bool = dtype is not None or datatype.is_predefined
         self.name = str(dtype) if dtype is not None else datatype.name if self.predefined else "a derived datatype"
         """The same on all ranks, however each spelled the type."""
+        self.plain: bool = self.size == self.extent and (self.predefined or self.runs.tolist() == [[0, self.size]])
+        """Whether any number of them are one run of bytes."""
         self.reductions: dict[int, Reduction] = {}
         """By the handle of the op. Other ops are left to the library, which runs or refuses them."""
         for op, (_, kinds) in OPS.items():
             # MPI allows only the bitwise ops on BYTE.
-            if dtype is not None and dtype.kind in kinds and (datatype != MPI.BYTE or kinds == "iu"):
+            if dtype is not None and kind_of(dtype) in kinds and (datatype != MPI.BYTE or kinds == "iu"):
                 self.reductions[getattr(MPI, op).handle] = Reduction(op, dtype)
+
+    @functools.cached_property
+    def runs(self) -> runs.Runs:
+        return runs.of_datatype(self.datatype)
+
+    @property
+    def packed(self) -> "Element":
+        """The same bytes with no gaps. Libraries cut a message by its element size, so that stays."""
+        return self if self.plain else self._without_gaps
+
+    @property
+    def retained(self) -> "Element":
+        """The same type, under a handle that the user cannot free."""
+        return self if self.predefined or self.owned else self._duplicate
+
+    @functools.cached_property
+    def _without_gaps(self) -> "Element":
+        return _owning(MPI.BYTE.Create_contiguous(self.size).Commit())
+
+    @functools.cached_property
+    def _duplicate(self) -> "Element":
+        return _owning(self.datatype.Dup())
+
+
+def _owning(datatype: MPI.Datatype) -> Element:
+    element = Element(datatype)
+    element.owned = True
+    # Unlike Free, this does nothing once MPI has been finalized.
+    weakref.finalize(element, datatype.free).atexit = False
+    return element
 
 
 _by_handle: dict[int, Element] = {}
 _by_code: dict[object, Element] = {}
+_derived_elements: dict[int, Element] = {}
+_serials = itertools.count(1)
+_MAX_DERIVED = 256
 
 
 def of_datatype(datatype: object) -> Element:
@@ -52,20 +90,39 @@ def of_datatype(datatype: object) -> Element:
     element = _by_handle.get(datatype.handle)
     if element is not None:
         return element
-    if datatype is _MPI_HALF:
-        return _half()
+    for name, half in _MPI_HALVES.items():
+        if datatype is half:
+            return _half(name)
     if not datatype:
         raise ValueError("message: the datatype is null")
+    if not datatype.is_predefined:
+        return _derived(datatype)
     numeric = datatype == MPI.BYTE or any(datatype == getattr(MPI, name, None) for name in _NUMERIC)
-    # A copy, because the element may be kept: mpi4py nulls the object that it gives to an op's callback.
+    # A copy, because the element is kept: mpi4py nulls the object that it gives to an op's callback.
     element = Element(MPI.Datatype(datatype), np.dtype(datatype.typestr) if numeric else None)
-    if element.predefined:
-        _by_handle[datatype.handle] = element
+    _by_handle[datatype.handle] = element
     return element
 
 
+def _derived(datatype: MPI.Datatype) -> Element:
+    """Finding a type's runs takes long, so elements are kept. A handle is reused after a free; an attribute is not."""
+    element = _derived_elements.get(datatype.Get_attr(_keyval()) or 0)  # type: ignore[arg-type]
+    if element is None:
+        if len(_derived_elements) >= _MAX_DERIVED:
+            _derived_elements.clear()
+        element, serial = Element(MPI.Datatype(datatype)), next(_serials)
+        _derived_elements[serial] = element
+        datatype.Set_attr(_keyval(), serial)
+    return element
+
+
+@functools.cache
+def _keyval() -> int:
+    return MPI.Datatype.Create_keyval(nopython=True)
+
+
 def of_code(code: object) -> Element:
-    """For a NumPy dtype, a buffer format or an array interface's typestr. Fails as mpi4py does."""
+    """For a NumPy dtype or its name, a buffer format or an array interface's typestr. Fails as mpi4py does."""
     element = _by_code.get(code)
     if element is None:
         element = _by_code[code] = _look_up(code)
@@ -73,6 +130,8 @@ def of_code(code: object) -> Element:
 
 
 def _look_up(code: object) -> Element:
+    if str(code) == "bfloat16":
+        return _half("bfloat16")
     if isinstance(code, np.dtype):
         if code.kind in "mM":
             raise BufferError(f"MPI has no datatype for {code}")
@@ -82,8 +141,11 @@ def _look_up(code: object) -> Element:
     if code.startswith(">" if np.little_endian else "<"):
         raise BufferError(f"format string {code!r} with non-native byte order")
     bare = code.lstrip("@<>|")
+    if bare == "V":
+        # A type that only its own library knows, such as an 8-bit float. As bytes it can be moved but not summed.
+        return of_datatype(MPI.BYTE)
     if bare in ("e", "f2"):
-        return _half()
+        return _half("float16")
     try:
         datatype = MPI.Datatype.fromcode(bare)
     except (KeyError, ValueError):
@@ -92,12 +154,12 @@ def _look_up(code: object) -> Element:
 
 
 @functools.cache
-def _half() -> Element:
-    # Where the library has no float16, mpi4py may still hold a handle for it that is neither null nor valid.
+def _half(name: str) -> Element:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  (Gives NumPy the type.)
+    # Where the library has no such type, mpi4py may still hold a handle for it that is neither null nor valid.
     with contextlib.suppress(MPI.Exception):
-        if _MPI_HALF:
-            return Element(_MPI_HALF, np.dtype(np.float16))
+        if datatype := _MPI_HALVES[name]:
+            return Element(datatype, np.dtype(name))
     # The library only ever moves these bytes: sums are made in float32.
-    element = Element(MPI.CHAR.Create_contiguous(2).Commit(), np.dtype(np.float16))
-    element.predefined = True
-    return element
+    return Element(MPI.CHAR.Create_contiguous(2).Commit(), np.dtype(name))

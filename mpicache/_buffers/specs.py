@@ -1,92 +1,99 @@
 """mpi4py's simple buffer specs: an array, alone or with a count, a displacement and a datatype."""
 
 import contextlib
+import numbers
 import operator
 from typing import Any
 
 from mpi4py import MPI
 
 from .. import _accelerator
-from .._accelerator import HOST, Accelerator
 from .._errors import UnsupportedError
 from . import arrays, elements
+from .buffer import Buffer
 from .elements import Element
 
 
-class Buffer:
-    """`count` elements at `address`, which reach `span` bytes from it. The caller keeps the array alive."""
-
-    __slots__ = ("accelerator", "address", "count", "element", "span", "stream")
-
-    def __init__(
-        self,
-        address: int,
-        count: int,
-        span: int,
-        element: Element,
-        accelerator: Accelerator,
-        stream: int | None,
-    ) -> None:
-        self.address = address
-        self.count = count
-        self.span = span
-        self.element = element
-        self.accelerator = accelerator
-        self.stream = stream
-
-
-def describe(spec: Any, writable: bool) -> Buffer:
+def describe(spec: Any, writable: bool, blocks: int = 1) -> Buffer:
+    """A count in the spec is that of each of the `blocks`."""
     if isinstance(spec, (list, tuple)):
-        return _describe_parts(*_split(spec), writable)
-    address, length, code, accelerator, stream = arrays.inspect(spec, writable, True)
+        return _describe_parts(*_split(spec), writable, blocks)
+    if blocks != 1 and spec is not None:
+        return _describe_parts(spec, None, None, None, writable, blocks)
+    address, length, code, accelerator, stream = arrays.inspect(spec, writable)
     element = elements.of_code(code)
     return Buffer(address, length // element.extent, length, element, accelerator, stream)
 
 
-def _describe_parts(array: Any, count: Any, displacement: Any, datatype: Any, writable: bool) -> Buffer:
-    if array is None or array is MPI.BOTTOM:
-        return _absolute(array, count, elements.of_datatype(datatype))
-    address, length, code, accelerator, stream = arrays.inspect(array, writable, datatype is None)
-    element = elements.of_code(code) if datatype is None else elements.of_datatype(datatype)
-    if displacement is not None:
-        offset = _natural(displacement, "displacement") * element.extent
-        if not 0 <= offset <= length:
-            raise ValueError(f"message: displacement {displacement} is out of bounds for {length} bytes")
-        address, length = address + offset, length - offset
-    if count is not None:
+def _describe_parts(array: Any, count: Any, displacement: Any, datatype: Any, writable: bool, blocks: int) -> Buffer:
+    whole = whole_array(array, datatype, writable)
+    element = whole.element
+    offset = 0 if displacement is None else _natural(displacement, "displacement") * element.extent
+    if not 0 <= offset <= whole.span:
+        raise ValueError(f"message: displacement {displacement} is out of bounds for {whole.span} bytes")
+    if count is None:
+        count, left = divmod(inferred_count(whole.span - offset, element), blocks or 1)
+        if left:
+            raise ValueError(f"message: cannot infer count, the buffer does not divide into {blocks} blocks")
+    else:
         count = _natural(count, "count")
-    elif not length:
-        count = 0
-    elif element.extent > 0 and length % element.extent == 0:
-        count = length // element.extent
-    else:
-        raise ValueError(f"message: cannot infer count, {length} bytes are not a multiple of {element.extent}")
+    span = max(0, checked_reach(array, whole, offset, count * blocks, element) - offset)
+    return Buffer(whole.address + offset, count, span, element, whole.accelerator, whole.stream, blocks)
 
-    if element.predefined or not count:
-        span = count * element.extent
-        # MPI.buffer.fromaddress(address, 0) is how programs pass a bare host pointer.
-        inside = span <= length or (not length and address and accelerator.is_host and type(array) is MPI.buffer)
+
+def whole_array(array: Any, datatype: Any, writable: bool) -> Buffer:
+    """The address, span and type of an array, with no elements yet."""
+    if array is None or array is MPI.BOTTOM:
+        return Buffer(0, 0, 0, elements.of_datatype(MPI.BYTE if array is None and datatype is None else datatype))
+    address, length, code, accelerator, stream = arrays.inspect(array, writable)
+    element = elements.of_code(code) if datatype is None else elements.of_datatype(datatype)
+    return Buffer(address, 0, length, element, accelerator, stream)
+
+
+def inferred_count(length: int, element: Element) -> int:
+    if length and (element.extent <= 0 or length % element.extent):
+        raise ValueError(f"message: cannot infer count, {length} bytes are not a multiple of {element.extent}")
+    return length and length // element.extent
+
+
+def checked_reach(array: Any, whole: Buffer, offset: int, count: int, element: Element) -> int:
+    """Where `count` elements that begin `offset` bytes into an array end. Raises if that is outside it."""
+    if not count:
+        return 0
+    on_host = whole.accelerator.is_host
+    if element.predefined:
+        start, stop = offset, offset + count * element.extent
     else:
-        start, reach = element.datatype.Get_true_extent()
-        span = start + reach + (count - 1) * element.extent
-        # A derived type on the host goes to the library as it is, and may point anywhere.
-        inside = accelerator.is_host or (start >= 0 and element.extent >= 0 and span <= length)
-    if not inside:
-        raise ValueError(f"message: {count} elements of {element.name} do not fit the buffer's {length} bytes")
-    return Buffer(address, count, span, element, accelerator, stream)
+        first, length = element.datatype.Get_true_extent()
+        last = (count - 1) * element.extent
+        start, stop = offset + first + min(0, last), offset + first + length + max(0, last)
+    if array is MPI.BOTTOM and start > 0:
+        if not _accelerator.locate(start).is_host:
+            raise UnsupportedError("MPI.BOTTOM cannot address device memory: pass the array itself")
+        return stop
+    if array is None or array is MPI.BOTTOM:
+        raise ValueError(f"message: there is no buffer but count is {count}")
+    # On the host a type with gaps goes to the library as it is, and may point anywhere. And
+    # MPI.buffer.fromaddress(address, 0) is how programs pass a bare host pointer.
+    if not (start >= 0 and stop <= whole.span) and not (
+        on_host and ((not whole.span and whole.address and type(array) is MPI.buffer) or not element.plain)
+    ):
+        what = f"{count} elements of {element.name}" + f", from byte {offset}," * bool(offset)
+        raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes")
+    return stop
 
 
 def likely_size(spec: Any) -> int | None:
     """The size of the message that a spec was meant to give, for one that `describe` may refuse."""
     with contextlib.suppress(Exception):
         array, count, _, datatype = _split(spec) if isinstance(spec, (list, tuple)) else (spec, None, None, None)
-        if interface := getattr(array, "__cuda_array_interface__", None):
-            length, itemsize = arrays.interface_size(interface)
+        if hasattr(array, "nbytes"):
+            length, itemsize = array.nbytes, getattr(array, "itemsize", 0) or array.dtype.itemsize
         else:
-            length, itemsize = array.nbytes, array.itemsize
-        if count is None:
+            length, itemsize = arrays.interface_size(array.__cuda_array_interface__)
+        if not isinstance(count, numbers.Integral):
             return int(length)
-        return int(min(length, count * (itemsize if datatype is None else elements.of_datatype(datatype).size)))
+        return int(min(length, int(count) * (itemsize if datatype is None else elements.of_datatype(datatype).size)))
     return None
 
 
@@ -106,13 +113,3 @@ def _natural(value: Any, what: str) -> int:
     if number < 0:
         raise ValueError(f"message: negative {what} {number}")
     return number
-
-
-def _absolute(origin: Any, count: Any, element: Element) -> Buffer:
-    """A spec with no array: an empty message, or one whose datatype holds absolute addresses."""
-    count = 0 if count is None else _natural(count, "count")
-    if count and (origin is None or element.predefined):
-        raise ValueError(f"message: there is no buffer but count is {count}")
-    if count and not _accelerator.locate(element.datatype.true_lb).is_host:
-        raise UnsupportedError("MPI.BOTTOM cannot address device memory: pass the array itself")
-    return Buffer(0, count, 0, element, HOST, None)

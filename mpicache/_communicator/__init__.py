@@ -2,15 +2,13 @@
 
 import contextlib
 
-from mpi4py import MPI
-
 from .. import _params
 from .._errors import ParameterError
-from .classes import Intracomm, wrap
+from .classes import PREDEFINED, wrap
 
 __all__ = ["comm", "wrap"]
 
-comm = Intracomm(MPI.COMM_WORLD)
+comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
 
 # A rank that raised here would leave the others waiting. The first collective raises on all of them.

@@ -1,171 +1,128 @@
-"""The wrapped communicators: real subclasses of mpi4py's."""
+"""The wrapped communicators: real subclasses of mpi4py's, which stay wrapped when others are made from them."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
-from numpy import ndarray
 
-from .._buffers import likely_size
-from .._stats import tally
-from .._transport import call, library
-from .._transport.engine import Engine
-from .guard import guard_other_methods
-from .state import engine_of
+from . import objects
+from .base import PLANNED
+from .collectives import Collectives, add_collectives
+from .point_to_point import PointToPoint
 
-# A small call on plain NumPy arrays goes straight to the library, and may cost only a microsecond more than
-# it. Hence the tables, the unbound methods and the checks written out in each method.
-_PLAIN_TYPES = library.PLAIN_TYPES
-_OPS: dict[int, dict[Any, MPI.Op]] = {}  # Filled at set-up, as making an op needs a running MPI.
-_SUMS: dict[Any, MPI.Op] = {}
-_NONE: dict[Any, MPI.Op] = {}
-_IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
-_allreduce, _reduce, _bcast = MPI.Intracomm.Allreduce, MPI.Intracomm.Reduce, MPI.Intracomm.Bcast
-_allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
+_C = TypeVar("_C", bound=MPI.Comm)
+
+# A communicator that only ever gets nonblocking calls has no later chance to be set up. But set-up takes several
+# times as long as making one, and one of the library's limited context ids, so only the first few get it at birth.
+_CHILDREN_SET_UP_AT_BIRTH = 8
 
 
-class Intracomm(MPI.Intracomm):
-    """An mpi4py communicator whose Allreduce, Reduce and Bcast take device arrays."""
-
-    # Class defaults, because Dup makes an instance without __init__.
-    _engine: Engine | None = None
-    _native_limit = -1
-
-    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and leave the result in every `recvbuf`."""
-        if (
-            type(recvbuf) is ndarray
-            and (nbytes := recvbuf.nbytes) <= self._native_limit
-            and (type(sendbuf) is ndarray or sendbuf is _IN_PLACE)
-            and sendbuf is not recvbuf
-            and (native := (_SUMS if op is _SUM else _OPS.get(id(op), _NONE)).get(recvbuf.dtype)) is not None
-        ):
-            _allreduce(self, sendbuf, recvbuf, native)
-            _allreduces.count += 1
-            _allreduces.bytes += nbytes
-        else:
-            self._run(call.allreduce, sendbuf, recvbuf, op)
-
-    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and leave the result in the root's `recvbuf`."""
-        if (
-            type(sendbuf) is ndarray
-            and (nbytes := sendbuf.nbytes) <= self._native_limit
-            and (type(recvbuf) is ndarray or recvbuf is None)
-            and sendbuf is not recvbuf
-            and (native := (_SUMS if op is _SUM else _OPS.get(id(op), _NONE)).get(sendbuf.dtype)) is not None
-        ):
-            _reduce(self, sendbuf, recvbuf, native, root)
-            _reduces.count += 1
-            _reduces.bytes += nbytes
-        else:
-            self._run(call.reduce, sendbuf, recvbuf, op, root)
-
-    def Bcast(self, buf: Any, root: int = 0) -> None:
-        """Copy the root's `buf` to every other rank's."""
-        if type(buf) is ndarray and (nbytes := buf.nbytes) <= self._native_limit and buf.dtype in _PLAIN_TYPES:
-            _bcast(self, buf, root)
-            _bcasts.count += 1
-            _bcasts.bytes += nbytes
-        else:
-            self._run(call.bcast, buf, root)
-
+class Comm(Collectives, PointToPoint, objects.Objects):
     def free(self) -> None:
         """Free the communicator, unless it is null or predefined."""
         # mpi4py spares its own objects for the predefined ones, but would clear a copy's handle.
         if self != MPI.COMM_WORLD and self != MPI.COMM_SELF:
             super().free()
 
-    def _run(self, build: Callable[..., call.Call], *arguments: Any) -> None:
-        engine = self._engine
-        if engine is None or engine.closed:
-            engine = self._attach()
-        key = (build, *map(id, arguments))
-        built = engine.repeats.find(key)
-        if built is None:
-            team = engine.context.team
-            try:
-                built = build(team.rank, team.size, *arguments)
-            except Exception as error:
-                # The first buffer with a size is one that counts on every rank. With none, take the message to be
-                # small: waiting for ranks that never come would hide the error.
-                engine.refuse(error, next((size for size in map(likely_size, arguments) if size is not None), 1))
-                raise
-            # A call records the current stream, which matters only if it does not wait for them all.
-            if engine.context.settings.sync_device:
-                engine.repeats.remember(key, arguments, built)
-        engine.run(built)
-
-    def _attach(self) -> Engine:
-        engine = self._engine = engine_of(self)
-        _OPS.update(library.plain_ops())
-        _SUMS.update(_OPS[id(_SUM)])
-        self._native_limit = engine.eager_limit if "native" in engine.context.settings.transport else -1
-        return engine
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        for name in PREDEFINED:
+            if self == PREDEFINED[name]:
+                return predefined, (name,)
+        return super().__reduce__()
 
 
-class Cartcomm(Intracomm, MPI.Cartcomm):
+class Intracomm(Comm, MPI.Intracomm):
+    """An mpi4py communicator whose methods take device arrays."""
+
+    _planned = PLANNED
+    scan, exscan = objects.scan, objects.exscan
+
+
+class Intercomm(Comm, MPI.Intercomm):
     pass
 
 
-class Graphcomm(Intracomm, MPI.Graphcomm):
+class Topocomm(Intracomm, MPI.Topocomm):
+    neighbor_allgather, neighbor_alltoall = objects.neighbor_allgather, objects.neighbor_alltoall
+
+
+class Cartcomm(Topocomm, MPI.Cartcomm):
     pass
 
 
-class Distgraphcomm(Intracomm, MPI.Distgraphcomm):
+class Graphcomm(Topocomm, MPI.Graphcomm):
     pass
 
+
+class Distgraphcomm(Topocomm, MPI.Distgraphcomm):
+    pass
+
+
+PREDEFINED = {"COMM_WORLD": Intracomm(MPI.COMM_WORLD), "COMM_SELF": Intracomm(MPI.COMM_SELF)}
 
 # The most derived of mpi4py's classes come first.
-_WRAPPERS: dict[type, type[Intracomm]] = {
+_WRAPPERS: dict[type, type[Comm]] = {
     MPI.Cartcomm: Cartcomm,
     MPI.Graphcomm: Graphcomm,
     MPI.Distgraphcomm: Distgraphcomm,
+    MPI.Topocomm: Topocomm,
     MPI.Intracomm: Intracomm,
+    MPI.Intercomm: Intercomm,
 }
 
 
-def _wrapper(comm: MPI.Comm) -> Intracomm:
-    return next((ours for theirs, ours in _WRAPPERS.items() if isinstance(comm, theirs)), Intracomm)(comm)
+def predefined(name: str) -> Intracomm:
+    return PREDEFINED[name]
 
 
-def wrap(comm: MPI.Comm) -> Intracomm:
+def _wrapper(comm: MPI.Comm) -> Comm:
+    if isinstance(comm, Comm):
+        return comm
+    for theirs, ours in _WRAPPERS.items():
+        if isinstance(comm, theirs):
+            return ours(comm)
+    return Intercomm(comm) if comm and comm.is_inter else Intracomm(comm)
+
+
+def wrap(comm: _C) -> _C:
     """Return a communicator for the same ranks and context as `comm` that takes device arrays.
 
     Collective over `comm`. The two share one MPI handle: free one of them, not both.
     """
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"wrap takes an mpi4py communicator, not {type(comm).__name__}")
-    if comm and comm.Is_inter():
-        raise TypeError("wrap takes an intracommunicator: Merge an intercommunicator first")
-    wrapped = comm if isinstance(comm, Intracomm) else _wrapper(comm)
-    if wrapped:
+    wrapped = _wrapper(comm)
+    if wrapped and isinstance(wrapped, Intracomm):
         wrapped._attach()
-    return wrapped
+    return cast(_C, wrapped)
 
 
-def _staying_wrapped(method: Callable[..., MPI.Comm]) -> Callable[..., Intracomm]:
+def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Callable[..., Comm]:
     @functools.wraps(method)
-    def derive(*arguments: Any, **keywords: Any) -> Intracomm:
-        return _wrapper(method(*arguments, **keywords))
+    def derive(self: Comm, *arguments: Any, **keywords: Any) -> Comm:
+        child = _wrapper(method(self, *arguments, **keywords))
+        if all_take_part and isinstance(self, Intracomm):
+            engine = self._find_engine() or self._attach()
+            engine.children += 1
+            if child and engine.children <= _CHILDREN_SET_UP_AT_BIRTH:
+                child._attach()
+        return child
 
     return derive
 
 
-# mpi4py keeps a subclass through Dup and its kin, but drops it in these.
-for _name in (
-    "Split",
-    "Split_type",
-    "Create",
-    "Create_group",
-    "Create_cart",
-    "Create_graph",
-    "Create_dist_graph",
-    "Create_dist_graph_adjacent",
-):
-    setattr(Intracomm, _name, _staying_wrapped(getattr(MPI.Intracomm, _name)))
-Cartcomm.Sub = _staying_wrapped(MPI.Cartcomm.Sub)  # type: ignore[method-assign, assignment]
+add_collectives(Intracomm, MPI.Intracomm)
+add_collectives(Topocomm, MPI.Topocomm)
 
-for _theirs, _ours in reversed(_WRAPPERS.items()):
-    guard_other_methods(_ours, _theirs)
+# Idup keeps the class by itself.
+for _ours, _all_take_part, _names in (
+    (Comm, True, "Dup Dup_with_info Clone Split Split_type Create"),
+    (Intracomm, True, "Create_cart Create_graph Create_dist_graph Create_dist_graph_adjacent"),
+    (Cartcomm, True, "Sub"),
+    (Comm, False, "Shrink"),
+    (Intracomm, False, "Create_group Create_intercomm Spawn Spawn_multiple Accept Connect"),
+    (Intercomm, False, "Merge"),
+):
+    for _name in _names.split():
+        setattr(_ours, _name, _staying_wrapped(getattr(_ours, _name), _all_take_part))

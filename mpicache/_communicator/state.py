@@ -5,23 +5,30 @@ import threading
 
 from mpi4py import MPI
 
+from .._memory.pools import Pools
 from .._params import Settings
 from .._transport import setup
+from .._transport.context import Local
 from .._transport.engine import Engine
 
 _keyval: int | None = None
 _lock = threading.Lock()
 
 
-def engine_of(comm: MPI.Intracomm, settings: Settings | None = None) -> Engine:
-    """Collective the first time, which is also the only time that `settings` count."""
+def existing_engine(comm: MPI.Comm) -> Engine | None:
+    engine = None if _keyval is None else comm.Get_attr(_keyval)
+    return engine if isinstance(engine, Engine) else None
+
+
+def engine_of(comm: MPI.Comm, settings: Settings | None = None) -> Engine:
+    """Collective the first time, which is also the only time that `settings` count. They get caches of their own."""
     global _keyval
     with _lock:
         if _keyval is None:
             _keyval = MPI.Comm.Create_keyval(delete_fn=_freed)
-    engine = comm.Get_attr(_keyval)
-    if not isinstance(engine, Engine):
-        engine = setup.start(comm, settings)
+    engine = existing_engine(comm)
+    if engine is None:
+        engine = setup.start(MPI.Intracomm(comm), settings and Local(settings, Pools(settings)))
         comm.Set_attr(_keyval, engine)
     return engine
 

@@ -1,56 +1,71 @@
-"""One rank's side of a collective, and the step that the whole collective amounts to."""
+"""One rank's side of a collective."""
 
-import operator
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from .._accelerator import HOST, Accelerator
+from .._accelerator.base import Event
 from .._accelerator.reduction import Reduction
 from .._buffers import Buffer, describe
 
-_GRAIN = 256  # Cuts fall on multiples of this, which suits every element size and keeps vectors aligned.
+Range = tuple[int, int]
+"""An offset into a buffer and a length, in bytes."""
 
+ELEMENTWISE = frozenset({"Allreduce", "Reduce", "Bcast", "Scan", "Exscan"})
+"""Each buffer is one block, of the same size on every rank."""
+UNEVEN = frozenset({"Gatherv", "Scatterv", "Alltoallv"})
+"""No rank knows how much the others pass."""
 
-class Step(NamedTuple):
-    """Combine the sources' data in rank order (copy it, if there is one source) and give it to the targets."""
-
-    sources: Sequence[int]
-    targets: Sequence[int]
-
-
-def share_of(nbytes: int, executors: Sequence[int], rank: int) -> tuple[int, int]:
-    """The range of a step's bytes that `rank` works on. It is empty for a rank that is no executor."""
-    if rank not in executors:
-        return 0, 0
-    width = -(-nbytes // (len(executors) * _GRAIN)) * _GRAIN
-    start = executors.index(rank) * width
-    return min(start, nbytes), min(start + width, nbytes)
-
-
-def round_down(nbytes: int) -> int:
-    """The largest size, up to `nbytes`, at which a message may be cut."""
-    return nbytes - nbytes % _GRAIN
+_NOTHING = describe([None, MPI.BYTE], False)
 
 
 class Call:
     """`send` is what this rank contributes and `recv` what it gets. Either may be None; in place they are one."""
 
-    __slots__ = ("device", "fingerprint", "first", "method", "nbytes", "op", "recv", "reduction", "root", "send")
+    __slots__ = (
+        "counts",
+        "device",
+        "fingerprint",
+        "first",
+        "label",
+        "method",
+        "nbytes",
+        "op",
+        "receives",
+        "recv",
+        "reduction",
+        "root",
+        "send",
+    )
 
-    def __init__(self, method: str, send: Buffer | None, recv: Buffer | None, op: MPI.Op | None, root: int) -> None:
-        first = recv or send
-        assert first is not None
+    def __init__(
+        self,
+        method: str,
+        send: Buffer | None,
+        recv: Buffer | None,
+        op: MPI.Op | None = None,
+        root: int | None = None,
+        nbytes: int | None = None,
+        counts: Sequence[int] | None = None,
+    ) -> None:
+        first = recv or send or _NOTHING
         self.method = method
+        """The name of the blocking form."""
+        self.label = method
+        """The name that the user called."""
         self.send = send
         self.recv = recv
         self.op = op
         self.root = root
+        self.counts = counts
+        """Reduce_scatter's."""
         self.first: Buffer = first
-        """A buffer that gives the count and type."""
-        self.nbytes = first.count * first.element.size
-        """The same on all ranks of a valid call."""
+        self.nbytes = (send or first).nbytes if nbytes is None else nbytes
+        """The size of the largest buffer. Unless the method is UNEVEN, all ranks of a valid call give the same."""
+        self.receives = recv.nbytes if recv else 0
+        """The bytes of `recv` that the call defines."""
         self.reduction: Reduction | None = None if op is None else first.element.reductions.get(op.handle)
         """None for a copy, and for an op that only the library can run."""
         self.device: Accelerator = send.accelerator if send and first.accelerator is HOST else first.accelerator
@@ -59,72 +74,72 @@ class Call:
         """Kept here once the engine has taken it."""
 
     @property
-    def divisible(self) -> bool:
-        """Whether the message may be cut between any two elements, in the same way on every rank."""
-        element = self.first.element
-        # Only a Bcast may have types that differ between ranks, so it has to be plain bytes.
-        return element.predefined and (self.op is not None or element.size == element.extent)
+    def family(self) -> str:
+        """The method without what tells its regular form from its v form."""
+        return self.method.removesuffix("v").removesuffix("_block")
 
-    def step(self, size: int) -> Step:
-        everyone = range(size)
-        if self.method == "Bcast":
-            return Step([self.root], [rank for rank in everyone if rank != self.root])
-        return Step(everyone, [self.root] if self.method == "Reduce" else everyone)
+    @property
+    def in_place(self) -> bool:
+        return self.send is self.recv is not None
 
-    def wait_for_producers(self, whole_device: bool) -> None:
-        """Also for a destination: earlier work may still read or write it."""
-        send, first = self.send, self.first
-        first.accelerator.wait(None if whole_device else first.stream)
-        if send is None or send is first:
-            return
-        if send.accelerator is not first.accelerator or not (whole_device or send.stream == first.stream):
-            send.accelerator.wait(None if whole_device else send.stream)
+    def retain(self) -> None:
+        for buffer in (self.send, self.recv):
+            if buffer:
+                buffer.retain()
+
+    def divisible(self, rank: int) -> bool:
+        """Whether every block may be cut between any two elements, and the pieces handled one after another."""
+        buffers = [buffer for buffer in (self.send, self.recv) if buffer]
+        if not all(buffer.plain and (self.op is None or buffer.element.predefined) for buffer in buffers):
+            return False
+        return not self._overlaps(rank)
+
+    def ranges(self, rank: int) -> tuple[list[Range], list[Range]]:
+        """The blocks that this rank sends and receives. In place too they are spelled out."""
+        sends, recvs = (
+            [(part.offset, part.nbytes) for part in buffer.parts()] if buffer else []
+            for buffer in (self.send, self.recv)
+        )
+        if self.counts is not None:
+            lengths = [count * self.first.element.size for count in self.counts]
+            sends = list(zip(itertools.accumulate(lengths, initial=0), lengths, strict=False))
+        if self.in_place:
+            match self.family:
+                case "Gather":
+                    sends = [(0, 0)]
+                    recvs[rank] = (0, 0)
+                case "Scatter":
+                    recvs = [(0, 0)]
+                    sends[rank] = (0, 0)
+                case "Allgather":
+                    sends = [recvs[rank]]
+                case "Reduce_scatter":
+                    recvs = [(0, self.receives)]
+        return sends, recvs
+
+    def _overlaps(self, rank: int) -> bool:
+        """MPI forbids it, but libraries tolerate it. A block that is sent to where it already is does no harm."""
+        send, recv = self.send, self.recv
+        if not send or not recv or send is recv or not -recv.span < recv.address - send.address < send.span:
+            return False
+        sends, recvs = self.ranges(rank)
+        own = (rank if len(sends) > 1 else 0, rank if len(recvs) > 1 else 0)
+        for (i, (start, sent)), (j, (other, received)) in itertools.product(enumerate(sends), enumerate(recvs)):
+            distance = recv.address + other - send.address - start
+            if sent and received and -received < distance < sent and (distance or (i, j) != own):
+                return True
+        return False
 
 
-def allreduce(rank: int, size: int, sendbuf: Any, recvbuf: Any, op: MPI.Op) -> Call:
-    _check_op(op)
-    return Call("Allreduce", *_pair(sendbuf, recvbuf), op, 0)
+def wait_for_producers(send: Buffer | None, recv: Buffer | None, whole_device: bool) -> None:
+    """Also for a destination: earlier work may still read or write it."""
+    if recv:
+        recv.accelerator.wait(None if whole_device else recv.stream)
+    if send and not (recv and send.accelerator is recv.accelerator and (whole_device or send.stream == recv.stream)):
+        send.accelerator.wait(None if whole_device else send.stream)
 
 
-def reduce(rank: int, size: int, sendbuf: Any, recvbuf: Any, op: MPI.Op, root: int) -> Call:
-    _check_op(op)
-    root = _checked_root(root, size)
-    if rank == root:
-        return Call("Reduce", *_pair(sendbuf, recvbuf), op, root)
-    return Call("Reduce", describe(sendbuf, False), None, op, root)
-
-
-def bcast(rank: int, size: int, buf: Any, root: int) -> Call:
-    root = _checked_root(root, size)
-    if rank == root:
-        return Call("Bcast", describe(buf, False), None, None, root)
-    return Call("Bcast", None, describe(buf, True), None, root)
-
-
-def _check_op(op: object) -> None:
-    if not isinstance(op, MPI.Op):
-        raise TypeError(f"op must be an MPI.Op such as MPI.SUM, not {type(op).__name__}")
-
-
-def _checked_root(root: int, size: int) -> int:
-    root = int(root) if isinstance(root, float) else operator.index(root)
-    if not 0 <= root < size:
-        raise MPI.Exception(MPI.ERR_ROOT)
-    return root
-
-
-def _pair(sendbuf: Any, recvbuf: Any) -> tuple[Buffer, Buffer]:
-    recv = describe(recvbuf, True)
-    if sendbuf is MPI.IN_PLACE or sendbuf is None:
-        return recv, recv
-    send = describe(sendbuf, False)
-    ours, theirs = send.element, recv.element
-    if ours is not theirs and ours.datatype != theirs.datatype and (ours.dtype is None or ours.name != theirs.name):
-        raise ValueError(f"mismatch in send and receive MPI datatypes: {ours.name} and {theirs.name}")
-    if send.count != recv.count:
-        raise ValueError(f"mismatch in send count {send.count} and receive count {recv.count}")
-    if send.address == recv.address:
-        return recv, recv
-    if abs(send.address - recv.address) < recv.span and ours.predefined:
-        raise ValueError("the send and receive buffers overlap: pass separate ones, or MPI.IN_PLACE")
-    return send, recv
+def mark_producers(send: Buffer | None, recv: Buffer | None, whole_device: bool) -> list[Event]:
+    """The same for a call that runs later: events for the work that is not finished yet."""
+    places = {(buffer.accelerator, buffer.stream) for buffer in (send, recv) if buffer}
+    return [event for accelerator, stream in places if (event := accelerator.mark(stream, whole_device))]

@@ -1,27 +1,42 @@
 """Everything that a transport may use, for one communicator."""
 
+import functools
 from dataclasses import dataclass
 
-from .._memory.pools import Pools
-from .._params import Settings
-from .call import round_down
+from .. import _params
+from .._memory import pools
 from .links import Links
+from .steps import GRAIN
 from .team import Team
 
 
 @dataclass(frozen=True)
-class Context:
+class Local:
+    """What staging needs, which a rank has without asking the others."""
+
+    settings: _params.Settings
+    pools: pools.Pools
+
+
+@functools.cache
+def process_defaults() -> Local:
+    return Local(_params.current().settings, pools.default())
+
+
+@dataclass(frozen=True)
+class Context(Local):
     team: Team
     links: Links
-    settings: Settings
-    pools: Pools
     one_node: bool
     gpus_possible: bool
     """On every rank."""
+    threads: bool
+    """Every rank may call MPI from a thread of ours."""
 
     def segment_size(self, on_host: bool) -> int:
         settings = self.settings
-        return round_down(min(settings.segment_size, settings.host_segment_size) if on_host else settings.segment_size)
+        size = min(settings.segment_size, settings.host_segment_size) if on_host else settings.segment_size
+        return size - size % GRAIN
 
 
 class Unavailable(Exception):

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 
+from .._accelerator.base import Work
 from .._errors import describe
-from .call import Call, share_of
+from . import steps
+from .call import Call
 from .context import Context, Unavailable
 from .offer import Offer, executors_of
 
 
 def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call], None]:
     """Collective. Returns the function that runs this call, and any later one with the same fingerprints."""
-    team, stream = context.team, call.device.stream
-    executors = executors_of(offers)
-    queue = problem = None
+    team, stream, plan = context.team, call.device.stream, steps.of(call, offers)
+    kernels: list[Callable[[], None]] = []
+    problem = None
     try:
-        queue = _kernel(context, call, offers, executors)
+        works = _works(context, call, offers, plan)
+        batches = [[work] for work in works] if steps.tangled(call, offers) else [works]
+        kernels = [call.device.prepare(batch, call.reduction) for batch in batches if batch]
     except Exception as error:
         problem = describe(error)
     # No executor may write until all are able to: a call in place could not be started again.
@@ -23,9 +27,10 @@ def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call
 
     def run(_: Call) -> None:
         failure = None
-        if queue is not None:
+        if kernels:
             try:
-                queue()
+                for queue in kernels:
+                    queue()
                 stream.synchronize()
             except Exception as error:
                 failure = error
@@ -34,18 +39,20 @@ def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call
     return run
 
 
-def _kernel(context: Context, call: Call, offers: list[Offer], executors: list[int]) -> Callable[[], None] | None:
-    """This rank's part of the work, if it has one."""
-    me, step = context.team.rank, call.step(len(offers))
-    start, stop = share_of(call.nbytes, executors, me)
-    if start == stop or not step.targets:
-        return None
+def _works(context: Context, call: Call, offers: list[Offer], plan: list[steps.Step]) -> list[Work]:
+    """This rank's share of each step."""
+    me, executors = context.team.rank, executors_of(offers)
 
     def address(rank: int, side: str) -> int:
         if rank == me:
-            return int(getattr(call, side).address) + start
-        return context.links.mappings.address(call.device, rank, getattr(offers[rank], side)) + start
+            return int(getattr(call, side).address)
+        return context.links.mappings.address(call.device, rank, getattr(offers[rank], side))
 
-    sources = [address(rank, "send") for rank in step.sources]
-    targets = [address(rank, "recv") for rank in step.targets]
-    return call.device.prepare(sources, targets, stop - start, call.reduction)
+    works = []
+    for step in plan:
+        start, stop = steps.share_of(step.nbytes, executors, me)
+        if start < stop:
+            sources = [address(rank, "send") + offset + start for rank, offset in step.sources]
+            targets = [address(rank, "recv") + offset + start for rank, offset in step.targets]
+            works.append(Work(sources, targets, stop - start))
+    return works

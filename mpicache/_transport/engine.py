@@ -2,15 +2,19 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from mpi4py import MPI
+
+from .._accelerator.base import Event
 from .._errors import describe
 from .._log import log, logger
-from .._stats import Tally, count_fallback, tally
-from . import choice, direct, library, offer, shared, staged
-from .call import Call
+from .._stats import count_call, count_fallback
+from . import choice, direct, library, offer, shared, staged, steps, threads, whole
+from .call import ELEMENTWISE, UNEVEN, Call, mark_producers, wait_for_producers
 from .context import Context, Unavailable
+from .operations import Backlog, Queued
 from .repeats import Repeats
 
 # Plans remember failures, whose cause may have passed.
@@ -21,7 +25,6 @@ _NOT_ALLOWED = "no transport in coll_mpicache_transport can carry this call, so 
 class _Route(NamedTuple):
     transport: str
     run: Callable[[Call], None]
-    tally: Tally
     fallbacks: tuple[tuple[str, str, bool], ...]
     """What was passed over to get here: the transport, the reason, and whether that is a failure."""
 
@@ -32,23 +35,97 @@ class Engine:
         self.eager_limit = choice.eager_limit(context)
         self.repeats = Repeats()
         self.closed = False
+        self.children = 0
+        """How many communicators have been made from this one."""
+        self._uneven_calls_exchange = choice.may_leave_library(context) or not self.eager_limit
+        self._backlog = Backlog()
         self._failures = 0
         self._explained: set[tuple[str, str]] = set()
 
+    def exchanges(self, method: str, nbytes: int) -> bool:
+        """Whether a call starts with an exchange. All ranks get the same answer."""
+        return self._uneven_calls_exchange if method in UNEVEN else nbytes > self.eager_limit
+
+    def defers(self, call: Call) -> bool:
+        """Whether the nonblocking form can be left to `start`. A user's op may be freed before it has run."""
+        return (
+            self.context.threads
+            and self.exchanges(call.method, call.nbytes)
+            and (call.op is None or call.op.is_predefined)
+        )
+
     def run(self, call: Call) -> None:
-        if call.nbytes <= self.eager_limit:
-            self._run_eager(call)
+        if not self.exchanges(call.method, call.nbytes):
+            wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
+            self._run_eager(self.context.team.comm, call)
             return
+        if self._backlog.pending:
+            self._backlog.drain()
+        self._run_planned(call, None)
+
+    def start(self, call: Call, keep: object, then: Callable[[], None] | None = None) -> Queued:
+        """Queue a call, and `then` after it. `keep` owns its buffers."""
+        try:
+            ready = mark_producers(call.send, call.recv, self.context.settings.sync_device)
+        except Exception as error:
+            self.refuse(error, later=True)
+            raise
+
+        def work() -> None:
+            threads.adopt(call.device)
+            try:
+                self._run_planned(call, ready)
+            finally:
+                if then:
+                    then()
+
+        return self._backlog.add(work, keep)
+
+    def refuse(self, error: Exception, later: bool) -> None:
+        """Tell the others, in the exchange that they will make, that this rank cannot make the call."""
+
+        def announce() -> None:
+            with self.context.links.mappings.lock:
+                self._announce(error)
+
+        if later:
+            MPI.Request(self._backlog.add(announce, None).request).Free()
+        else:
+            self._backlog.drain()
+            announce()
+
+    def return_scratch(self) -> None:
+        """Collective. After it, `close` waits for nobody."""
+        links = self.context.links
+        with links.mappings.lock:
+            if links.anyone_holds:
+                links.reset()
+
+    def close(self) -> None:
+        self._backlog.drain()
+        self.closed = True
+        with self.context.links.mappings.lock:
+            self.context.links.reset()
+        self.context.team.close()
+
+    def _run_planned(self, call: Call, ready: Sequence[Event] | None) -> None:
+        """`ready` stands for the work that the call follows. None means all that has been queued by now."""
         links = self.context.links
         with links.mappings.lock:
             try:
-                fingerprint = call.fingerprint = call.fingerprint or offer.fingerprint(call)
-                call.wait_for_producers(self.context.settings.sync_device)
+                fingerprint = call.fingerprint = call.fingerprint or self._fingerprint(call)
+                if ready is None:
+                    wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
+                for event in ready or ():
+                    event.synchronize()
             except Exception as error:
                 self._announce(error)
                 raise
             key, routes = links.look_up(fingerprint)
             if routes is None:
+                if links.all_start_with_one(key):
+                    self._run_eager(self.context.team.private, call)
+                    return
                 routes = self._plan(call)
                 links.remember(key, routes)
             for route in routes:
@@ -59,65 +136,50 @@ class Engine:
                     break
                 except Unavailable as failure:
                     self._fall_back(call, route.transport, str(failure), trouble=True)
-            route.tally.count += 1
-            route.tally.bytes += call.nbytes
+            count_call(call.label, route.transport, call.nbytes)
             if self._failures >= _FAILURES_BEFORE_RETRY:
                 self._failures = 0
                 links.reset()
             links.mappings.trim()
 
-    def refuse(self, error: Exception, nbytes: int) -> None:
-        """Tell the others that this rank cannot make a call of about this size, if they will be listening."""
-        if nbytes > self.eager_limit:
-            with self.context.links.mappings.lock:
-                self._announce(error)
-
-    def close(self) -> None:
-        self.closed = True
-        with self.context.links.mappings.lock:
-            self.context.links.reset()
-        self.context.team.close()
+    def _fingerprint(self, call: Call) -> bytes:
+        """Counts of the v forms often change with every call. Where no rank would gain from a plan, none is made."""
+        native = call.device.is_host and "native" in self.context.settings.transport
+        for_library = call.method in UNEVEN and call.nbytes <= (library.MAX_BYTES if native else self.eager_limit)
+        return offer.fingerprint(call, self.context.team.rank, for_library)
 
     def _fall_back(self, call: Call, transport: str, reason: str, trouble: bool) -> None:
         """All ranks get here together, so their counts of failures stay equal."""
-        count_fallback(call.method, transport, reason, trouble)
+        count_fallback(call.label, transport, reason, trouble)
         self._failures += trouble
 
     def _announce(self, error: Exception) -> None:
         self.context.links.look_up(offer.REFUSED)
         self.context.links.introduce(describe(error))
 
-    def _run_eager(self, call: Call) -> None:
-        context, allowed = self.context, self.context.settings.transport
-        widens = library.widens(call.reduction)
-        if not call.nbytes:
-            # Ranks that went straight to the library expect the call. With a half type none did.
-            if not widens:
-                library.run_native(context.team.comm, call)
-            transport = "native"
-        elif call.device.is_host and not widens:
-            library.run_native(context.team.comm, call)
-            transport = "native" if "native" in allowed else "staged"
+    def _run_eager(self, comm: MPI.Intracomm, call: Call) -> None:
+        allowed = self.context.settings.transport
+        transport = whole.transport(call) if call.nbytes else "native"
+        if call.device.is_host:
+            library.run_native(comm, call)
         else:
-            call.wait_for_producers(context.settings.sync_device)
-            staged.run_eager(context, call)
+            whole.run(self.context, comm, call)
+        if call.nbytes and transport not in allowed:
             transport = "staged"
             if transport not in allowed:
-                count_fallback(call.method, ",".join(allowed), _NOT_ALLOWED, trouble=True)
-        entry = tally(call.method, transport)
-        entry.count += 1
-        entry.bytes += call.nbytes
-        if logger.isEnabledFor(logging.INFO) and (call.method, transport) not in self._explained:
-            self._explained.add((call.method, transport))
-            log(
-                logging.INFO,
-                f"{call.method} takes {transport} up to the eager limit of {self.eager_limit} bytes",
-            )
+                count_fallback(call.label, ",".join(allowed), _NOT_ALLOWED, trouble=True)
+        count_call(call.label, transport, call.nbytes)
+        if logger.isEnabledFor(logging.INFO):
+            unseen = call.method in UNEVEN and not self._uneven_calls_exchange
+            why = "at every size here" if unseen else f"up to the eager limit of {self.eager_limit} bytes"
+            self._explain(call.method, transport, f" {why}")
 
     def _plan(self, call: Call) -> list[_Route]:
         """Collective. The routes to try in order. The last cannot be unavailable."""
         context, allowed = self.context, self.context.settings.transport
-        mine: offer.Offer | str = offer.make(call, context.links, context.one_node and "direct" in allowed)
+        mine: offer.Offer | str = offer.make(
+            call, context.team.rank, context.links, context.one_node, "direct" in allowed
+        )
         offers = offer.check(context.links.introduce(mine))
         preferred, place = choice.preference(call, offers, context.settings)
 
@@ -135,26 +197,32 @@ class Engine:
             except Unavailable as failure:
                 passed.append((transport, str(failure), True))
                 continue
-            routes.append(_Route(transport, run, tally(call.method, transport), tuple(passed)))
+            routes.append(_Route(transport, run, tuple(passed)))
             passed = []
             if transport != "shared":
                 break
-        self._explain(offers[0].summary, routes[0].transport, place)
+        if logger.isEnabledFor(logging.INFO):
+            why = f": the fastest that is allowed and able for this size {place}"
+            self._explain(offers[0].summary, routes[0].transport, why)
         return routes
 
     def _prepare(self, transport: str, call: Call, offers: list[offer.Offer]) -> Callable[[Call], None]:
+        context = self.context
         if transport == "direct":
-            return direct.prepare(self.context, call, offers)
+            return direct.prepare(context, call, offers)
         if transport == "shared":
-            return shared.prepare(self.context, call, offers)
+            return shared.prepare(context, call, offers)
         if transport == "native":
-            return functools.partial(library.run_native, self.context.team.comm)
-        divisible = all(each.divisible for each in offers)
-        return functools.partial(staged.run_segments if divisible else staged.run_whole, self.context)
+            return functools.partial(library.run_native, context.team.private)
+        if not all(each.divisible for each in offers):
+            return functools.partial(whole.run, context, context.team.private, team=context.team)
+        if call.method in ELEMENTWISE:
+            return functools.partial(staged.run_elementwise, context)
+        if context.one_node:
+            steps.of(call, offers)  # Checks the counts.
+        return functools.partial(staged.run_blocks, context, max(each.longest for each in offers))
 
-    def _explain(self, summary: str, transport: str, place: str) -> None:
-        if logger.isEnabledFor(logging.INFO) and (summary, transport) not in self._explained:
-            self._explained.add((summary, transport))
-            log(
-                logging.INFO, f"{summary} takes {transport}: the fastest that is allowed and able for this size {place}"
-            )
+    def _explain(self, what: str, transport: str, why: str) -> None:
+        if (what, transport) not in self._explained:
+            self._explained.add((what, transport))
+            log(logging.INFO, f"{what} takes {transport}{why}")

@@ -1,13 +1,15 @@
 """The MPI library's own collectives, on host memory."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
+from .._accelerator.host import view
 from .._accelerator.reduction import OPS, Reduction
-from .._buffers import elements
+from .._buffers import Buffer, elements
 from .call import Call
 
 MAX_BYTES = (1 << 31) - 1
@@ -17,7 +19,6 @@ PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfdFD")
 """Types that every library has."""
 
 _OP_NAMES = {getattr(MPI, name).handle: name for name in (*OPS, "MAXLOC", "MINLOC", "REPLACE", "NO_OP")}
-_at = MPI.buffer.fromaddress
 
 
 def op_name(op: MPI.Op) -> str:
@@ -72,21 +73,70 @@ def plain_ops() -> dict[int, dict[np.dtype[Any], MPI.Op]]:
     }
 
 
-def invoke(comm: MPI.Intracomm, call: Call, source: int, target: int, count: int, datatype: MPI.Datatype) -> None:
-    """Make `call` on `count` items at host addresses. One that this rank has no buffer for is ignored."""
-    if call.op is None:
-        comm.Bcast([_at(target if call.recv else source, 0), count, datatype], call.root)
-        return
-    op = call.op if call.reduction is None else _op_for(call.reduction)
-    recv = call.recv and [_at(target, 0), count, datatype]
-    send = MPI.IN_PLACE if call.recv and source == target else [_at(source, 0), count, datatype]
-    if call.method == "Reduce":
-        comm.Reduce(send, recv, op, call.root)
-    else:
-        comm.Allreduce(send, recv, op)
+@functools.cache
+def method(name: str) -> Callable[..., Any]:
+    """mpi4py's own method, unbound, so that a wrapped communicator does not re-enter its override."""
+    found: Callable[..., Any] = getattr(MPI.Topocomm, name)
+    return found
 
 
-def run_native(comm: MPI.Intracomm, call: Call) -> None:
+def nonblocking_name(blocking: str) -> str:
+    return f"I{blocking.lower()}"
+
+
+class Invocation:
+    """A call as the library gets it, on host buffers that are, or stand for, its own."""
+
+    __slots__ = ("_call", "_wide", "arguments")
+
+    def __init__(self, call: Call, send: Buffer | None, recv: Buffer | None) -> None:
+        self._call = call
+        self._wide = None
+        in_place = send is recv is not None
+        if widens(call.reduction):
+            outgoing = send and _Widened(send)
+            self._wide = outgoing, incoming = outgoing, outgoing if in_place else recv and _Widened(recv)
+            send, recv = outgoing and outgoing.buffer, incoming and incoming.buffer
+        arguments: list[Any] = [send and send.spec(), recv and recv.spec()]
+        if call.method == "Bcast":
+            arguments = [arguments[0] or arguments[1]]
+        elif in_place:
+            arguments[call.method.startswith("Scatter")] = MPI.IN_PLACE
+        if call.counts is not None:
+            arguments.append(call.counts)
+        if call.op is not None:
+            arguments.append(call.op if call.reduction is None else _op_for(call.reduction))
+        if call.root is not None:
+            arguments.append(call.root)
+        self.arguments = arguments
+
+    def before(self) -> None:
+        if self._wide and (outgoing := self._wide[0]):
+            outgoing.wide[:] = outgoing.narrow
+
+    def after(self) -> None:
+        if self._wide and (incoming := self._wide[1]):
+            count = self._call.receives // incoming.narrow.itemsize
+            with np.errstate(all="ignore"):
+                incoming.narrow[:count] = incoming.wide[:count]
+
+    def run(self, comm: MPI.Comm) -> None:
+        self.before()
+        method(self._call.method)(comm, *self.arguments)
+        self.after()
+
+
+class _Widened:
+    """Room for a half-type buffer in float32."""
+
+    def __init__(self, half: Buffer) -> None:
+        dtype: Any = half.element.dtype
+        self.narrow = view(half.address, half.nbytes, dtype) if half.nbytes else np.empty(0, dtype)
+        self.wide = np.empty(len(self.narrow), np.float32)
+        element = elements.of_datatype(MPI.FLOAT)
+        self.buffer = Buffer(self.wide.ctypes.data, half.count, self.wide.nbytes, element, blocks=half.blocks)
+
+
+def run_native(comm: MPI.Comm, call: Call) -> None:
     """The whole call, on the user's own host buffers."""
-    first = call.first
-    invoke(comm, call, (call.send or first).address, first.address, first.count, first.element.datatype)
+    Invocation(call, call.send, call.recv).run(comm)

@@ -23,7 +23,8 @@ class Links:
         self._team = team
         self._plans: dict[bytes, Any] = {}
         self._held: set[tuple[BucketCache, int]] = set()
-        self._anyone_holds = False
+        self.anyone_holds = False
+        """The same on all ranks: `reset` will wait for them."""
         self._offered: dict[Origin, Exports] = {}
         # The counts of condemned blocks and of freed allocations that this rank last acted on.
         self._condemnations: dict[BucketCache, int] = {}
@@ -36,6 +37,10 @@ class Links:
             has_news |= exports.deaths() != seen
         key = self._team.exchange((b"\1" if has_news else b"\0") + fingerprint)
         return key, self._plans.get(key)
+
+    def all_start_with_one(self, key: bytes) -> bool:
+        """Whether every fingerprint in a key does."""
+        return all(key[1 :: len(key) // self._team.size])
 
     def introduce(self, offer: _T) -> list[_T]:
         """Collective, after `look_up` found nothing. Everyone's offer."""
@@ -64,7 +69,7 @@ class Links:
         """All ranks call it before scratch is mapped, those with no block too."""
         if cache.memory.may_free_while_mapped:
             return
-        self._anyone_holds = True
+        self.anyone_holds = True
         if address is not None and (cache, address) not in self._held:
             self._condemnations.setdefault(cache, cache.condemnations())
             self._held.add((cache, address))
@@ -76,9 +81,9 @@ class Links:
         self._condemnations.clear()
         self.mappings.close()
         self.mappings.stale = False
-        if self._anyone_holds:
+        if self.anyone_holds:
             self._team.agree()
-            self._anyone_holds = False
+            self.anyone_holds = False
             while self._held:
                 cache, address = self._held.pop()
                 cache.release(address)

@@ -1,16 +1,18 @@
 """What each rank tells the others about a call. A choice of path rests on the offers and nothing else."""
 
+import hashlib
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._accelerator.exports import Ticket
 from .._buffers import Buffer
 from .._errors import MismatchError, describe
-from .call import Call
+from .call import ELEMENTWISE, UNEVEN, Call, Range
 from .library import op_name
 from .links import Links
 
-_FINGERPRINT = struct.Struct("<12s i Q Q 32s Q ? h h 4Q")
+_FINGERPRINT = struct.Struct("<? 16s Q Q 32s Q ? h h 4Q")
 REFUSED = bytes(_FINGERPRINT.size)
 """The fingerprint of a rank whose arguments were refused. No plan is ever remembered for it."""
 
@@ -22,26 +24,35 @@ class Offer(NamedTuple):
     on_host: bool
     gpu: bytes | None
     """The UUID of the GPU that holds all of the rank's buffers, if one does."""
+    in_place: bool
+    longest: int
+    """The bytes in its longest block."""
+    sends: Sequence[Range]
+    recvs: Sequence[Range]
+    """Its blocks. On several nodes nobody needs them, and they are left out."""
     send: Ticket | None = None
     recv: Ticket | None = None
     not_exported: str | None = None
 
 
-def fingerprint(call: Call) -> bytes:
-    """Equal for two calls of this rank only if the same plan serves both."""
+def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
+    """Equal for two calls of this rank only if the same plan serves both. It starts with `for_library`."""
     send, recv, element = call.send, call.recv, call.first.element
     send_gpu, send_identity, send_address = _whereabouts(send)
     recv_gpu, recv_identity, recv_address = (
         (send_gpu, send_identity, send_address) if recv is send else _whereabouts(recv)
     )
+    shape = f"{call.method} {call.root} {send is recv}"
+    if call.method not in ELEMENTWISE:
+        shape += str(call.ranges(rank))
     return _FINGERPRINT.pack(
-        call.method.encode(),
-        call.root,
+        for_library,
+        hashlib.blake2b(shape.encode(), digest_size=16).digest(),
         call.nbytes,
         0 if call.op is None else call.op.handle,
         element.name.encode(),
         element.datatype.handle,
-        element.predefined,
+        call.divisible(rank),
         send_gpu,
         recv_gpu,
         send_identity,
@@ -57,27 +68,34 @@ def _whereabouts(buffer: Buffer | None) -> tuple[int, int, int]:
     return buffer.accelerator.ordinal, buffer.accelerator.identify(buffer.address), buffer.address
 
 
-def make(call: Call, links: Links, export: bool) -> Offer:
+def make(call: Call, rank: int, links: Links, one_node: bool, export: bool) -> Offer:
     device = call.device
     buffers = (call.send, call.recv)
     together = all(buffer.accelerator is device for buffer in buffers if buffer)
+    sends, recvs = call.ranges(rank)
     offer = Offer(
         summary(call),
-        call.divisible,
+        call.divisible(rank),
         device.is_host,
         device.uuid if together and not device.is_host else None,
+        call.in_place,
+        max(nbytes for _, nbytes in sends + recvs),
+        sends if one_node else (),
+        recvs if one_node else (),
     )
-    if not export or offer.gpu is None:
+    if not (one_node and export) or offer.gpu is None:
         return offer
     try:
-        send, recv = (links.ticket(device, buffer.address) if buffer else None for buffer in buffers)
+        send, recv = (links.ticket(device, buffer.address) if buffer and buffer.nbytes else None for buffer in buffers)
     except Exception as error:
         return offer._replace(not_exported=describe(error))
     return offer._replace(send=send, recv=recv)
 
 
 def summary(call: Call) -> str:
-    root = "" if call.method == "Allreduce" else f", root {call.root}"
+    root = "" if call.root is None else f", root {call.root}"
+    if call.method in UNEVEN:
+        return f"{call.method}{root}"
     if call.op is None:
         return f"{call.method} of {call.nbytes} bytes{root}"
     return f"{call.method} of {call.nbytes} bytes of {call.first.element.name}, {op_name(call.op)}{root}"

@@ -29,6 +29,9 @@ class Repeats:
         # A user's op can be freed, and its object then names another or none.
         if call.device.is_host or (call.op is not None and call.reduction is None):
             return
+        # These counts may have come from the other ranks.
+        if call.counts is not None:
+            return
         anchors = []
         for argument in arguments:
             if type(argument) in _PLAIN:

@@ -5,7 +5,7 @@ from .._memory.cache import BucketCache
 SMALLEST_SEGMENT = 64 << 10
 
 
-def reserve(cache: BucketCache, segment: int, copies: int, may_shrink: bool) -> tuple[int, int, str | None]:
+def reserve(cache: BucketCache, segment: int, copies: int) -> tuple[int, int, str | None]:
     """Allocate `copies` segments, halving them until they fit.
 
     Returns the address, the segment size, and the reason if that is less than was asked. Raises what the
@@ -16,7 +16,7 @@ def reserve(cache: BucketCache, segment: int, copies: int, may_shrink: bool) -> 
         try:
             return cache.allocate(segment * copies), segment, shortage
         except MemoryError as error:
-            if not may_shrink or segment <= SMALLEST_SEGMENT:
+            if segment <= SMALLEST_SEGMENT:
                 raise
             shortage = shortage or f"segments shrink because {error}"
             # Powers of two, so that messages of different sizes come to share a block.

@@ -1,8 +1,9 @@
 """The shared transport: a message passes, a segment at a time, through scratch that the executors map.
 
-Each rank copies into and out of its own block only, and an executor works on its own arrays directly. So a
-segment takes two barriers, and copying one segment out needs none before copying the next one in. The
-exchange that settles the blocks serves as the first barrier.
+A rank's block has a slot for each step that the rank is part of, and a round moves one slot's worth of every
+step. Each rank copies into and out of its own block only, and an executor works on its own arrays directly. So a
+round takes two barriers, and copying one round out needs none before copying the next one in. The exchange
+that settles the blocks serves as the first barrier.
 """
 
 import struct
@@ -10,12 +11,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._accelerator import HOST
-from .._accelerator.base import Stream
+from .._accelerator.base import Stream, Work
 from .._accelerator.exports import Ticket
 from .._errors import describe
 from .._stats import count_fallback
-from . import scratch
-from .call import Call, share_of
+from . import scratch, steps
+from .call import Call
 from .context import Context, Unavailable
 from .offer import Offer, executors_of
 
@@ -26,6 +27,7 @@ class _Layout(NamedTuple):
     """What the ranks have settled about their blocks."""
 
     segment: int
+    """The size of a slot."""
     blocks: dict[int, int]
     """On an executor, where each other rank's block is mapped."""
     transient: bool
@@ -62,22 +64,43 @@ def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call
 class _Route:
     def __init__(self, context: Context, call: Call, offers: list[Offer]) -> None:
         self.team, self.links = context.team, context.links
-        self.step = call.step(len(offers))
+        self.steps = steps.of(call, offers)
         if all(offer.gpu for offer in offers):
             self.accelerator, self.executors = call.device, executors_of(offers)
         else:
             self.accelerator, self.executors = HOST, [rank for rank, offer in enumerate(offers) if offer.on_host]
-        self.executes = self.team.rank in self.executors and bool(self.step.targets)
-        self.needs_block = self.executors != [self.team.rank]
-        self.segment = min(call.nbytes, context.segment_size(self.accelerator.is_host))
+        self.executes = self.team.rank in self.executors and bool(self.steps)
+        # Where steps overwrite each other's sources, all of a round is read before any of it is written.
+        self.uses_own_arrays = not steps.tangled(call, offers)
+
+        counts = [0] * len(offers)
+        self.slots: list[dict[int, int]] = []
+        """For each step, the number of its slot on each of its ranks."""
+        for step in self.steps:
+            self.slots.append({rank: counts[rank] for rank, _ in step.sources + step.targets})
+            for rank in self.slots[-1]:
+                counts[rank] += 1
+        alone = self.uses_own_arrays and self.executors == [self.team.rank]
+        self.own_slots = 0 if alone else counts[self.team.rank]
+        self.longest = max((step.nbytes for step in self.steps), default=0)
+        self.segment = steps.slot_size(self.longest, max(1, *counts), context.segment_size(self.accelerator.is_host))
+        self.sends, self.recvs = (
+            [
+                (step.nbytes, offset, slots[rank])
+                for step, slots in zip(self.steps, self.slots, strict=True)
+                for rank, offset in getattr(step, side)
+                if rank == self.team.rank
+            ]
+            for side in ("sources", "targets")
+        )
         self._splits: dict[int, tuple[int, int, list[tuple[int, int]]]] = {}
         self.cache = context.pools.of(self.accelerator.memory)
 
     def run(self, call: Call) -> None:
         block, identity, segment, shortage, problem = 0, 0, self.segment, None, None
-        if self.needs_block:
+        if self.own_slots:
             try:
-                block, segment, shortage = scratch.reserve(self.cache, segment, 1, True)
+                block, segment, shortage = scratch.reserve(self.cache, segment, self.own_slots)
                 identity = self.accelerator.identify(block)
                 self._copy_in(call, block, 0, segment)
             except Exception as error:
@@ -110,7 +133,8 @@ class _Route:
             ticket = self.links.ticket(self.accelerator, block) if block else None
         except Exception as error:
             problem = describe(error)
-        loans = self.links.introduce(_Loan(segment, ticket, not block or self.cache.keeps(segment), shortage, problem))
+        kept = not block or self.cache.keeps(segment * self.own_slots)
+        loans = self.links.introduce(_Loan(segment, ticket, kept, shortage, problem))
         if problem := _first([loan.problem for loan in loans]):
             return _Layout(0, {}, False, None, problem)
 
@@ -128,57 +152,72 @@ class _Route:
         return _Layout(min(loan.segment for loan in loans), blocks, transient, shortage, self.team.agree(problem))
 
     def _move(self, call: Call, block: int, layout: _Layout) -> None:
-        team, stream, recv = self.team, call.device.stream, call.recv
+        team, stream, segment = self.team, call.device.stream, layout.segment
         failure = None
-        for position in range(0, call.nbytes, layout.segment):
-            length = min(layout.segment, call.nbytes - position)
-            # The first segment is in already, unless a shortage has changed its length.
+        for position in range(0, self.longest, segment):
+            # The first round is in already, unless a shortage has changed its length.
             if position or layout.shortage:
                 try:
-                    self._copy_in(call, block, position, length)
+                    self._copy_in(call, block, position, segment)
                 except Exception as error:
                     failure = error
                 team.confirm(failure)
-            start, stop, others = self._split(length)
             try:
-                if self.executes and start < stop:
-                    self.work(call, layout.blocks, position, start, stop)()
+                if self.executes:
+                    self.work(call, layout.blocks, block, position, segment)()
                     stream.synchronize()
             except Exception as error:
                 failure = error
             team.confirm(failure)
             try:
-                if recv:
-                    for offset, nbytes in others:
-                        stream.copy(recv.address + position + offset, block + offset, nbytes)
+                for offset, slot, nbytes in self._copies(self.recvs, position, segment):
+                    stream.copy(call.first.address + offset, block + slot, nbytes)
             except Exception as error:
                 failure = error
         stream.synchronize()
         if failure is not None:
             raise failure
 
-    def _copy_in(self, call: Call, block: int, position: int, length: int) -> None:
-        stream = call.device.stream
-        if call.send:
-            for offset, nbytes in self._split(length)[2]:
-                stream.copy(block + offset, call.send.address + position + offset, nbytes)
-        # Also for a rank that only receives: its last segment must be out before executors write the next.
+    def _copy_in(self, call: Call, block: int, position: int, segment: int) -> None:
+        stream, send = call.device.stream, call.send or call.first
+        for offset, slot, nbytes in self._copies(self.sends, position, segment):
+            stream.copy(block + slot, send.address + offset, nbytes)
+        # Also for a rank that only receives: its last round must be out before executors write the next.
         stream.synchronize()
 
+    def _copies(self, ends: list[tuple[int, int, int]], position: int, segment: int) -> list[tuple[int, int, int]]:
+        """What passes through the block in one round: offsets into the array and the block, and lengths."""
+        return [
+            (offset + position + start, slot * segment + start, length)
+            for nbytes, offset, slot in ends
+            if position < nbytes
+            for start, length in self._split(min(segment, nbytes - position))[2]
+        ]
+
     def _split(self, length: int) -> tuple[int, int, list[tuple[int, int]]]:
-        """Where this rank's share of a segment starts and stops, and the offset and length of the other parts."""
+        """Where this rank's share of a slot starts and stops, and the offset and length of the parts to copy."""
         if length not in self._splits:
-            start, stop = share_of(length, self.executors, self.team.rank)
-            self._splits[length] = start, stop, [part for part in ((0, start), (stop, length - stop)) if part[1]]
+            start, stop = steps.share_of(length, self.executors, self.team.rank)
+            parts = [(0, start), (stop, length - stop)] if self.uses_own_arrays else [(0, length)]
+            self._splits[length] = start, stop, [part for part in parts if part[1]]
         return self._splits[length]
 
-    def work(self, call: Call, blocks: dict[int, int], position: int, start: int, stop: int) -> Callable[[], None]:
-        """This executor's share of the segment that begins at `position` in the message."""
-        me, first = self.team.rank, call.first
-        send, recv = (call.send or first).address + position, first.address + position
-        sources = [(send if rank == me else blocks[rank]) + start for rank in self.step.sources]
-        targets = [(recv if rank == me else blocks[rank]) + start for rank in self.step.targets]
-        return self.accelerator.prepare(sources, targets, stop - start, call.reduction)
+    def work(self, call: Call, blocks: dict[int, int], block: int, position: int, segment: int) -> Callable[[], None]:
+        """This executor's share of the round that begins at `position` in every step."""
+        me = self.team.rank
+        own = me if self.uses_own_arrays else None
+        blocks = {**blocks, me: block}
+        send, recv = (call.send or call.first).address + position, call.first.address + position
+        works = []
+        for (nbytes, sources, targets), slots in zip(self.steps, self.slots, strict=True):
+            start, stop, _ = self._split(max(0, min(segment, nbytes - position)))
+            if start < stop:
+                sources_at, targets_at = (
+                    [start + (array + at if rank == own else blocks[rank] + slots[rank] * segment) for rank, at in ends]
+                    for array, ends in ((send, sources), (recv, targets))
+                )
+                works.append(Work(sources_at, targets_at, stop - start))
+        return self.accelerator.prepare(works, call.reduction)
 
 
 def _first(texts: list[str | None]) -> str | None:

@@ -1,149 +1,142 @@
 """The staged transport: the MPI library works on host copies, a segment at a time. It always works.
 
-While the library has one segment, the stream uploads the one before and downloads the one after. A buffer
-that is on the host already is used where it is.
+A call that cannot be cut, or that is too small to be worth an exchange, is in whole.py.
 """
 
-from typing import Any
+import contextlib
+import itertools
+from collections.abc import Iterator
 
-import numpy as np
 from mpi4py import MPI
 
-from .._accelerator.host import view
+from .._buffers import Blocks, Buffer, Part, elements
 from .._errors import OutOfMemoryError, describe
 from .._stats import count_fallback
-from . import library, scratch
-from .call import Call
+from . import library, scratch, steps
+from .call import Call, Range
 from .context import Context
 
-_FLOAT32 = np.dtype(np.float32)
 
-
-def run_eager(context: Context, call: Call) -> None:
-    """One segment and no exchange, so that it meets ranks that went straight to the library."""
-    _run(context, call, None, agree=False)
-
-
-def run_whole(context: Context, call: Call) -> None:
-    """One segment, for datatypes that cannot be cut."""
-    _run(context, call, None, agree=True)
-
-
-def run_segments(context: Context, call: Call) -> None:
-    _run(context, call, context.segment_size(on_host=True), agree=True)
-
-
-def _run(context: Context, call: Call, limit: int | None, agree: bool) -> None:
-    send, recv, span = call.send, call.recv, call.first.span
-    segment = span if limit is None else min(span, limit)
-    # A slot has a region for the data going out and one for the data coming in. In place they are the same.
+def run_elementwise(context: Context, call: Call) -> None:
+    """While the library has one segment, the stream uploads the one before and downloads the one after. A buffer
+    that is on the host already is used where it is."""
+    send, recv, first, stream = call.send, call.recv, call.first, call.device.stream
+    # Ranks may spell a broadcast's type differently.
+    element = elements.of_datatype(MPI.BYTE) if call.op is None else first.element
     outgoing = send is not None and not send.accelerator.is_host
-    incoming = recv is not None and recv is not send and not recv.accelerator.is_host
-    regions = outgoing + incoming
-    # Two slots take turns, unless there can only be one segment. Half types add a region of float32.
-    slots = 1 if limit is None else 2
-    copies = slots * regions + 2 * library.widens(call.reduction)
+    incoming = recv is not None and not recv.accelerator.is_host
+    # Two slots take turns. Each has a region for the data going out and one for the data coming in.
+    regions = outgoing + (incoming and recv is not send)
+    total = call.nbytes
 
+    with _scratch(context, call, min(total, context.segment_size(on_host=True)), 2 * regions) as (slot, segment):
+        spare = slot + regions * segment
+        if send and outgoing:
+            stream.copy(slot, send.address, segment)
+        stream.synchronize()
+        for position in range(0, total, segment):
+            length = min(segment, total - position)
+            following = position + length
+            ready = None
+            if following < total:
+                # This follows the upload from the spare slot, on the same stream.
+                if send and outgoing:
+                    stream.copy(spare, send.address + following, min(segment, total - following))
+                ready = stream.record()
+
+            count = length // element.size
+            source = send and Buffer(slot if outgoing else send.address + position, count, length, element)
+            address = slot + (regions - 1) * segment if incoming else first.address + position
+            target = source if recv is send else recv and Buffer(address, count, length, element)
+            library.Invocation(call, source, target).run(context.team.private)
+            if incoming and call.receives:
+                stream.upload(first.address + position, address, length)
+
+            if ready:
+                ready.synchronize()
+            slot, spare = spare, slot
+
+
+def run_blocks(context: Context, longest: int, call: Call) -> None:
+    """Each round passes a piece of every block through the library's v form. All of it is read before any is written,
+    so the forms in place need nothing more."""
+    team = context.team
+    sends, recvs = call.ranges(team.rank)
+    element = elements.of_datatype(MPI.BYTE) if call.op is None else call.first.element
+    # The same on all ranks, which have at most this many blocks.
+    width = steps.slot_size(longest, 2 * team.size, 4 * context.segment_size(on_host=True))
+
+    with _scratch(context, call, width, len(sends) + len(recvs)) as (block, width):
+        for position in range(0, longest, width):
+            outgoing, incoming = _pieces(sends, position, width), _pieces(recvs, position, width)
+            result = block + len(sends) * width
+            for offset, packed, nbytes in outgoing:
+                if call.send and nbytes:
+                    call.send.accelerator.stream.copy(block + packed, call.send.address + offset, nbytes)
+            # This waits for the last round's uploads too.
+            _synchronize(call)
+
+            source, target = (
+                Blocks(Buffer(address, 0, 0, element), [Part(at, n // element.size, element) for _, at, n in pieces])
+                for address, pieces in ((block, outgoing), (result, incoming))
+            )
+            library.run_native(team.private, _v_form(call, source, target))
+            for offset, packed, nbytes in incoming:
+                if call.recv and nbytes:
+                    call.recv.accelerator.stream.upload(call.recv.address + offset, result + packed, nbytes)
+
+
+def _pieces(ranges: list[Range], position: int, width: int) -> list[tuple[int, int, int]]:
+    """For each block in one round: the offset in the buffer, the offset when packed, and the length."""
+    lengths = [max(0, min(width, nbytes - position)) for _, nbytes in ranges]
+    packed = itertools.accumulate(lengths, initial=0)
+    return [(offset + position, at, length) for (offset, _), at, length in zip(ranges, packed, lengths, strict=False)]
+
+
+def _v_form(call: Call, source: Blocks, target: Blocks) -> Call:
+    def joined(blocks: Blocks) -> Buffer:
+        return Buffer(blocks.address, blocks.nbytes // blocks.element.size, blocks.nbytes, blocks.element)
+
+    if call.op is not None:
+        counts = [part.length for part in source.parts()]
+        return Call("Reduce_scatter", joined(source), joined(target), call.op, counts=counts)
+    send = joined(source) if call.family.endswith(("Gather", "gather")) else source
+    recv = joined(target) if call.family == "Scatter" else target
+    return Call(f"{call.family}v", call.send and send, call.recv and recv, None, call.root)
+
+
+def _synchronize(call: Call) -> None:
+    for buffer in (call.send, call.recv):
+        if buffer:
+            buffer.accelerator.stream.synchronize()
+
+
+@contextlib.contextmanager
+def _scratch(context: Context, call: Call, segment: int, copies: int) -> Iterator[tuple[int, int]]:
+    """Collective. The address of `copies` segments, and the segment size that all ranks can manage."""
     cache = context.pools.of(call.device.staging)
     block = heap = shortage = None
     address = 0
     if copies:
         try:
-            block, segment, shortage = scratch.reserve(cache, segment, copies, may_shrink=limit is not None)
+            block, segment, shortage = scratch.reserve(cache, segment, copies)
             address = block
         except Exception as error:
             shortage = f"ordinary host memory stands in after {describe(error)}"
-            segment = segment if limit is None else min(segment, scratch.SMALLEST_SEGMENT)
-            heap = _from_heap(segment * copies)
-            address = 0 if heap is None else heap.address
+            segment = min(segment, scratch.SMALLEST_SEGMENT)
+            with contextlib.suppress(MemoryError):
+                heap = MPI.buffer.allocate(segment * copies)
+                address = heap.address
     try:
-        if agree:
-            segment, shortage = _agree(context, segment, shortage, failed=bool(copies) and not address)
-        elif copies and not address:
-            raise OutOfMemoryError(f"no host memory for {segment * copies} bytes of scratch")
-        if shortage:
-            count_fallback(call.method, "staged", shortage, trouble=True)
-        _pipeline(context.team.comm, call, address, segment if limit else span, outgoing, regions, slots)
-    except BaseException:
-        # Copies may still be queued, and their memory is about to be given up.
-        call.device.stream.synchronize()
-        raise
+        if shortage := context.team.agree(shortage):
+            segments = context.team.share(segment if address or not copies else 0)
+            if not (segment := min(segments)):
+                raise OutOfMemoryError(f"rank {segments.index(0)} has no host memory for scratch")
+            count_fallback(call.label, "staged", shortage, trouble=True)
+        yield address, segment
     finally:
-        if block is not None:
-            cache.free(block)
-
-
-def _from_heap(nbytes: int) -> MPI.buffer | None:
-    try:
-        return MPI.buffer.allocate(nbytes)
-    except MemoryError:
-        return None
-
-
-def _agree(context: Context, segment: int, shortage: str | None, failed: bool) -> tuple[int, str | None]:
-    """Collective. The segment size that all ranks can manage, and why it is not the usual one."""
-    reason = context.team.agree(shortage)
-    if reason is None:
-        return segment, None
-    segments = context.team.share(None if failed else segment)
-    if None in segments:
-        raise OutOfMemoryError(f"rank {segments.index(None)} has no host memory for scratch")
-    return min(size for size in segments if size is not None), reason
-
-
-def _pipeline(
-    comm: MPI.Intracomm, call: Call, block: int, segment: int, outgoing: bool, regions: int, slots: int
-) -> None:
-    send, recv, first, stream = call.send, call.recv, call.first, call.device.stream
-    span, element = first.span, first.element
-    incoming = recv is not None and not recv.accelerator.is_host
-    slot_size, result_offset = regions * segment, (regions - 1) * segment
-    wide = block + slots * slot_size if library.widens(call.reduction) else None
-
-    if send and outgoing:
-        stream.copy(block, send.address, segment)
-    if recv and incoming and recv is not send and not call.divisible:
-        # The gaps in a datatype must come back as they were.
-        stream.copy(block + result_offset, recv.address, segment)
-    stream.synchronize()
-
-    position, slot, spare = 0, block, block + slot_size
-    while True:
-        length = min(segment, span - position)
-        following = position + length
-        ready = None
-        if following < span:
-            # This follows the upload from the spare slot, on the same stream.
-            if send and outgoing:
-                stream.copy(spare, send.address + following, min(segment, span - following))
-            ready = stream.record()
-
-        source = slot if outgoing else (send or first).address + position
-        target = slot + result_offset if incoming else first.address + position
-        if wide is not None:
-            _invoke_widened(comm, call, source, target, length, wide)
-        elif not call.divisible:
-            library.invoke(comm, call, source, target, first.count, element.datatype)
-        elif call.op is None and length < span:
-            library.invoke(comm, call, source, target, length, MPI.BYTE)
-        else:
-            library.invoke(comm, call, source, target, length // element.extent, element.datatype)
-        if recv and incoming:
-            stream.upload(recv.address + position, target, length)
-
-        if ready is None:
-            break
-        ready.synchronize()
-        position, slot, spare = following, spare, slot
-    if incoming:
-        stream.synchronize()
-
-
-def _invoke_widened(comm: MPI.Intracomm, call: Call, source: int, target: int, nbytes: int, wide: int) -> None:
-    dtype: Any = call.first.element.dtype
-    values = view(wide, 2 * nbytes, _FLOAT32)
-    values[:] = view(source, nbytes, dtype)
-    library.invoke(comm, call, wide, wide, len(values), MPI.FLOAT)
-    if call.recv:
-        with np.errstate(all="ignore"):
-            view(target, nbytes, dtype)[:] = values
+        try:
+            _synchronize(call)
+        finally:
+            if block is not None:
+                cache.free(block)

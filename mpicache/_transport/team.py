@@ -10,7 +10,7 @@ from mpi4py import MPI
 from .._errors import CollectiveError, describe
 
 _T = TypeVar("_T")
-_POLLS_BEFORE_YIELD = 16
+POLLS_BEFORE_YIELD = 16
 
 
 def _wait(request: MPI.Request) -> None:
@@ -19,7 +19,7 @@ def _wait(request: MPI.Request) -> None:
     polls = 0
     while not test():
         polls += 1
-        if polls > _POLLS_BEFORE_YIELD:
+        if polls > POLLS_BEFORE_YIELD:
             os.sched_yield()
 
 
@@ -32,14 +32,15 @@ class Team:
         self.rank: int = comm.rank
         self.size: int = comm.size
         # Unlike Dup, Split does not run the copy callbacks of the user's attributes.
-        self._private = MPI.Intracomm(self.comm.Split(0, self.rank))
+        self.private = MPI.Intracomm(self.comm.Split(0, self.rank))
+        """Also for the library's part in a call that follows an exchange, which may run in a thread of ours."""
         self._all_well = bytes(self.size)
         self._verdicts = bytearray(self.size)
 
     def exchange(self, data: bytes) -> bytes:
         """Everyone's `data`, joined in rank order. All must give the same length."""
         gathered = bytearray(len(data) * self.size)
-        _wait(self._private.Iallgather(data, gathered))
+        _wait(self.private.Iallgather(data, gathered))
         return bytes(gathered)
 
     def share(self, value: _T) -> list[_T]:
@@ -51,7 +52,7 @@ class Team:
 
     def agree(self, problem: str | None = None) -> str | None:
         """A barrier that returns the first problem that any rank has."""
-        _wait(self._private.Iallgather(b"\0" if problem is None else b"\1", self._verdicts))
+        _wait(self.private.Iallgather(b"\0" if problem is None else b"\1", self._verdicts))
         if self._verdicts == self._all_well:
             return None
         return next(f"rank {rank}: {text}" for rank, text in enumerate(self.share(problem)) if text is not None)
@@ -62,12 +63,11 @@ class Team:
         if problem is not None:
             raise CollectiveError(f"the collective failed on {problem}") from error
 
-    def on_one_node(self, node_size: int) -> bool:
-        node = self._private.Split_type(MPI.COMM_TYPE_SHARED)
+    def on_one_node(self) -> bool:
+        node = self.private.Split_type(MPI.COMM_TYPE_SHARED)
         together = node.size == self.size
         node.Free()
-        declared = MPI.COMM_WORLD.rank // node_size if node_size else 0
-        return len(set(self.share(declared))) == 1 and together
+        return together
 
     def close(self) -> None:
-        self._private.Free()
+        self.private.Free()

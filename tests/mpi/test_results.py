@@ -1,5 +1,6 @@
 """Right answers from each transport."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -29,7 +30,7 @@ def in_float32(route, takes):
 def test_every_op_on_every_type(route, takes):
     for op, dtype in oracle.PAIRS:
         data = inputs(1031, dtype)
-        with in_float32(route, takes) if dtype == "f2" else takes(route.transport):
+        with in_float32(route, takes) if dtype in oracle.HALVES else takes(route.transport):
             result = allreduce(route, data[RANK], getattr(MPI, op))
         assert_array_equal(result, oracle.combined(op, data), f"{op} {dtype}", strict=True)
 
@@ -145,7 +146,7 @@ def test_half_types_accumulate_in_float32(route, count):
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS)
 def test_subnormal_numbers_survive(route, dtype):
-    tiny = np.finfo(dtype).smallest_subnormal
+    tiny = ml_dtypes.finfo(dtype).smallest_subnormal
     assert_array_equal(allreduce(route, np.full(3000, tiny, dtype)), tiny * SIZE)
 
 

@@ -13,14 +13,20 @@ from numpy.testing import assert_array_equal
 import oracle
 import places
 from mpicache._accelerator import kernels, nvrtc
+from mpicache._accelerator.base import Work
 from mpicache._accelerator.reduction import Reduction
 from mpicache._accelerator.shared_memory import SharedMemory
 
 
+def launch_of(sources, targets, nbytes, reduction):
+    (launch,) = kernels.combine([Work(sources, targets, nbytes)], reduction)
+    return launch
+
+
 def test_every_kernel_compiles():
     reductions = [None, *(Reduction(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS)]
-    variants = {kernels.launch([0, 0], [0], 64, reduction).variant for reduction in reductions}
-    variants.add(kernels.launch([0] * 128, [0] * 128, 64, reductions[1]).variant)
+    variants = {launch_of([0, 0], [0], 64, reduction).variant for reduction in reductions}
+    variants |= {launch_of([0] * 128, [0] * 128, 64, reductions[1]).variant, kernels.copy_runs(0, 1).variant}
     for variant in variants:
         assert nvrtc.compile_cubin(variant.source(), 90).startswith(b"\x7fELF"), variant
 
@@ -29,8 +35,8 @@ def test_every_kernel_compiles():
 def test_a_launch_covers_every_element_with_aligned_vectors(pair, count, offsets):
     dtype = np.dtype(pair[1])
     pointers = [4096 + offset * dtype.alignment for offset in offsets]
-    launch = kernels.launch(pointers[:2], pointers[2:], count * dtype.itemsize, Reduction(pair[0], dtype))
-    total, head, vectors = struct.unpack_from("QQQ", launch.job)
+    launch = launch_of(pointers[:2], pointers[2:], count * dtype.itemsize, Reduction(pair[0], dtype))
+    total, head, vectors = struct.unpack_from("QQQ", launch.job, 8)
     loose = total - vectors * (16 // dtype.itemsize)
     assert total == count
     assert head <= loose
@@ -41,14 +47,14 @@ def test_a_launch_covers_every_element_with_aligned_vectors(pair, count, offsets
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize(("ranks", "count"), [(2, 600_001), (5, 600_001), (20, 1001)])
-@pytest.mark.parametrize("dtype", ["f2", "f4"])
+@pytest.mark.parametrize("dtype", ["f2", "bfloat16", "f4"])
 def test_sources_combine_in_rank_order_even_in_place(gpu, on_gpu, ranks, count, dtype):
     place = gpu if on_gpu else places.HOST
     data = np.random.default_rng(0).normal(size=(ranks, count)).astype(dtype)
     arrays = [place.put(row) for row in data]
     addresses = [gpu.address(array) if on_gpu else array.ctypes.data for array in arrays]
     place.accelerator.wait(None)
-    place.accelerator.prepare(addresses, addresses[::-1], data[0].nbytes, Reduction("SUM", data.dtype))()
+    place.accelerator.prepare([Work(addresses, addresses[::-1], data[0].nbytes)], Reduction("SUM", data.dtype))()
     place.accelerator.stream.synchronize()
     for array in arrays:
         assert_array_equal(place.get(array), oracle.combined("SUM", list(data)))

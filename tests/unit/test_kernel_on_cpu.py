@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import oracle
 from mpicache._accelerator import kernels
+from mpicache._accelerator.base import Work
 from mpicache._accelerator.reduction import Reduction
 
 PRELUDE = """
@@ -18,41 +19,83 @@ PRELUDE = """
 #define __global__
 #define __grid_constant__
 #define __align__(n) alignas(n)
-static struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static struct { unsigned x, y; } blockIdx, blockDim, threadIdx;
 """
 DRIVER = """
-extern "C" void run_%d(const Job* job, unsigned blocks, unsigned threads) {
+extern "C" void run_%d(const Job* job, unsigned blocks, unsigned rows, unsigned threads) {
     blockDim.x = threads;
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) combine(*job);
+    for (blockIdx.y = 0; blockIdx.y < rows; blockIdx.y++)
+        for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
+            for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) %s(*job);
 }
 #undef ELEMENT
 #undef OP
+#undef WORDS
 """
 # float16 converts with GPU instructions, so only a GPU can test it.
 PAIRS = [(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS if dtype != "f2"]
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def launch(tmp_path_factory):
     compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
-    variants = sorted({kernels.launch([0, 0], [0], 64, Reduction(*pair)).variant for pair in PAIRS})
+    jobs = [*(([Work([0, 0], [0], 64)], Reduction(*pair)) for pair in PAIRS), ([Work([0], [0], 1)] * 99, None)]
+    launches = [kernels.copy_runs(0, 1), *(each for job in jobs for each in kernels.combine(*job))]
+    variants = sorted({each.variant for each in launches})
     source = PRELUDE
     for number, variant in enumerate(variants):
         body = re.sub(r"asm\(.*\);", "", variant.source()).replace('extern "C" ', "")
-        source += f"namespace variant_{number} {{\n{body}{DRIVER % number}}}\n"
+        source += f"namespace variant_{number} {{\n{body}{DRIVER % (number, variant.name.decode())}}}\n"
     path = tmp_path_factory.mktemp("kernel") / "kernel.so"
     subprocess.run(
         [compiler, "-xc++", "-std=c++17", "-w", "-shared", "-fPIC", "-o", path, "-"], input=source.encode(), check=True
     )
     library = ctypes.CDLL(str(path))
+    return lambda each: library[f"run_{variants.index(each.variant)}"](each.job, each.blocks, each.rows, kernels.BLOCK)
 
-    def launch(sources, targets, reduction):
+
+@pytest.fixture
+def run(launch):
+    def combine(sources, targets, reduction):
         addresses = ([array.ctypes.data for array in side] for side in (sources, targets))
-        launch = kernels.launch(*addresses, sources[0].nbytes, reduction)
-        library[f"run_{variants.index(launch.variant)}"](launch.job, launch.blocks, kernels.BLOCK)
+        launch(*kernels.combine([Work(*addresses, sources[0].nbytes)], reduction))
 
-    return launch
+    return combine
+
+
+def test_bfloat16_rounds_as_numpy_does(run):
+    values = np.arange(1 << 16, dtype="u2").view("bfloat16")
+    inputs = [values, np.random.default_rng(0).permutation(values)]
+    result = np.zeros_like(values)
+    run(inputs, [result], Reduction("SUM", values.dtype))
+    assert_array_equal(result.astype("f4"), oracle.combined("SUM", inputs).astype("f4"))
+
+
+@pytest.mark.parametrize(("count", "launches"), [(16, 1), (150, 2)])
+def test_many_works_of_any_length_share_a_launch(launch, count, launches):
+    lengths = np.random.default_rng(0).integers(0, 3000, count) * 2 + 1
+    source = oracle.values(0, count * 6000, "u1").reshape(count, -1)
+    target = np.zeros_like(source)
+    works = [Work([a.ctypes.data], [b.ctypes.data], int(n)) for a, b, n in zip(source, target, lengths, strict=True)]
+    assert len(list(map(launch, kernels.combine(works, None)))) == launches
+    assert_array_equal(target, source * (np.arange(6000) < lengths[:, None]))
+
+
+def test_a_long_work_does_not_lend_its_blocks_to_short_ones():
+    works = [Work([0], [0], nbytes) for nbytes in (64, 1 << 28, 64, 1 << 28)]
+    assert [each.rows for each in kernels.combine(works, None)] == [2, 2]
+
+
+@pytest.mark.parametrize("unit", [1, 4, 8])
+def test_runs_are_copied_and_nothing_else(launch, unit):
+    source, random = oracle.values(0, 50 * 1024, "u1"), np.random.default_rng(0)
+    target, expected = np.zeros_like(source), np.zeros_like(source)
+    rows = np.stack([np.arange(50) * 1024 + unit, random.integers(0, 999, 50) * unit, random.integers(1, 99, 50) * unit])
+    for to, start, length in rows.T:
+        expected[to : to + length] = source[start : start + length]
+    table = np.add(rows.T, [target.ctypes.data, source.ctypes.data, 0], order="C")
+    launch(kernels.copy_runs(table.ctypes.data, len(table)))
+    assert_array_equal(target, expected)
 
 
 @pytest.mark.parametrize("offsets", [(0, 0, 0), (3, 3, 3), (1, 2, 5)])
@@ -60,7 +103,7 @@ def run(tmp_path_factory):
 def test_every_op_and_copies_at_any_alignment(run, offsets, count):
     for op, dtype in [*PAIRS, (None, np.dtype("u1")), (None, np.dtype("f8"))]:
         wholes = [oracle.values(rank, count + 8, dtype) for rank in range(3)]
-        if op in ("MAX", "MIN") and dtype.kind == "f":
+        if op in ("MAX", "MIN") and dtype.kind in "fV":
             for rank, whole in enumerate(wholes):
                 whole[rank::7] = np.nan
         expected = [whole.copy() for whole in wholes]
@@ -68,4 +111,4 @@ def test_every_op_and_copies_at_any_alignment(run, offsets, count):
         for whole, offset in zip(expected, offsets, strict=True):
             whole[offset : offset + count] = oracle.combined(op, parts) if op else parts[0]
         run(parts if op else parts[:1], parts, op and Reduction(op, dtype))
-        assert_array_equal(wholes, expected, f"{op} {dtype}")
+        assert_array_equal(*(np.array(each).view("u1") for each in (wholes, expected)), f"{op} {dtype}")

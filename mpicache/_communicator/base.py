@@ -1,0 +1,138 @@
+"""What every wrapped communicator has, and how a collective in each of its three forms is run."""
+
+from typing import Any
+
+from mpi4py import MPI
+
+from .._buffers import on_device
+from .._errors import UnsupportedError
+from .._stats import count_call, count_fallback
+from .._transport import library, persistent, threads, whole
+from .._transport.arguments import BUILDERS, likely_nbytes
+from .._transport.call import Call, wait_for_producers
+from .._transport.context import Local, process_defaults
+from .._transport.engine import Engine
+from . import requests
+from .state import engine_of, existing_engine
+
+PLANNED = frozenset(method for method in BUILDERS if not method.startswith(("Neighbor", "Alltoallw")))
+"""The collectives that an engine takes. The others are always staged whole."""
+
+OPS: dict[int, dict[Any, MPI.Op]] = {}
+"""library.plain_ops(). Filled at set-up, as making an op needs a running MPI."""
+SUMS: dict[Any, MPI.Op] = {}
+
+_EARLY = (
+    "the communicator is not set up, and a nonblocking call may not wait for that. "
+    "Any blocking collective on it, or mpicache.wrap(comm), sets it up"
+)
+_EARLY_CALLS_BEFORE_WARNING = 20
+
+
+class Base(MPI.Comm):
+    # Class defaults, because Dup makes an instance without __init__.
+    _engine: Engine | None = None
+    _native_limit = -1
+    """Plain NumPy arrays up to this size go straight to the library."""
+    _planned: frozenset[str] = frozenset()
+    _early_calls = 0
+
+    def _attach(self) -> Engine:
+        """Collective, unless the communicator is set up."""
+        engine = self._engine = engine_of(self)
+        OPS.update(library.plain_ops())
+        SUMS.update(OPS[id(MPI.SUM)])
+        self._native_limit = engine.eager_limit if "native" in engine.context.settings.transport else -1
+        return engine
+
+    def _find_engine(self) -> Engine | None:
+        if self._engine is None or self._engine.closed:
+            return self._attach() if existing_engine(self) else None
+        return self._engine
+
+    def _local(self) -> Local:
+        return process_defaults() if self._engine is None else self._engine.context
+
+    def _run(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if method not in self._planned:
+            call, local = self._build(None, method, method, arguments, keywords), self._local()
+            wait_for_producers(call.send, call.recv, local.settings.sync_device)
+            whole.run(local, self, call)
+            count_call(method, whole.transport(call), call.nbytes)
+            return
+        engine = self._engine
+        if engine is None or engine.closed:
+            engine = self._attach()
+        key = (method, *map(id, arguments), *keywords, *map(id, keywords.values()))
+        found = engine.repeats.find(key)
+        if found is None:
+            found = self._build(engine, method, method, arguments, keywords)
+            # A call records the current stream, which matters only if it does not wait for them all.
+            if engine.context.settings.sync_device:
+                engine.repeats.remember(key, (*arguments, *keywords.values()), found)
+        engine.run(found)
+
+    def _start(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
+        if not threads.possible():
+            return self._without_threads(label, arguments, keywords)
+        engine = self._find_engine() if method in self._planned else None
+        call = self._build(engine if engine and engine.context.threads else None, method, label, arguments, keywords)
+        keep = _owners(arguments, keywords)
+        if engine and engine.defers(call):
+            call.retain()
+            return requests.started(engine.start(call, keep), keep)
+        if engine is None and method in self._planned:
+            self._note_early(call)
+        return requests.started(whole.start(self._local(), self, call, keep), keep)
+
+    def _init(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Prequest:
+        engine = self._attach() if method in self._planned else None
+        if not threads.possible():
+            return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
+        info = keywords.pop("info", MPI.INFO_NULL)
+        if arguments and isinstance(arguments[-1], MPI.Info):
+            arguments, info = arguments[:-1], arguments[-1]
+        call = self._build(None, method, label, arguments, keywords)
+        call.retain()
+        keep = _owners(arguments, keywords)
+        return requests.restartable(persistent.create(self._local(), self, engine, call, info, keep), keep)
+
+    def _build(
+        self, engine: Engine | None, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Call:
+        """With an `engine`, the other ranks hear of a refusal, if they will be listening."""
+        try:
+            call = BUILDERS[method](self, *arguments, **keywords)
+        except Exception as error:
+            if engine and engine.exchanges(method, likely_nbytes(method, self.size, arguments, keywords)):
+                engine.refuse(error, later=label != method)
+            raise
+        call.label = label
+        return call
+
+    def _without_threads(self, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
+        if any(map(on_device, (*arguments, *keywords.values()))):
+            raise UnsupportedError(threads.why_not(label))
+        request = library.method(label)(self, *arguments, **keywords)
+        hold = requests.restartable if isinstance(request, MPI.Prequest) else requests.started
+        return hold(request, _owners(arguments, keywords))
+
+    def _note_early(self, call: Call) -> None:
+        """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""
+        self._early_calls += 1
+        if not call.device.is_host:
+            persists = self._early_calls >= _EARLY_CALLS_BEFORE_WARNING
+            count_fallback(call.label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)
+        # On the instance, so that other communicators' barriers cost nothing more.
+        vars(self).update(Barrier=self._barrier_with_set_up, barrier=self._barrier_with_set_up)
+
+    def _barrier_with_set_up(self) -> None:
+        self._attach()
+        for name in ("Barrier", "barrier"):
+            vars(self).pop(name, None)
+        self.Barrier()
+
+
+def _owners(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+    """The arrays themselves, as the user may reuse a spec's list."""
+    return [each[0] if isinstance(each, list) and each else each for each in (*arguments, *keywords.values())]

@@ -1,0 +1,121 @@
+"""The collectives on buffers. Most are generated: they differ only in how arguments.py reads them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+from numpy import ndarray
+
+from .._stats import tally
+from .._transport import library
+from .._transport.arguments import BUILDERS
+from .base import OPS, SUMS, Base
+
+# A small call on plain NumPy arrays goes straight to the library, and may cost only a microsecond more than
+# it. Hence the tables, the unbound methods and the checks written out in each method.
+_PLAIN_TYPES = library.PLAIN_TYPES
+_NONE: dict[Any, Any] = {}
+_IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
+_allreduce, _reduce, _bcast = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast
+_allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
+
+
+class Collectives(Base):
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> None:
+        """Combine the ranks' `sendbuf` with `op`, and leave the result in every `recvbuf`."""
+        if (
+            type(recvbuf) is ndarray
+            and (nbytes := recvbuf.nbytes) <= self._native_limit
+            and (type(sendbuf) is ndarray or sendbuf is _IN_PLACE)
+            and sendbuf is not recvbuf
+            and (native := (SUMS if op is _SUM else OPS.get(id(op), _NONE)).get(recvbuf.dtype)) is not None
+        ):
+            _allreduce(self, sendbuf, recvbuf, native)
+            _allreduces.count += 1
+            _allreduces.bytes += nbytes
+        else:
+            self._run("Allreduce", (sendbuf, recvbuf, op), _NONE)
+
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
+        """Combine the ranks' `sendbuf` with `op`, and leave the result in the root's `recvbuf`."""
+        if (
+            type(sendbuf) is ndarray
+            and (nbytes := sendbuf.nbytes) <= self._native_limit
+            and (type(recvbuf) is ndarray or recvbuf is None)
+            and sendbuf is not recvbuf
+            and (native := (SUMS if op is _SUM else OPS.get(id(op), _NONE)).get(sendbuf.dtype)) is not None
+        ):
+            _reduce(self, sendbuf, recvbuf, native, root)
+            _reduces.count += 1
+            _reduces.bytes += nbytes
+        else:
+            self._run("Reduce", (sendbuf, recvbuf, op, root), _NONE)
+
+    def Bcast(self, buf: Any, root: int = 0) -> None:
+        """Copy the root's `buf` to every other rank's."""
+        if type(buf) is ndarray and (nbytes := buf.nbytes) <= self._native_limit and buf.dtype in _PLAIN_TYPES:
+            _bcast(self, buf, root)
+            _bcasts.count += 1
+            _bcasts.bytes += nbytes
+        else:
+            self._run("Bcast", (buf, root), _NONE)
+
+
+def _blocking(method: str) -> Callable[..., None]:
+    def run(self: Base, *arguments: Any, **keywords: Any) -> None:
+        self._run(method, arguments, keywords)
+
+    return run
+
+
+def _blocking_copy(method: str) -> Callable[..., None]:
+    """For the four regular forms that only move data, with their shortcut for small NumPy arrays."""
+    native, counter = library.method(method), tally(method, "native")
+
+    def run(self: Base, sendbuf: Any, recvbuf: Any, *arguments: Any, **keywords: Any) -> None:
+        own, other = (recvbuf, sendbuf) if method == "Scatter" else (sendbuf, recvbuf)
+        if (
+            type(own) is ndarray
+            and own.dtype in _PLAIN_TYPES
+            and (other is None or (type(other) is ndarray and other.dtype in _PLAIN_TYPES))
+            and (nbytes := own.nbytes * (1 if method == "Alltoall" else self.size)) <= self._native_limit
+        ):
+            native(self, sendbuf, recvbuf, *arguments, **keywords)
+            counter.count += 1
+            counter.bytes += nbytes
+        else:
+            self._run(method, (sendbuf, recvbuf, *arguments), keywords)
+
+    return run
+
+
+def _nonblocking(method: str, label: str) -> Callable[..., MPI.Request]:
+    def start(self: Base, *arguments: Any, **keywords: Any) -> MPI.Request:
+        return self._start(method, label, arguments, keywords)
+
+    return start
+
+
+def _persistent(method: str, label: str) -> Callable[..., MPI.Prequest]:
+    def init(self: Base, *arguments: Any, **keywords: Any) -> MPI.Prequest:
+        return self._init(method, label, arguments, keywords)
+
+    return init
+
+
+def add_collectives(cls: type[Base], theirs: type[MPI.Comm]) -> None:
+    """Give `cls` all three forms of each collective that mpi4py's class `theirs` defines."""
+    for method in BUILDERS.keys() & vars(theirs).keys():
+        nonblocking, persistent = library.nonblocking_name(method), f"{method}_init"
+        copies = method in ("Gather", "Scatter", "Allgather", "Alltoall")
+        for name, override in {
+            method: _blocking_copy(method) if copies else _blocking(method),
+            nonblocking: _nonblocking(method, nonblocking),
+            persistent: _persistent(method, persistent),
+        }.items():
+            if name not in vars(cls):
+                setattr(cls, name, functools.wraps(getattr(theirs, name))(override))
+
+
+add_collectives(Collectives, MPI.Comm)

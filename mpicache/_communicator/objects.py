@@ -1,0 +1,276 @@
+"""The lowercase methods, which pickle. Each first tries mpi4py's own, as programs make millions of small calls.
+
+A device array stops that attempt before anything is sent. The second one waits for the GPU, has the array rebuilt on
+the receiver's own, and sends an object that is too long as a parcel.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from sys import modules
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+from numpy import ndarray
+
+from .._buffers import on_device, pickling
+from .._buffers.pickling import HoldsDeviceArray
+from .._errors import UnsupportedError
+from .._stats import count_call
+from .._transport import library, threads
+from .._transport.operations import Watched
+from . import parcels
+from .base import Base
+
+_ANY_SOURCE, _ANY_TAG, _SUM = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUM
+_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), ndarray})
+_ONE_ITEM_EACH = ("scatter", "alltoall", "neighbor_alltoall")
+_unfinished: list[MPI.Request] = []
+_modules_seen = 0
+
+
+def _look_for_libraries() -> None:
+    global _modules_seen
+    _modules_seen = pickling.watch_libraries()
+
+
+def _destinations(comm: Any, name: str, peer: int) -> Sequence[int]:
+    """The ranks that get this rank's object, or in turn its items. `peer` is the call's dest or root."""
+    everyone = range(comm.remote_size if comm.is_inter else comm.size)
+    if name.startswith("neighbor"):
+        return list(comm.outedges)
+    if name in ("bcast", "scatter", "allgather", "alltoall"):
+        return everyone
+    if name == "allreduce":
+        return everyone if comm.is_inter else [0]
+    if name.endswith("scan"):
+        return everyone[comm.rank + (name == "exscan") :]
+    return [peer]
+
+
+def _post_if_long(
+    comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], sends: list[MPI.Request]
+) -> parcels.Claim | None:
+    nbytes = pickling.size_with_device_arrays(obj)
+    if not nbytes:
+        return None
+    count_call(name, "staged", nbytes)
+    # The library may have to count the pickles of all ranks as one.
+    together = 1 if "send" in name or name == "bcast" else len(_destinations(comm, "allgather", 0)) + comm.size
+    if nbytes * together <= parcels.LIMIT:
+        return None
+    posted = parcels.post(comm, obj, [rank for rank in destinations if rank >= 0])
+    sends += posted[1] if posted else ()
+    return posted[0] if posted else None
+
+
+@pickling.converts
+def _carry(comm: MPI.Comm, name: str, obj: Any, *arguments: Any) -> Any:
+    """The second attempt."""
+    destinations = _destinations(comm, name, arguments[0] if arguments else 0)
+    sends: list[MPI.Request] = []
+
+    def packed(item: Any, ranks: Sequence[int]) -> Any:
+        claim = _post_if_long(comm, name, item, ranks, sends)
+        return parcels.Parcel(claim) if claim else item
+
+    if name in _ONE_ITEM_EACH:
+        obj = [packed(item, [rank]) for item, rank in zip(obj, destinations, strict=True)]
+    else:
+        obj = packed(obj, destinations)
+    result = library.method(name)(comm, obj, *arguments)
+    if "send" not in name:
+        MPI.Request.Waitall(sends)
+    elif sends and threads.possible():
+        # The receiver may unpickle only after this rank has gone on.
+        MPI.Request(Watched(sends).watch(None).request).Free()
+    else:
+        _unfinished[:] = [request for request in (*_unfinished, *sends) if not request.Test()]
+    return result
+
+
+def _send(name: str) -> Callable[..., Any]:
+    native = library.method(name)
+
+    @functools.wraps(native)
+    @pickling.stops
+    def send(self: Base, obj: Any, dest: int, tag: int = 0) -> Any:
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        try:
+            return native(self, obj, dest, tag)
+        except HoldsDeviceArray:
+            pass
+        return _carry(self, name, obj, dest, tag)
+
+    return send
+
+
+def _collective(name: str) -> Callable[..., Any]:
+    native = library.method(name)
+
+    @pickling.stops
+    def bcast(self: Base, obj: Any, root: int = 0) -> Any:
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        try:
+            return native(self, obj, root)
+        except HoldsDeviceArray:
+            pass
+        return _carry(self, name, obj, root)
+
+    @pickling.stops
+    def rooted(self: Base, sendobj: Any, root: int = 0) -> Any:
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        if items and type(sendobj) is not list and sendobj is not None:
+            sendobj = _repeatable(sendobj)
+        try:
+            return native(self, sendobj, root)
+        except HoldsDeviceArray:
+            pass
+        return _carry(self, name, sendobj, root)
+
+    @pickling.stops
+    def rootless(self: Base, sendobj: Any) -> Any:
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        if items and type(sendobj) is not list:
+            sendobj = _repeatable(sendobj)
+        try:
+            return native(self, sendobj)
+        except HoldsDeviceArray:
+            pass
+        return _carry(self, name, sendobj)
+
+    items = name in _ONE_ITEM_EACH
+    return functools.wraps(native)({"bcast": bcast, "gather": rooted, "scatter": rooted}.get(name, rootless))
+
+
+class _Recorded:
+    """An iterator's items, kept for the second attempt. It is not touched unless mpi4py reads it."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self._items: list[Any] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        self._items += self._iterator
+        return iter(self._items)
+
+
+def _repeatable(items: Any) -> Any:
+    return _Recorded(items) if isinstance(items, Iterator) else items
+
+
+class _Operands(NamedTuple):
+    """A reduction that mpi4py has left undone, because some operands are parcels' claims."""
+
+    operands: list[Any]
+
+
+def _apply(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if type(left) is not _Operands and type(right) is not _Operands:
+        return op(left, right)
+    return _Operands(
+        [item for side in (left, right) for item in (side.operands if type(side) is _Operands else [side])]
+    )
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    """mpi4py cannot be asked to try one of these again, so the object is looked through first."""
+    native = library.method(name)
+
+    @pickling.converts
+    def rooted(self: Base, sendobj: Any, op: Any = _SUM, root: int = 0) -> Any:
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        sends: list[MPI.Request] = []
+        if pickling.watched and type(sendobj) not in _ATOMS:
+            sendobj = _operand(self, name, sendobj, root, sends)
+        result = native(self, sendobj, functools.partial(_apply, op), root)
+        return _finish(self, name, result, op, sends) if sends or type(result) is _Operands else result
+
+    @pickling.converts
+    def rootless(self: Base, sendobj: Any, op: Any = _SUM) -> Any:
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        sends: list[MPI.Request] = []
+        if pickling.watched and type(sendobj) not in _ATOMS:
+            sendobj = _operand(self, name, sendobj, 0, sends)
+        result = native(self, sendobj, functools.partial(_apply, op))
+        return _finish(self, name, result, op, sends) if sends or type(result) is _Operands else result
+
+    return functools.wraps(native)(rooted if name == "reduce" else rootless)
+
+
+def _operand(comm: MPI.Comm, name: str, obj: Any, root: int, sends: list[MPI.Request]) -> Any:
+    if not pickling.size_with_device_arrays(obj):
+        return obj
+    claim = _post_if_long(comm, name, obj, _destinations(comm, name, root), sends)
+    return _Operands([claim]) if claim else obj
+
+
+def _finish(comm: MPI.Comm, name: str, result: Any, op: Any, sends: list[MPI.Request]) -> Any:
+    # Every rank of an allreduce finds it undone. Only one collects the parcels.
+    relayed = name == "allreduce" and not comm.is_inter
+    if type(result) is _Operands and not (relayed and comm.rank):
+        operands = (parcels.collect(item) if type(item) is parcels.Claim else item for item in result.operands)
+        result = functools.reduce(op, operands)
+    MPI.Request.Waitall(sends)
+    return comm.bcast(result) if relayed else result
+
+
+def _refuse_device_buffer(name: str, buf: Any) -> None:
+    if on_device(buf):
+        raise UnsupportedError(
+            f"the buffer of {name} is for the pickle, so it cannot be a device array. "
+            "Leave it out, or use the method whose name starts with a capital."
+        )
+
+
+class Objects(Base):
+    send, ssend, bsend, isend, issend, ibsend = map(_send, ("send", "ssend", "bsend", "isend", "issend", "ibsend"))
+    bcast, gather, scatter = map(_collective, ("bcast", "gather", "scatter"))
+    allgather, alltoall = map(_collective, ("allgather", "alltoall"))
+    reduce, allreduce = map(_reduction, ("reduce", "allreduce"))
+
+    def recv(
+        self, buf: Any = None, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None
+    ) -> Any:
+        """Receive."""
+        if buf is not None:
+            _refuse_device_buffer("recv", buf)
+        return _recv(self, buf, source, tag, status)
+
+    def irecv(self, buf: Any = None, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> MPI.Request:
+        """Nonblocking receive."""
+        if buf is not None:
+            _refuse_device_buffer("irecv", buf)
+        return _irecv(self, buf, source, tag)
+
+    @pickling.stops
+    def sendrecv(
+        self,
+        sendobj: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = _ANY_SOURCE,
+        recvtag: int = _ANY_TAG,
+        status: MPI.Status | None = None,
+    ) -> Any:
+        """Send and receive."""
+        if len(modules) != _modules_seen:
+            _look_for_libraries()
+        if recvbuf is not None:
+            _refuse_device_buffer("sendrecv", recvbuf)
+        try:
+            return _sendrecv(self, sendobj, dest, sendtag, recvbuf, source, recvtag, status)
+        except HoldsDeviceArray:
+            pass
+        return _carry(self, "sendrecv", sendobj, dest, sendtag, recvbuf, source, recvtag, status)
+
+
+_recv, _irecv, _sendrecv = MPI.Comm.recv, MPI.Comm.irecv, MPI.Comm.sendrecv
+scan, exscan = map(_reduction, ("scan", "exscan"))
+neighbor_allgather, neighbor_alltoall = map(_collective, ("neighbor_allgather", "neighbor_alltoall"))

@@ -1,0 +1,256 @@
+"""Point to point on buffers. A call with no device array goes to mpi4py as it is."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+from numpy import ndarray
+
+from .._buffers import Buffer, describe, likely_size, on_device
+from .._errors import UnsupportedError
+from .._stats import count_call
+from .._transport import messages, threads
+from .._transport.context import Local, process_defaults
+from .._transport.operations import Watched
+from . import requests
+from .amend import amend
+from .base import Base
+
+_ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
+_Post = Callable[[Any], MPI.Request]
+
+
+class _Transfer(NamedTuple):
+    """A nonblocking send, receive or both, which a persistent request starts again and again."""
+
+    local: Local
+    label: str
+    send: Buffer | None
+    recv: Buffer | None
+    post_send: _Post | None
+    post_recv: _Post | None
+    keep: object
+
+    def start(self) -> Watched:
+        return messages.start(*self)
+
+    def free(self) -> None:
+        """It holds nothing between runs."""
+
+    def request(self) -> MPI.Request:
+        if not threads.possible():
+            raise UnsupportedError(threads.why_not(self.label))
+        if not self.label.endswith("_init"):
+            return requests.started(self.start(), None)
+        for buffer in filter(None, (self.send, self.recv)):
+            buffer.retain()
+            buffer.stream = None  # The one that is current now says nothing about a later start.
+        return requests.restartable(self, None)
+
+
+def _for_library(label: str, buf: Any, peer: int) -> bool:
+    """Whether mpi4py can have the buffer as it is. If so, the call is counted."""
+    if type(buf) is ndarray:
+        count_call(label, "native", buf.nbytes)
+    elif peer != _PROC_NULL and on_device(buf):
+        return False
+    else:
+        count_call(label, "native", likely_size(buf) or 0)
+    return True
+
+
+def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
+    return None if peer == _PROC_NULL else describe(buf, writable)
+
+
+def _array(buf: Any) -> Any:
+    return buf[0] if isinstance(buf, list) and buf else buf
+
+
+def _send(label: str) -> Callable[..., Any]:
+    native = getattr(MPI.Comm, label)
+
+    @functools.wraps(native)
+    def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
+        if _for_library(label, buf, dest):
+            native(self, buf, dest, tag)
+        else:
+            messages.run(
+                self._local(), label, describe(buf, False), None, lambda spec, *_: native(self, spec, dest, tag)
+            )
+
+    return send
+
+
+def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
+    native, post = getattr(MPI.Comm, label), getattr(MPI.Comm, nonblocking)
+
+    @functools.wraps(native)
+    def send(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
+        if _for_library(label, buf, dest):
+            return native(self, buf, dest, tag)
+        buffer = describe(buf, False)
+        return _Transfer(
+            self._local(), label, buffer, None, lambda spec: post(self, spec, dest, tag), None, _array(buf)
+        ).request()
+
+    return send
+
+
+def _recv_later(label: str) -> Callable[..., Any]:
+    native, post = getattr(MPI.Comm, label), MPI.Comm.Irecv
+
+    @functools.wraps(native)
+    def recv(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
+        if _for_library(label, buf, source):
+            return native(self, buf, source, tag)
+        buffer = describe(buf, True)
+        return _Transfer(
+            self._local(), label, None, buffer, None, lambda spec: post(self, spec, source, tag), _array(buf)
+        ).request()
+
+    return recv
+
+
+def _host_only(label: str) -> Callable[..., Any]:
+    native = getattr(MPI.Comm, label)
+
+    @functools.wraps(native)
+    def guarded(self: Base, buf: Any, *arguments: Any, **keywords: Any) -> Any:
+        if on_device(buf):
+            raise UnsupportedError(
+                f"{label} does not take device arrays. Use a Send_init or Recv_init for each partition, "
+                "or pass a host array."
+            )
+        return native(self, buf, *arguments, **keywords)
+
+    return guarded
+
+
+class PointToPoint(Base):
+    Send, Ssend, Bsend, Rsend = map(_send, ("Send", "Ssend", "Bsend", "Rsend"))
+    Isend, Issend, Ibsend, Irsend = (_send_later(name, name) for name in ("Isend", "Issend", "Ibsend", "Irsend"))
+    Send_init, Ssend_init, Bsend_init, Rsend_init = (
+        _send_later(f"{name}_init", f"I{name.lower()}") for name in ("Send", "Ssend", "Bsend", "Rsend")
+    )
+    Irecv, Recv_init = map(_recv_later, ("Irecv", "Recv_init"))
+    Psend_init, Precv_init = map(_host_only, ("Psend_init", "Precv_init"))
+
+    def Recv(self, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None) -> None:
+        """Blocking receive."""
+        if _for_library("Recv", buf, source):
+            MPI.Comm.Recv(self, buf, source, tag, status)
+            return
+
+        def post(_: None, spec: Any, status: MPI.Status | None) -> None:
+            MPI.Comm.Recv(self, spec, source, tag, status)
+
+        messages.run(self._local(), "Recv", None, describe(buf, True), post, status)
+
+    def Sendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = _ANY_SOURCE,
+        recvtag: int = _ANY_TAG,
+        status: MPI.Status | None = None,
+    ) -> None:
+        """Send and receive a message."""
+        if not on_device(recvbuf) and _for_library("Sendrecv", sendbuf, dest):
+            MPI.Comm.Sendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+        else:
+            self._exchange("Sendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+
+    def Sendrecv_replace(
+        self,
+        buf: Any,
+        dest: int,
+        sendtag: int = 0,
+        source: int = _ANY_SOURCE,
+        recvtag: int = _ANY_TAG,
+        status: MPI.Status | None = None,
+    ) -> None:
+        """Send and receive a message in one buffer."""
+        if not on_device(buf) and _for_library("Sendrecv_replace", buf, _PROC_NULL):
+            MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
+        else:
+            self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
+
+    def Isendrecv(
+        self,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = _ANY_SOURCE,
+        recvtag: int = _ANY_TAG,
+    ) -> MPI.Request:
+        """Nonblocking send and receive."""
+        if not on_device(recvbuf) and _for_library("Isendrecv", sendbuf, dest):
+            return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
+        return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
+
+    def Isendrecv_replace(
+        self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
+    ) -> MPI.Request:
+        """Nonblocking send and receive in one buffer."""
+        if not on_device(buf) and _for_library("Isendrecv_replace", buf, _PROC_NULL):
+            return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
+        return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
+
+    def Attach_buffer(self, buf: Any) -> None:
+        """Attach a buffer for sending in buffered mode. Host memory of the same size stands in for a device array."""
+        super().Attach_buffer(bytearray(describe([buf, MPI.BYTE], True).nbytes) if on_device(buf) else buf)
+
+    def _exchange(
+        self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int, status: Any
+    ) -> None:
+        def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
+            MPI.Comm.Sendrecv(self, send, dest, sendtag, recv, source, recvtag, status)
+
+        send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
+        messages.run(self._local(), label, send, recv, post, status)
+
+    def _start_exchange(
+        self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
+    ) -> MPI.Request:
+        return _Transfer(
+            self._local(),
+            label,
+            _described(sendbuf, dest, False),
+            _described(recvbuf, source, True),
+            lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
+            lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
+            (_array(sendbuf), _array(recvbuf)),
+        ).request()
+
+
+def _amend_matched_receives() -> None:
+    """MPI.Message.Probe(comm) makes a message without asking the communicator, so a subclass would miss it."""
+    recv, irecv = MPI.Message.Recv, MPI.Message.Irecv
+
+    @functools.wraps(recv)
+    def Recv(self: MPI.Message, buf: Any, status: MPI.Status | None = None) -> None:
+        if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
+            recv(self, buf, status)
+            return
+        buffer = describe(buf, True)
+        messages.run(
+            process_defaults(), "Mrecv", None, buffer, lambda _, spec, status: recv(self, spec, status), status
+        )
+
+    @functools.wraps(irecv)
+    def Irecv(self: MPI.Message, buf: Any) -> MPI.Request:
+        if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
+            return irecv(self, buf)
+        post = functools.partial(irecv, self)
+        return _Transfer(process_defaults(), "Imrecv", None, describe(buf, True), None, post, _array(buf)).request()
+
+    amend(MPI.Message, "Recv", Recv)
+    amend(MPI.Message, "Irecv", Irecv)
+
+
+_amend_matched_receives()

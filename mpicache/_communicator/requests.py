@@ -1,0 +1,136 @@
+"""The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from mpi4py import MPI
+
+from .._transport.operations import Operation
+from .._transport.persistent import Restartable
+from .amend import amend
+
+_startall = MPI.Prequest.Startall
+
+
+class Request(MPI.Request):
+    _operation: Operation | None = None
+    _keep: object = None
+
+    def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
+        operation = self._pending()
+        if operation is None:
+            return super().Wait(status)
+        operation.wait()
+        # Through MPI, an exception of ours would arrive as a mere error code.
+        error, operation.error = operation.error, None
+        super().Wait(status)
+        if error is not None:
+            raise error
+        return True
+
+    def Test(self, status: MPI.Status | None = None) -> bool:
+        operation = self._pending()
+        if operation is None:
+            return super().Test(status)
+        if not operation.done:
+            operation.poll()
+        return operation.done and self.Wait(status)
+
+    def Cancel(self) -> None:
+        super().Cancel()
+        if operation := self._pending():
+            operation.poll()
+
+    def wait(self, status: MPI.Status | None = None) -> None:
+        self.Wait(status)
+
+    def test(self, status: MPI.Status | None = None) -> tuple[bool, None]:
+        return self.Test(status), None
+
+    def _pending(self) -> Operation | None:
+        return self._operation if self.handle != _NULL else None
+
+
+class Prequest(Request, MPI.Prequest):
+    """Holds the handle of the run in progress. Between runs it is null, which MPI waits for as for an inactive one."""
+
+    _source: Restartable | None = None
+
+    def Start(self) -> None:
+        if self._source is None or self.handle != _NULL:
+            raise MPI.Exception(MPI.ERR_REQUEST)
+        started = self._source.start()
+        self._operation = started if isinstance(started, Operation) else None
+        request = started.request if isinstance(started, Operation) else started
+        # A copy: the other thread may be completing the original.
+        copy = MPI.Request(request)
+        ctypes.memmove(MPI._addressof(self), MPI._addressof(copy), MPI._sizeof(copy))
+
+    def Free(self) -> None:
+        if self._source is None:
+            raise MPI.Exception(MPI.ERR_REQUEST)
+        if self.handle != _NULL:
+            super().Free()
+        source, self._source = self._source, None
+        source.free()
+
+    def free(self) -> None:
+        if self._source is not None and not MPI.Is_finalized():
+            self.Free()
+
+    def __bool__(self) -> bool:
+        return self._source is not None
+
+    def __eq__(self, other: object) -> bool:
+        return self is other if self._source is not None else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other if self._source is not None else super().__ne__(other)
+
+
+class _NativePrequest(MPI.Prequest):
+    _keep: object = None
+
+
+_NULL = MPI.REQUEST_NULL.handle
+
+
+def started(work: MPI.Request | Operation, keep: object) -> MPI.Request:
+    """`keep` owns the buffers: mpi4py itself does not hold on to those of a collective."""
+    if isinstance(work, Operation):
+        request = Request(work.request)
+        request._operation = work
+    else:
+        request = Request(work)
+        request._keep = keep
+    return request
+
+
+def restartable(source: MPI.Prequest | Restartable, keep: object) -> MPI.Prequest:
+    if isinstance(source, MPI.Prequest):
+        native = _NativePrequest(source)
+        native._keep = keep
+        return native
+    _amend_startall()
+    request = Prequest()
+    request._source, request._keep = source, keep
+    return request
+
+
+@functools.cache
+def _amend_startall() -> None:
+    """MPI.Prequest.Startall hands the handles straight to the library, and no request can tell that it was started."""
+
+    def Startall(cls: Any, requests: Sequence[MPI.Prequest]) -> None:
+        """Start a collection of persistent requests."""
+        if not any(isinstance(request, Prequest) for request in requests):
+            _startall(requests)  # type: ignore[arg-type]
+            return
+        if not all(isinstance(request, MPI.Prequest) for request in requests):
+            raise TypeError("Startall takes persistent requests")
+        for request in requests:
+            request.Start()
+
+    amend(MPI.Prequest, "Startall", classmethod(Startall))

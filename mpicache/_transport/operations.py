@@ -1,0 +1,260 @@
+"""Work that ends after the call that started it has returned.
+
+MPI.Request.Waitall and its kin call nothing of ours, so an operation is a generalized request, which a thread
+completes. A caller that waits through our own Wait or Test does the work itself, and saves the handover.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import queue
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from mpi4py import MPI
+
+from .._accelerator.base import Event
+from . import threads
+from .team import POLLS_BEFORE_YIELD
+
+# The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
+_SHORTEST_NAP, _LONGEST_NAP = 1e-5, 2e-3
+
+
+class Operation(ABC):
+    def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        """MPI reports it, unless a caller takes it first."""
+        self.keep: object = None
+        """Held until the work has ended."""
+        self.request = MPI.Grequest.Start(self._query, None, self._cancel)
+        """For completing it. Users get a copy of the handle."""
+        self._status: MPI.Status | None = None
+        self._cancel_wanted = False
+
+    @abstractmethod
+    def poll(self) -> None:
+        """Do what can be done without waiting."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return when it is done."""
+
+    def _finish(self) -> None:
+        self.request.Complete()
+        self.done = True
+        self.keep = None
+
+    def _query(self, status: MPI.Status) -> None:
+        if (ours := self._status) is not None:
+            status.Set_cancelled(ours.Is_cancelled())
+            if not ours.Is_cancelled():
+                status.source, status.tag = ours.source, ours.tag
+                status.Set_elements(MPI.BYTE, max(0, ours.Get_elements(MPI.BYTE)))
+        if self.error is not None:
+            raise self.error
+
+    def _cancel(self, completed: bool) -> None:
+        """The library may hold its own locks here, so the next poll acts on it."""
+        self._cancel_wanted = True
+
+
+class Watched(Operation):
+    """The library's own requests, then `end` with the status of the first, then `close` come what may."""
+
+    def __init__(
+        self,
+        requests: Sequence[MPI.Request],
+        end: Callable[[MPI.Status], None] | None = None,
+        close: Callable[[], None] | None = None,
+        ready: Sequence[Event] = (),
+        cancellable: bool = False,
+    ) -> None:
+        """`end` also waits for the events in `ready`."""
+        super().__init__()
+        self._requests = list(requests)
+        self._end, self._close, self._ready, self._cancellable = end, close, ready, cancellable
+        self._status = MPI.Status()
+        self._lock = threading.Lock()
+
+    def watch(self, keep: object) -> Self:
+        """Have the thread see it through."""
+        self.keep = keep
+        self.poll()
+        if not self.done:
+            _poller.add(self)
+        return self
+
+    def poll(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if not self.done and self._arrived() and all(event.done for event in self._ready):
+                self._conclude()
+        finally:
+            self._lock.release()
+
+    def wait(self) -> None:
+        polls = 0
+        while not self.done:
+            if self._lock.locked():
+                # Sleep, and leave the core to the thread that is at it.
+                with self._lock:
+                    pass
+            self.poll()
+            polls += 1
+            if polls > POLLS_BEFORE_YIELD:
+                os.sched_yield()
+
+    def _arrived(self) -> bool:
+        requests = self._requests
+        if self._cancel_wanted and self._cancellable:
+            self._cancellable = False
+            for request in requests:
+                request.Cancel()
+        while requests:
+            try:
+                if not requests[-1].Test(self._status):
+                    return False
+            except MPI.Exception as error:
+                self.error = error
+            requests.pop()
+        return True
+
+    def _conclude(self) -> None:
+        assert self._status is not None
+        try:
+            try:
+                if self._end and self.error is None and not (self._cancel_wanted and self._status.Is_cancelled()):
+                    self._end(self._status)
+            finally:
+                if self._close:
+                    self._close()
+        except BaseException as error:
+            self.error = error
+        self._end = self._close = None
+        self._finish()
+
+
+class _Poller:
+    """Sleeps between polls: a thread that spun would take the interpreter's lock from the user's at every turn."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = False
+        self._watched: list[Watched] = []
+        self._arrivals: queue.SimpleQueue[Watched] = queue.SimpleQueue()
+        # The library may use the buffers of a pending request until it is finalized, after Python has shut down.
+        atexit.register(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
+
+    def add(self, operation: Watched) -> None:
+        with self._lock:
+            self._arrivals.put(operation)
+            if not self._running:
+                threads.spawn(self._run)
+                self._running = True
+
+    def _run(self) -> None:
+        last_change = time.monotonic()
+        while not threads.stopping:
+            before = len(self._watched)
+            with contextlib.suppress(queue.Empty):
+                nap = min(_LONGEST_NAP, max(_SHORTEST_NAP, (time.monotonic() - last_change) / 8))
+                self._watched.append(self._arrivals.get(timeout=nap))
+                last_change = time.monotonic()
+                while True:
+                    self._watched.append(self._arrivals.get_nowait())
+            for operation in self._watched:
+                operation.poll()
+            self._watched = [operation for operation in self._watched if not operation.done]
+            if len(self._watched) < before:
+                last_change = time.monotonic()
+            with self._lock:
+                if not self._watched and self._arrivals.empty():
+                    self._running = False
+                    return
+
+
+_poller = _Poller()
+
+
+class Queued(Operation):
+    """A function that blocks, run in its turn."""
+
+    def __init__(self, backlog: "Backlog", work: Callable[[], None]) -> None:
+        super().__init__()
+        self._backlog = backlog
+        self._work: Callable[[], None] | None = work
+        self._ended = threading.Event()
+
+    def poll(self) -> None:
+        """Only the thread can do anything, so give it the core."""
+        os.sched_yield()
+
+    def wait(self) -> None:
+        self._backlog.run_through(self)
+        self._ended.wait()
+
+    def run(self) -> None:
+        work, self._work = self._work, None
+        try:
+            assert work is not None
+            work()
+        except BaseException as error:
+            self.error = error
+        self._finish()
+        self._ended.set()
+
+
+class Backlog:
+    """One communicator's nonblocking collectives, which run one at a time in the order of the calls."""
+
+    def __init__(self) -> None:
+        self.pending: deque[Queued] = deque()
+        self._turn = threading.Lock()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def add(self, work: Callable[[], None], keep: object) -> Queued:
+        operation = Queued(self, work)
+        operation.keep = keep
+        with self._lock:
+            self.pending.append(operation)
+            if not self._running:
+                threads.spawn(self._serve)
+                self._running = True
+        return operation
+
+    def drain(self) -> None:
+        with contextlib.suppress(IndexError):
+            self.pending[-1].wait()
+
+    def run_through(self, last: Queued) -> None:
+        """Unless another thread is at it. Waiting for the turn could hang: that thread goes on to later operations,
+        which other ranks may start only after hearing from this one."""
+        if self._turn.acquire(blocking=False):
+            try:
+                while not last.done:
+                    self._run_first()
+            finally:
+                self._turn.release()
+
+    def _run_first(self) -> None:
+        self.pending[0].run()
+        self.pending.popleft()
+
+    def _serve(self) -> None:
+        while True:
+            with self._turn:
+                if self.pending:
+                    self._run_first()
+            with self._lock:
+                if not self.pending:
+                    self._running = False
+                    return

@@ -1,0 +1,77 @@
+"""Persistent collectives. Ranks may start theirs in different orders, so each needs a matching of its own."""
+
+import dataclasses
+from typing import Protocol
+
+from mpi4py import MPI
+
+from .._stats import count_call
+from . import setup, whole
+from .call import Call
+from .context import Local
+from .engine import Engine
+from .operations import Operation, Watched
+
+
+class Restartable(Protocol):
+    def start(self) -> MPI.Request | Operation: ...
+
+    def free(self) -> None:
+        """Waits for no other rank."""
+
+
+def create(
+    local: Local, comm: MPI.Comm, engine: Engine | None, call: Call, info: MPI.Info, keep: object
+) -> MPI.Prequest | Restartable:
+    """Collective. `engine` is the communicator's, if it could take the call."""
+    # The stream that was current at this point says nothing about a later start.
+    local = Local(dataclasses.replace(local.settings, sync_device=True), local.pools)
+    planned = engine is not None and engine.defers(call)
+    if not planned:
+        staged = whole.Whole(local, call)
+        try:
+            request: MPI.Prequest = staged.post(comm, call.label, info)
+        except NotImplementedError:
+            staged.close()
+        except BaseException:
+            staged.close()
+            raise
+        else:
+            return _Native(staged, request, call, keep) if staged.has_an_end else request
+    return _Replayed(local, MPI.Comm.Dup(comm), planned, call, keep)
+
+
+class _Native:
+    """The library's persistent request, on mirrors."""
+
+    def __init__(self, staged: whole.Whole, request: MPI.Prequest, call: Call, keep: object) -> None:
+        self._staged, self._request, self._call, self._keep = staged, request, call, keep
+
+    def start(self) -> Operation:
+        self._staged.wait_for_producers()
+        self._staged.begin()
+        self._request.Start()
+        count_call(self._call.label, "staged", self._call.nbytes)
+        return Watched([self._request], self._staged.end).watch(self._keep)
+
+    def free(self) -> None:
+        self._request.Free()
+        self._staged.close()
+
+
+class _Replayed:
+    """The nonblocking form, on a communicator of its own."""
+
+    def __init__(self, local: Local, comm: MPI.Comm, planned: bool, call: Call, keep: object) -> None:
+        self._local, self._comm, self._call, self._keep = local, comm, call, keep
+        self._engine = setup.start(MPI.Intracomm(comm), local) if planned else None
+
+    def start(self) -> MPI.Request | Operation:
+        if self._engine:
+            return self._engine.start(self._call, self._keep, then=self._engine.return_scratch)
+        return whole.start(self._local, self._comm, self._call, self._keep)
+
+    def free(self) -> None:
+        if self._engine:
+            self._engine.close()
+        MPI.Comm.Free(self._comm)

@@ -1,0 +1,101 @@
+"""The steps that a collective amounts to. `direct` and `shared` see nothing else of it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .._errors import MismatchError
+from .call import Call
+from .offer import Offer
+
+GRAIN = 256  # Cuts fall on multiples of this, which suits every element size and keeps vectors aligned.
+
+_Ends = list[tuple[int, int]]
+
+
+class Step(NamedTuple):
+    """Combine the sources' bytes in rank order (copy them, if there is one source) and give them to the targets."""
+
+    nbytes: int
+    sources: _Ends
+    """Ranks, each with an offset into its send buffer."""
+    targets: _Ends
+    """Ranks, each with an offset into its receive buffer."""
+
+
+def of(call: Call, offers: list[Offer]) -> list[Step]:
+    """Raises MismatchError, on all ranks alike, if a block is not the same size at both its ends."""
+    steps = []
+    for senders, receivers in _pattern(call.family, len(offers), call.root or 0):
+        sends = [(rank, *offers[rank].sends[block]) for rank, block in senders]
+        recvs = [(rank, *offers[rank].recvs[block]) for rank, block in receivers]
+        sender, _, nbytes = sends[0]
+        for rank, _, length in sends + recvs:
+            if length != nbytes:
+                raise MismatchError(
+                    f"the ranks' counts for {call.method} differ: a block has {nbytes} bytes on rank {sender}, "
+                    f"which sends it, and {length} on rank {rank}"
+                )
+        sources = [(rank, offset) for rank, offset, _ in sends]
+        targets = [(rank, at) for rank, at, _ in recvs if not (offers[rank].in_place and sources == [(rank, at)])]
+        if nbytes and targets:
+            steps.append(Step(nbytes, sources, targets))
+    return steps
+
+
+def _pattern(family: str, size: int, root: int) -> Iterator[tuple[_Ends, _Ends]]:
+    """Each step's sources and targets, as ranks with the number of a block."""
+    ranks = range(size)
+
+    def block(number: int, holders: Sequence[int] = ranks) -> _Ends:
+        return [(rank, number) for rank in holders]
+
+    match family:
+        case "Allreduce":
+            yield block(0), block(0)
+        case "Reduce":
+            yield block(0), block(0, [root])
+        case "Bcast":
+            yield block(0, [root]), block(0, [rank for rank in ranks if rank != root])
+        case "Scan":
+            yield from ((block(0, ranks[: rank + 1]), block(0, [rank])) for rank in reversed(ranks))
+        case "Exscan":
+            yield from ((block(0, ranks[:rank]), block(0, [rank])) for rank in reversed(ranks[1:]))
+        case "Gather":
+            yield from ((block(0, [rank]), block(rank, [root])) for rank in ranks)
+        case "Scatter":
+            yield from ((block(rank, [root]), block(0, [rank])) for rank in ranks)
+        case "Allgather":
+            yield from ((block(0, [rank]), block(rank)) for rank in ranks)
+        case "Alltoall":
+            yield from ((block(to, [rank]), block(rank, [to])) for rank in ranks for to in ranks)
+        case "Reduce_scatter":
+            yield from ((block(rank), block(0, [rank])) for rank in ranks)
+
+
+def tangled(call: Call, offers: list[Offer]) -> bool:
+    """Whether one step overwrites what another reads."""
+    return call.family in ("Scan", "Exscan", "Alltoall", "Reduce_scatter") and any(offer.in_place for offer in offers)
+
+
+def knotted(call: Call, offers: list[Offer]) -> bool:
+    """Whether it does so even if the steps run one after another, in the order given."""
+    return call.method in ("Alltoall", "Alltoallv", "Reduce_scatter") and tangled(call, offers)
+
+
+def share_of(nbytes: int, executors: Sequence[int], rank: int) -> tuple[int, int]:
+    """The range of a step's bytes that `rank` works on. It is empty for a rank that is no executor."""
+    if rank not in executors:
+        return 0, 0
+    width = round_up(-(-nbytes // len(executors)))
+    start = executors.index(rank) * width
+    return min(start, nbytes), min(start + width, nbytes)
+
+
+def round_up(nbytes: int) -> int:
+    return nbytes + -nbytes % GRAIN
+
+
+def slot_size(longest: int, slots: int, segment: int) -> int:
+    """How much of each block is handled at a time, when a rank's scratch is one segment cut into `slots`."""
+    width = max(GRAIN, segment // slots // GRAIN * GRAIN)
+    return min(width, longest if slots == 1 else round_up(longest)) or 1

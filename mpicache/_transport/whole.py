@@ -1,0 +1,90 @@
+"""A collective handed to the MPI library in one piece, with mirrors for its device buffers.
+
+It needs no exchange and no set-up, so it meets ranks that went straight to the library, on any communicator.
+"""
+
+from typing import Any
+
+from mpi4py import MPI
+
+from .._errors import OutOfMemoryError, describe
+from .._stats import count_call
+from . import library
+from .call import ELEMENTWISE, Call, wait_for_producers
+from .context import Local
+from .mirror import Staging
+from .operations import Watched
+from .team import Team
+
+
+class Whole:
+    def __init__(self, local: Local, call: Call) -> None:
+        self._call = call
+        self.has_an_end = not call.device.is_host or library.widens(call.reduction)
+        """Whether anything remains to be done once the library has finished."""
+        self._whole_device = local.settings.sync_device
+        self._staging = Staging(local, call.label, call.send, call.recv, keep_layout=call.op is not None)
+        try:
+            self._invocation = library.Invocation(call, self._staging.send, self._staging.recv)
+        except BaseException:
+            self.close()
+            raise
+
+    def post(self, comm: MPI.Comm, name: str, *more: Any) -> Any:
+        """Call mpi4py's method for one of the three forms."""
+        return library.method(name)(comm, *self._invocation.arguments, *more)
+
+    def wait_for_producers(self) -> None:
+        wait_for_producers(self._call.send, self._call.recv, self._whole_device)
+
+    def begin(self) -> None:
+        call = self._call
+        # A block from MPI.PROC_NULL, or one with too large a count, is not written in full.
+        self._staging.fill(recv_too=call.op is None and call.method not in ELEMENTWISE)
+        self._invocation.before()
+
+    def end(self, status: MPI.Status | None = None) -> None:
+        self._invocation.after()
+        self._staging.flush(self._call.receives)
+
+    def close(self) -> None:
+        self._staging.close()
+
+
+def transport(call: Call) -> str:
+    return "native" if call.device.is_host and not (call.nbytes and library.widens(call.reduction)) else "staged"
+
+
+def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> None:
+    """The producers must have finished. With a `team`, all ranks raise if one has no memory."""
+    whole = problem = None
+    try:
+        whole = Whole(local, call)
+    except Exception as error:
+        if team is None:
+            raise
+        problem = describe(error)
+    try:
+        if team and (problem := team.agree(problem)):
+            raise OutOfMemoryError(f"there is no scratch on {problem}")
+        assert whole is not None
+        whole.begin()
+        whole.post(comm, call.method)
+        whole.end()
+    finally:
+        if whole:
+            whole.close()
+
+
+def start(local: Local, comm: MPI.Comm, call: Call, keep: object) -> MPI.Request | Watched:
+    """Posted at once, as the order of posting is what matches collectives. So it waits for this rank's kernels."""
+    whole = Whole(local, call)
+    try:
+        whole.wait_for_producers()
+        whole.begin()
+        request: MPI.Request = whole.post(comm, library.nonblocking_name(call.method))
+    except BaseException:
+        whole.close()
+        raise
+    count_call(call.label, transport(call), call.nbytes)
+    return Watched([request], whole.end, whole.close).watch(keep) if whole.has_an_end else request
