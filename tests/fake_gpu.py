@@ -179,10 +179,8 @@ class FakeGpu(Accelerator):
         self.mark(stream, stream is None).synchronize()
 
     def mark(self, stream, whole_device):
-        everything = whole_device or stream is None
-        return AllOf(
-            each.record() for each in (list(self.user_streams.values()) if everything else [self.user_streams[stream]])
-        )
+        streams = list(self.user_streams.values()) if whole_device or stream is None else [self.user_streams[stream]]
+        return AllOf(each.record() for each in streams)
 
     def prepare(self, works, reduction):
         list(kernels.combine(works, reduction))
@@ -224,7 +222,7 @@ class FakeGpu(Accelerator):
 
 
 class FakeArray:
-    """Shows the product nothing but the CUDA array interface."""
+    """Shows the product the CUDA array interface, and can be pickled and added."""
 
     def __init__(self, layout, address, owner, stream):
         self.layout, self.address, self.owner, self.stream = layout, address, owner, stream
@@ -240,13 +238,8 @@ class FakeArray:
         weakref.finalize(array, lambda: _storage.free(_remove_region(base))).atexit = False
         return array
 
-    @property
-    def nbytes(self):
-        return self.layout.nbytes
-
-    @property
-    def itemsize(self):
-        return self.layout.itemsize
+    nbytes = property(lambda self: self.layout.nbytes)
+    dtype = property(lambda self: self.layout.dtype)
 
     def values(self):
         _accelerator.gpu(0).wait(None)

@@ -1,5 +1,6 @@
 """Where a test's arrays live: the host, or a GPU, which is the real one if there is one."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -45,7 +46,16 @@ class Fake:
         self.stream.synchronize()
         stream = self.accelerator.user_streams.setdefault(array.stream, fake_gpu.LateStream())
         stream.queue(lambda: np.copyto(array.layout, values))
-        return memoryview(b"")
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def blocked_stream(self):
+        """Gives a function that queues work which takes a long time."""
+        self.accelerator.wait(None)
+        yield lambda: self.stream.queue(lambda: None)
+
+    def is_blocked(self):
+        return bool(self.stream.pending)
 
     def address(self, array):
         return array.address
@@ -92,11 +102,29 @@ class Cuda:
         self.keep = ready
         return self.stream
 
+    @contextlib.contextmanager
+    def blocked_stream(self):
+        self.stream = self.cupy.cuda.Stream(non_blocking=True)
+        self.spin((1,), (1,), (np.int64(1),), stream=self.stream)
+        self.stream.synchronize()
+        yield lambda: self.spin((1,), (1,), (np.int64(1_500_000_000),), stream=self.stream)
+        self.stream.synchronize()
+
+    def is_blocked(self):
+        return not self.stream.done
+
     def address(self, array):
         return array.data.ptr
 
     def release_memory(self):
         self.cupy.get_default_memory_pool().free_all_blocks()
+
+
+class OfKind:
+    """A GPU whose arrays all come from one kind of allocator."""
+
+    def __init__(self, place, kind):
+        self.put, self.get = functools.partial(place.put, kind=kind), place.get
 
 
 def gpu(ordinal=0):

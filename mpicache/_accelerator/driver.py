@@ -1,46 +1,43 @@
 """Questions for the CUDA driver that need neither CuPy nor a context, and never create one."""
 
 import ctypes
-import os
+import functools
 
 _LIBRARY = "libcuda.so.1"
 # CUpointer_attribute: MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL.
 _ATTRIBUTES = (ctypes.c_int * 3)(2, 8, 9)
 _MEMORY_TYPE_DEVICE = 2
 
-_loaded: ctypes.CDLL | None = None
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    """Loading it does not start CUDA."""
+    try:
+        return ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return None
+
+
+def installed() -> bool:
+    return _driver() is not None
 
 
 def ordinal_of(address: int) -> int | None:
     """The GPU whose memory holds `address`, or None for host memory, pinned or not."""
-    global _loaded
-    if _loaded is None:
-        try:
-            _loaded = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
-        except OSError:
-            return None  # A process that never loaded the driver has no device memory.
+    if (driver := _driver()) is None:
+        return None
     kind, managed, ordinal = values = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     results = (ctypes.c_void_p * 3)(*map(ctypes.addressof, values))
-    failed = _loaded.cuPointerGetAttributes(3, _ATTRIBUTES, results, ctypes.c_uint64(address))
+    failed = driver.cuPointerGetAttributes(3, _ATTRIBUTES, results, ctypes.c_uint64(address))
     if failed or not (kind.value == _MEMORY_TYPE_DEVICE or managed.value):
         return None
     return max(ordinal.value, 0)
 
 
-def installed() -> bool:
-    try:
-        ctypes.CDLL(_LIBRARY)
-    except OSError:
-        return False
-    return True
-
-
 def survey() -> tuple[str, list[str]]:
     """The CUDA version that the driver supports, and a line about each GPU. Raises OSError with the reason."""
-    try:
-        driver = ctypes.CDLL(_LIBRARY)
-    except OSError:
-        raise OSError(f"no NVIDIA driver ({_LIBRARY} was not found)") from None
+    if (driver := _driver()) is None:
+        raise OSError(f"no NVIDIA driver ({_LIBRARY} was not found)")
 
     def check(status: int) -> None:
         if status:

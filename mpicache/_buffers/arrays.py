@@ -49,7 +49,7 @@ def inspect(array: Any, writable: bool) -> Extent:
         # JAX may not even have queued the work that fills it.
         return _from_dlpack(array.block_until_ready(), writable)
     if interface := getattr(array, "__cuda_array_interface__", None):
-        return _from_interface(interface, writable)
+        return _from_interface(array, interface, writable)
     try:
         view = memoryview(array)
     except (TypeError, BufferError):
@@ -73,7 +73,7 @@ def on_device(spec: Any) -> bool:
     if _is_instance(array, "jax", "Array"):
         return any(device.platform != "cpu" for device in array.devices())
     if interface := getattr(array, "__cuda_array_interface__", None):
-        address = interface["data"][0] or 0
+        address, _ = interface["data"]
     elif hasattr(array, "__dlpack_device__"):
         address = 0 if dlpack.on_host(array) else dlpack.read(array).address
     else:
@@ -125,13 +125,15 @@ def _torch_codes() -> dict[Any, Any]:
     return {torch.bfloat16: "bfloat16", **{getattr(torch, name): np.dtype(name) for name in names}}
 
 
-def _from_interface(interface: dict[str, Any], writable: bool) -> Extent:
+def _from_interface(array: Any, interface: dict[str, Any], writable: bool) -> Extent:
     if interface.get("mask") is not None:
         raise BufferError("cannot handle masked arrays")
     (address, readonly), itemsize = interface["data"], interface_size(interface)[1]
     address = address or 0
     nbytes = _checked_size(interface["shape"], interface.get("strides"), itemsize, readonly and writable)
-    return address, nbytes, interface["typestr"], _accelerator.locate(address), interface.get("stream")
+    # The interface has no name for bfloat16.
+    code = getattr(array, "dtype", "<V2") if interface["typestr"] == "<V2" else interface["typestr"]
+    return address, nbytes, code, _accelerator.locate(address), interface.get("stream")
 
 
 def _from_dlpack(array: Any, writable: bool) -> Extent:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 _CPU = 1
 _READ_ONLY = 1
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_BFLOAT = 4
+_FLOAT, _BFLOAT = 2, 4
 
 
 class _Tensor(ctypes.Structure):
@@ -71,6 +71,8 @@ def read(array: Any) -> View:
     itemsize = (tensor.bits * tensor.lanes + 7) // 8
     if tensor.lanes == 1 and tensor.code in _KINDS:
         code = f"{_KINDS[tensor.code]}{itemsize}"
+    elif (tensor.code, tensor.lanes) == (_FLOAT, 2):
+        code = f"c{itemsize}"
     elif (tensor.code, tensor.bits, tensor.lanes) == (_BFLOAT, 16, 1):
         code = "bfloat16"
     else:

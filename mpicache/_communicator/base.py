@@ -34,6 +34,8 @@ class Base(MPI.Comm):
     _engine: Engine | None = None
     _native_limit = -1
     """Plain NumPy arrays up to this size go straight to the library."""
+    _uneven_native = False
+    """They do so at any size in the forms whose size no rank knows."""
     _planned: frozenset[str] = frozenset()
     _early_calls = 0
 
@@ -43,6 +45,7 @@ class Base(MPI.Comm):
         OPS.update(library.plain_ops())
         SUMS.update(OPS[id(MPI.SUM)])
         self._native_limit = engine.eager_limit if "native" in engine.context.settings.transport else -1
+        self._uneven_native = not engine.exchanges("Alltoallv", 0)
         return engine
 
     def _find_engine(self) -> Engine | None:
@@ -77,7 +80,7 @@ class Base(MPI.Comm):
             return self._without_threads(label, arguments, keywords)
         engine = self._find_engine() if method in self._planned else None
         call = self._build(engine if engine and engine.context.threads else None, method, label, arguments, keywords)
-        keep = _owners(arguments, keywords)
+        keep = owners(arguments, keywords)
         if engine and engine.defers(call):
             call.retain()
             return requests.started(engine.start(call, keep), keep)
@@ -94,7 +97,7 @@ class Base(MPI.Comm):
             arguments, info = arguments[:-1], arguments[-1]
         call = self._build(None, method, label, arguments, keywords)
         call.retain()
-        keep = _owners(arguments, keywords)
+        keep = owners(arguments, keywords)
         return requests.restartable(persistent.create(self._local(), self, engine, call, info, keep), keep)
 
     def _build(
@@ -115,7 +118,7 @@ class Base(MPI.Comm):
             raise UnsupportedError(threads.why_not(label))
         request = library.method(label)(self, *arguments, **keywords)
         hold = requests.restartable if isinstance(request, MPI.Prequest) else requests.started
-        return hold(request, _owners(arguments, keywords))
+        return hold(request, owners(arguments, keywords))
 
     def _note_early(self, call: Call) -> None:
         """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""
@@ -133,6 +136,6 @@ class Base(MPI.Comm):
         self.Barrier()
 
 
-def _owners(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+def owners(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
     """The arrays themselves, as the user may reuse a spec's list."""
     return [each[0] if isinstance(each, list) and each else each for each in (*arguments, *keywords.values())]

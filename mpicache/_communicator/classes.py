@@ -76,7 +76,7 @@ def predefined(name: str) -> Intracomm:
     return PREDEFINED[name]
 
 
-def _wrapper(comm: MPI.Comm) -> Comm:
+def wrapper(comm: MPI.Comm) -> Comm:
     if isinstance(comm, Comm):
         return comm
     for theirs, ours in _WRAPPERS.items():
@@ -92,7 +92,7 @@ def wrap(comm: _C) -> _C:
     """
     if not isinstance(comm, MPI.Comm):
         raise TypeError(f"wrap takes an mpi4py communicator, not {type(comm).__name__}")
-    wrapped = _wrapper(comm)
+    wrapped = wrapper(comm)
     if wrapped and isinstance(wrapped, Intracomm):
         wrapped._attach()
     return cast(_C, wrapped)
@@ -101,7 +101,7 @@ def wrap(comm: _C) -> _C:
 def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Callable[..., Comm]:
     @functools.wraps(method)
     def derive(self: Comm, *arguments: Any, **keywords: Any) -> Comm:
-        child = _wrapper(method(self, *arguments, **keywords))
+        child = wrapper(method(self, *arguments, **keywords))
         if all_take_part and isinstance(self, Intracomm):
             engine = self._find_engine() or self._attach()
             engine.children += 1

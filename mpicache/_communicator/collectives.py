@@ -1,6 +1,7 @@
 """The collectives on buffers. Most are generated: they differ only in how arguments.py reads them."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,9 @@ from numpy import ndarray
 from .._stats import tally
 from .._transport import library
 from .._transport.arguments import BUILDERS
-from .base import OPS, SUMS, Base
+from .._transport.call import UNEVEN
+from . import requests
+from .base import OPS, SUMS, Base, owners
 
 # A small call on plain NumPy arrays goes straight to the library, and may cost only a microsecond more than
 # it. Hence the tables, the unbound methods and the checks written out in each method.
@@ -69,32 +72,45 @@ def _blocking(method: str) -> Callable[..., None]:
     return run
 
 
-def _blocking_copy(method: str) -> Callable[..., None]:
-    """For the four regular forms that only move data, with their shortcut for small NumPy arrays."""
-    native, counter = library.method(method), tally(method, "native")
-
-    def run(self: Base, sendbuf: Any, recvbuf: Any, *arguments: Any, **keywords: Any) -> None:
-        own, other = (recvbuf, sendbuf) if method == "Scatter" else (sendbuf, recvbuf)
-        if (
-            type(own) is ndarray
-            and own.dtype in _PLAIN_TYPES
-            and (other is None or (type(other) is ndarray and other.dtype in _PLAIN_TYPES))
-            and (nbytes := own.nbytes * (1 if method == "Alltoall" else self.size)) <= self._native_limit
-        ):
-            native(self, sendbuf, recvbuf, *arguments, **keywords)
-            counter.count += 1
-            counter.bytes += nbytes
-        else:
-            self._run(method, (sendbuf, recvbuf, *arguments), keywords)
-
-    return run
-
-
 def _nonblocking(method: str, label: str) -> Callable[..., MPI.Request]:
     def start(self: Base, *arguments: Any, **keywords: Any) -> MPI.Request:
         return self._start(method, label, arguments, keywords)
 
     return start
+
+
+def _moving(method: str, label: str) -> Callable[..., Any]:
+    """For two buffers and no op. NumPy arrays that are sure to end up in the library are not described."""
+    native, counter = library.method(label), tally(label, "native")
+    uneven = method in UNEVEN
+
+    def move(self: Base, sendbuf: Any, recvbuf: Any, *arguments: Any, **keywords: Any) -> Any:
+        sent, received = _plain_size(sendbuf), _plain_size(recvbuf)
+        if sent is not None and received is not None:
+            nbytes = sent if sent > received else received
+            if method not in self._planned or (
+                self._uneven_native if uneven else nbytes * self.size <= self._native_limit
+            ):
+                result = native(self, sendbuf, recvbuf, *arguments, **keywords)
+                counter.count += 1
+                counter.bytes += nbytes
+                return result if result is None else requests.started(result, owners((sendbuf, recvbuf), {}))
+        if label == method:
+            return self._run(method, (sendbuf, recvbuf, *arguments), keywords)
+        return self._start(method, label, (sendbuf, recvbuf, *arguments), keywords)
+
+    return move
+
+
+def _plain_size(spec: Any) -> int | None:
+    """The most data that a spec can hold, if it names a NumPy array of a type that every library has, or none."""
+    if type(spec) is list and spec:
+        if type(spec[-1]) is MPI.Datatype and not spec[-1].is_predefined:
+            return None
+        spec = spec[0]
+    if type(spec) is ndarray:
+        return spec.nbytes if spec.dtype in _PLAIN_TYPES else None
+    return 0 if spec is None or spec is _IN_PLACE else None
 
 
 def _persistent(method: str, label: str) -> Callable[..., MPI.Prequest]:
@@ -108,10 +124,10 @@ def add_collectives(cls: type[Base], theirs: type[MPI.Comm]) -> None:
     """Give `cls` all three forms of each collective that mpi4py's class `theirs` defines."""
     for method in BUILDERS.keys() & vars(theirs).keys():
         nonblocking, persistent = library.nonblocking_name(method), f"{method}_init"
-        copies = method in ("Gather", "Scatter", "Allgather", "Alltoall")
+        moves = re.search("gather|^scatter|alltoall", method.lower())
         for name, override in {
-            method: _blocking_copy(method) if copies else _blocking(method),
-            nonblocking: _nonblocking(method, nonblocking),
+            method: _moving(method, method) if moves else _blocking(method),
+            nonblocking: (_moving if moves else _nonblocking)(method, nonblocking),
             persistent: _persistent(method, persistent),
         }.items():
             if name not in vars(cls):

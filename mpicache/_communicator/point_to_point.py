@@ -12,6 +12,7 @@ from .._errors import UnsupportedError
 from .._stats import count_call
 from .._transport import messages, threads
 from .._transport.context import Local, process_defaults
+from .._transport.library import PLAIN_TYPES
 from .._transport.operations import Watched
 from . import requests
 from .amend import amend
@@ -49,11 +50,18 @@ class _Transfer(NamedTuple):
         return requests.restartable(self, None)
 
 
+def _needs_us(buf: Any) -> bool:
+    """mpi4py cannot take bfloat16 from NumPy."""
+    if type(buf) is ndarray:
+        return buf.itemsize == 2 and buf.dtype.name == "bfloat16"
+    return on_device(buf)
+
+
 def _for_library(label: str, buf: Any, peer: int) -> bool:
     """Whether mpi4py can have the buffer as it is. If so, the call is counted."""
-    if type(buf) is ndarray:
+    if type(buf) is ndarray and buf.dtype in PLAIN_TYPES:
         count_call(label, "native", buf.nbytes)
-    elif peer != _PROC_NULL and on_device(buf):
+    elif peer != _PROC_NULL and _needs_us(buf):
         return False
     else:
         count_call(label, "native", likely_size(buf) or 0)
@@ -159,7 +167,7 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message."""
-        if not on_device(recvbuf) and _for_library("Sendrecv", sendbuf, dest):
+        if not _needs_us(recvbuf) and _for_library("Sendrecv", sendbuf, dest):
             MPI.Comm.Sendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
         else:
             self._exchange("Sendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
@@ -174,7 +182,7 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        if not on_device(buf) and _for_library("Sendrecv_replace", buf, _PROC_NULL):
+        if not _needs_us(buf) and _for_library("Sendrecv_replace", buf, _PROC_NULL):
             MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
         else:
             self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
@@ -189,7 +197,7 @@ class PointToPoint(Base):
         recvtag: int = _ANY_TAG,
     ) -> MPI.Request:
         """Nonblocking send and receive."""
-        if not on_device(recvbuf) and _for_library("Isendrecv", sendbuf, dest):
+        if not _needs_us(recvbuf) and _for_library("Isendrecv", sendbuf, dest):
             return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
         return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
 
@@ -197,7 +205,7 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        if not on_device(buf) and _for_library("Isendrecv_replace", buf, _PROC_NULL):
+        if not _needs_us(buf) and _for_library("Isendrecv_replace", buf, _PROC_NULL):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
 

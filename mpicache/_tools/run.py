@@ -1,11 +1,13 @@
 """Run an unmodified mpi4py program with MPI.COMM_WORLD and MPI.COMM_SELF wrapped. Start it with mpirun."""
 
 import copyreg
+import functools
 import os
 import runpy
 import signal
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 from .._errors import Error
@@ -41,6 +43,7 @@ def main(words: list[str]) -> int:
 def _swap() -> None:
     from mpi4py import MPI
 
+    from .._communicator.amend import amend
     from .._communicator.classes import PREDEFINED, wrap
 
     if not MPI.Is_initialized():
@@ -49,8 +52,22 @@ def _swap() -> None:
     copyreg.pickle(MPI.Intracomm, _reduce_copy)
     for name, comm in PREDEFINED.items():
         setattr(MPI, name, wrap(comm))
+    # This is how Fortran and C code hands a communicator over.
+    for name in {"f2py", "fromhandle", "fromint"} & vars(MPI.Comm).keys():
+        amend(MPI.Comm, name, _wrapping(getattr(MPI.Comm, name)))
     # MPI is running before the program can ask mpi4py to leave the start to it.
-    vars(MPI).update(Init=lambda: None, Init_thread=lambda required=None: MPI.Query_thread())
+    for name, stand_in in {"Init": lambda: None, "Init_thread": lambda required=None: MPI.Query_thread()}.items():
+        setattr(MPI, name, functools.wraps(getattr(MPI, name))(stand_in))
+
+
+def _wrapping(from_handle: Callable[[int], Any]) -> Any:
+    from .._communicator.classes import wrapper
+
+    def convert(handle: int) -> Any:
+        comm = from_handle(handle)
+        return wrapper(comm) if comm and comm.is_intra else comm
+
+    return staticmethod(functools.wraps(from_handle)(convert))
 
 
 def _reduce_copy(comm: Any) -> Any:

@@ -100,7 +100,9 @@ def _runs_of(buffer: Buffer, keep_layout: bool) -> tuple[runs.Runs, int]:
     """Rows of device offset, host offset and length; and how many a kernel is to copy, which is all or none."""
     parts = [part for part in buffer.parts() if part.nbytes]
     pieces = [runs.repeated(part.element.runs, part.length, part.element.extent) for part in parts]
-    starts, lengths = runs.joined([np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]).T
+    starts, lengths = runs.joined(
+        [np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]
+    ).T
     by_kernel = len(starts) > _FEW_COPIES + buffer.nbytes // _LONG_RUN
     if by_kernel and lengths.max() > _WARPS_SHARE:
         shares = -(-lengths // _WARPS_SHARE)

@@ -20,6 +20,8 @@ gpu, other = places.gpu(), comm.Dup()
 for each in comm, other:
     for data in np.ones(1 << 18), gpu.put(np.ones(4)), gpu.put(np.ones(1 << 18)), gpu.put(np.ones(1 << 18), "async"):
         each.Allreduce(MPI.IN_PLACE, data, MPI.MAX)
+        message = each.Isendrecv_replace(gpu.put(np.ones(4)), 1 - each.rank)
+        MPI.Request.Waitall([each.Iallreduce(MPI.IN_PLACE, data), message])
 """
 
 
@@ -29,6 +31,24 @@ def test_exit_is_prompt_and_silent(launch, ending):
     assert result.stdout + result.stderr == ""
 
 
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize()"])
+def test_a_send_that_is_pending_at_exit_arrives(launch, ending):
+    script = """
+        import time, numpy as np, places
+        from mpi4py import MPI
+        from mpicache import comm
+        gpu = places.gpu()
+        comm.Barrier()
+        if comm.rank:
+            time.sleep(0.5)
+            comm.Recv(received := np.zeros(1 << 18))
+            print(received.sum())
+        else:
+            comm.Isend(gpu.put(np.ones(1 << 18)), 1).Free()
+    """
+    assert launch("-c", textwrap.dedent(script) + ending, ranks=2).stdout == "262144.0\n"
+
+
 def test_importing_starts_neither_mpi_nor_cuda(launch):
     script = """
         import sys, mpicache
@@ -36,7 +56,9 @@ def test_importing_starts_neither_mpi_nor_cuda(launch):
         print([name for name in ("mpi4py.MPI", "cupy", "cuda.bindings") if name in sys.modules])
         import numpy as np
         mpicache.comm.Allreduce(np.ones(1 << 18), np.ones(1 << 18))
-        print([name for name in ("cupy", "cuda.bindings") if name in sys.modules])
+        mpicache.comm.Iallgather(bytes(4), bytearray(4)).Wait(), mpicache.comm.allreduce([1]), mpicache.comm.bcast({})
+        libraries = "cupy", "cuda.bindings", "torch", "jax", "numba", "ml_dtypes"
+        print([name for name in libraries if name in sys.modules])
     """
     assert launch("-c", textwrap.dedent(script)).stdout == "[]\n[]\n"
 

@@ -58,6 +58,16 @@ def test_bench_measures_checks_saves_and_plots(launch, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_knows_the_other_calls(launch, tmp_path):
+    methods = "Allgather,Alltoall,Reduce_scatter_block,Iallreduce,Iallreduce+Waitall,Send"
+    contenders = ("--contenders", "mpicache,mpi,floor", "--json", "a.json")
+    launch(*BENCH, "--methods", f"{methods},objects", "--memory", "host", *contenders, ranks=2)
+    (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
+    checked = {row["method"] for row in run["rows"] if row["wrong"] == 0 and row["transport"]}
+    assert checked == set(methods.split(","))
+    assert {row["contender"] for row in run["rows"] if row["method"] == "bcast"} == {"mpicache", "mpi"}
+
+
 def test_bench_notices_a_wrong_result(launch):
     script = (
         "import sys, mpicache._tools.cli as cli, mpicache._accelerator.host as host\n"

@@ -136,3 +136,42 @@ def test_memory_that_cannot_be_exported(gpu, takes, kind):
     with takes("shared", fallback="cannot export"):
         mpicache.comm.Allreduce(MPI.IN_PLACE, array)
     assert_array_equal(gpu.get(array), SIZE)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_nonblocking_call_does_not_block(comm, gpu):
+    array, token = gpu.put(np.ones(1 << 12)), gpu.put(np.zeros(1 << 16))
+    if RANK == 1:
+        comm.Recv(token, 0)
+    request = comm.Iallreduce(MPI.IN_PLACE, array)
+    if RANK == 0:
+        comm.Send(token, 1)
+    request.Wait()
+    assert_array_equal(gpu.get(array), SIZE)
+
+
+def test_halo_exchange(gpu):
+    comm, left, right = mpicache.comm, (RANK - 1) % SIZE, (RANK + 1) % SIZE
+    send, recv = gpu.put(np.full(1 << 20, RANK + 1.0)), gpu.put(np.zeros(1 << 20))
+    MPI.Request.Waitall([comm.Irecv(recv, left, 7), comm.Isend(send, right, 7)], statuses := [])
+    assert_array_equal(gpu.get(recv), left + 1)
+    assert (statuses[0].source, statuses[0].tag, statuses[0].Get_count(MPI.DOUBLE)) == (left, 7, 1 << 20)
+
+
+@pytest.mark.skipif(SIZE != 2, reason="written for two ranks")
+def test_a_rank_sends_nothing(comm, gpu):
+    recv = gpu.put(np.zeros(3))
+    comm.Allgatherv(gpu.put(np.array([4.0, 5, 6])[: 3 * RANK]), [recv, [0, 3]])
+    assert_array_equal(gpu.get(recv), [4, 5, 6])
+
+
+def test_gaps(comm, gpu):
+    recv = gpu.put(np.full(3 * SIZE, -1))
+    comm.Gatherv(gpu.put(np.full(2, RANK)), [recv, (2, 3)])
+    assert_array_equal(gpu.get(recv), -1 if RANK else [value for rank in range(SIZE) for value in (rank, rank, -1)])
+
+
+def test_reduce_scatter_block_in_place(comm, gpu):
+    array = gpu.put(np.arange(4.0 * SIZE))
+    comm.Reduce_scatter_block(MPI.IN_PLACE, array)
+    assert_array_equal(gpu.get(array)[:4], SIZE * np.arange(4 * RANK, 4 * RANK + 4))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
+import mpicache
 import places
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -70,3 +71,14 @@ def test_mappings_do_not_drain_the_gpu(make_comm, gpu, takes):
         )
         comm.Barrier()
     assert max(readings[10:]) - min(readings[10:]) < 0.5
+
+
+@pytest.mark.skipif(not places.REAL_GPU, reason="test_objects.py reaches the same code with a lower limit")
+@pytest.mark.parametrize("name", ["bcast", "gather", "allreduce"])
+def test_lowercase_calls_past_2_gib(gpu, name):
+    array = gpu.cupy.full(900_000_000, RANK + 1, "f4")
+    result = getattr(mpicache.comm, name)(array if name == "allreduce" else {"x": array})
+    arrays = {"bcast": lambda: [result["x"]], "gather": lambda: [each["x"] for each in result or []]}
+    found = [(type(each), each.size, int(each.min()), int(each.max())) for each in arrays.get(name, lambda: [result])()]
+    values = {"bcast": [1], "gather": [] if RANK else [1, 2], "allreduce": [3]}[name]
+    assert found == [(type(array), array.size, value, value) for value in values]

@@ -1,4 +1,4 @@
-"""Being a drop-in: buffer specs, refusals, derived communicators and the methods that are not ours."""
+"""Being a drop-in: buffer specs, refusals and statistics."""
 
 import array
 import json
@@ -182,6 +182,17 @@ REFUSED = {
     "null op": lambda comm, n: comm.Allreduce(np.ones(n), np.ones(n), MPI.OP_NULL),
     "replace": lambda comm, n: comm.Allreduce(np.ones(n), np.ones(n), MPI.REPLACE),
     "bitwise floats": lambda comm, n: comm.Allreduce(np.ones(n), np.ones(n), MPI.BOR),
+    "uneven blocks": lambda comm, n: comm.Alltoall([np.ones(n * SIZE), "i4", 1], np.ones(n * SIZE)),
+    "too few counts": lambda comm, n: comm.Allgatherv(np.ones(n), [np.ones(n * SIZE), [n] * (SIZE + 1)]),
+    "counts are floats": lambda comm, n: comm.Allgatherv(np.ones(n), [np.ones(n * SIZE), [n + 0.5] * SIZE]),
+    "long v spec": lambda comm, n: comm.Alltoallv([np.ones(n), 1, 1, 1, 1], np.ones(n)),
+    "w types": lambda comm, n: comm.Alltoallw([np.ones(n), ["d"] * SIZE], [np.ones(n), ["d"] * SIZE]),
+    "counts do not add up": lambda comm, n: comm.Reduce_scatter(np.ones(n * SIZE + 1), np.ones(n), [n] * SIZE),
+    "in place with no counts": lambda comm, n: comm.Reduce_scatter(MPI.IN_PLACE, np.ones(n * SIZE)),
+    "block too long": lambda comm, n: comm.Reduce_scatter_block(np.ones(n * SIZE), np.ones(n + 1)),
+    "gather root": lambda comm, n: comm.Gather(np.ones(n), np.ones(n * SIZE), root=-9),
+    "no such keyword": lambda comm, n: comm.Scan(np.ones(n), np.ones(n), root=0),
+    "nonblocking": lambda comm, n: comm.Iallreduce(np.ones(n), np.ones(n + 1)),
     "sum of bools": lambda comm, n: comm.Allreduce(np.ones(n, "?"), np.ones(n, "?")),
 }
 
@@ -258,57 +269,7 @@ def test_the_users_messages_progress_and_never_meet_ours(route):
     assert not comm.Iprobe()
 
 
-DERIVED = {
-    "Dup": lambda comm: comm.Dup(),
-    "Split": lambda comm: comm.Split(RANK % 2, -RANK),
-    "Split_type": lambda comm: comm.Split_type(MPI.COMM_TYPE_SHARED),
-    "Create": lambda comm: comm.Create(comm.group),
-    "Create_cart": lambda comm: comm.Create_cart([SIZE]),
-    "Sub": lambda comm: comm.Create_cart([SIZE, 1]).Sub([True, False]),
-    "Create_dist_graph_adjacent": lambda comm: comm.Create_dist_graph_adjacent([], []),
-    "wrap": lambda comm: mpicache.wrap(WORLD.Split(RANK // 2)),
-    "wrap cart": lambda comm: mpicache.wrap(WORLD.Create_cart([SIZE])),
-}
-
-
-@pytest.mark.parametrize("name", DERIVED)
-def test_derived_communicators_take_device_arrays(gpu, name):
-    derived, data = DERIVED[name](mpicache.comm), gpu.put(np.ones(LARGE))
-    derived.Allreduce(MPI.IN_PLACE, data)
-    assert_array_equal(gpu.get(data), derived.size)
-    assert isinstance(derived, MPI.Cartcomm) == (derived.topology == MPI.CART)
-    derived.Free()
-    for freed in (data, np.ones(1)):
-        with pytest.raises(MPI.Exception):
-            derived.Allreduce(MPI.IN_PLACE, freed)
-
-
-def test_wrap_checks_its_argument():
-    assert mpicache.wrap(mpicache.comm) is mpicache.comm
-    assert mpicache.wrap(MPI.COMM_NULL) == mpicache.comm.Split(MPI.UNDEFINED) == MPI.COMM_NULL
-    with pytest.raises(TypeError, match="communicator"):
-        mpicache.wrap("world")
-
-
-OTHER_METHODS = """
-    Send Ssend Bsend Rsend Recv Isend Issend Irecv Send_init Recv_init Psend_init Sendrecv Sendrecv_replace Isendrecv
-    Gather Gatherv Scatter Scatterv Allgather Allgatherv Alltoall Alltoallv Alltoallw Reduce_scatter
-    Reduce_scatter_block Scan Exscan Iallreduce Ireduce Ibcast Igather Allreduce_init Bcast_init Attach_buffer
-    Neighbor_allgather Ineighbor_alltoall recv irecv
-"""
-
-
-def test_other_methods_refuse_device_arrays(gpu):
-    ring, data = mpicache.comm.Create_cart([SIZE]), gpu.put(np.ones(4))
-    raw = MPI.buffer.fromaddress(gpu.address(data), 32)
-    for name in OTHER_METHODS.split():
-        for arguments, keywords in (([data], {}), ([None, [raw, MPI.DOUBLE]], {}), ([], {"recvbuf": data})):
-            with pytest.raises(mpicache.Error, match=f"^{name} does not take device arrays"):
-                getattr(ring, name)(*arguments, **keywords)
-    ring.Free()
-
-
-def test_other_methods_still_take_host_arrays():
+def test_a_host_pointer_behind_the_cuda_interface():
     gathered = np.zeros(SIZE)
     mpicache.comm.Allgather(Interface(np.array([RANK], "f8")), recvbuf=[gathered, MPI.DOUBLE])
     assert_array_equal(gathered, range(SIZE))

@@ -90,7 +90,9 @@ def test_a_long_work_does_not_lend_its_blocks_to_short_ones():
 def test_runs_are_copied_and_nothing_else(launch, unit):
     source, random = oracle.values(0, 50 * 1024, "u1"), np.random.default_rng(0)
     target, expected = np.zeros_like(source), np.zeros_like(source)
-    rows = np.stack([np.arange(50) * 1024 + unit, random.integers(0, 999, 50) * unit, random.integers(1, 99, 50) * unit])
+    rows = np.stack(
+        [np.arange(50) * 1024 + unit, random.integers(0, 999, 50) * unit, random.integers(1, 99, 50) * unit]
+    )
     for to, start, length in rows.T:
         expected[to : to + length] = source[start : start + length]
     table = np.add(rows.T, [target.ctypes.data, source.ctypes.data, 0], order="C")

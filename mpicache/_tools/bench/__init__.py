@@ -1,4 +1,4 @@
-"""Time collectives over a sweep of sizes, beside other ways to do them. Run it under mpirun."""
+"""Time calls over a sweep of sizes, beside other ways to do them. Run it under mpirun."""
 
 import argparse
 import importlib.util
@@ -10,10 +10,11 @@ from typing import TypeVar
 
 from ..._params import kinds
 from . import results
+from .methods import METHODS, OBJECTS
 from .results import BenchError
 
 _T = TypeVar("_T")
-_METHODS = ("Allreduce", "Reduce", "Bcast")
+_METHODS = (*METHODS, OBJECTS)
 _CONTENDERS = "mpicache,mpicache:shared,mpicache:shared:nocache,by-hand,mpi,gloo,floor"
 
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--methods",
         type=_list(_one_of(_METHODS)),
         default="Allreduce",
-        help="Allreduce, Reduce, Bcast" + default,
+        help=f"{', '.join(METHODS)}, or {OBJECTS}: lowercase calls on small host objects" + default,
     )
     add("--sizes", type=_list(_size), default="4K,16K,64K,256K,1M,4M,16M,64M,256M", help="bytes" + default)
     add(
@@ -42,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_list(_contender),
         default=_CONTENDERS,
         help="mpicache takes :TRANSPORT to force one, :nocache to turn caching off, or both; by-hand copies to the "
-        "host and back around the MPI library; floor is the time that the memory traffic alone takes" + default,
+        "host and back around the MPI library, for Send through pinned memory; floor is the time that the memory traffic alone takes"
+        + default,
     )
     add("--label", default="mpi", help="the name of the MPI library in the results" + default)
     add("--iterations", type=_positive(int), default=50, help="timed calls per figure, at most" + default)

@@ -1,4 +1,4 @@
-"""The ways of doing a collective that the benchmark compares. Creating and closing one is collective."""
+"""The ways of making a call that the benchmark compares. Creating and closing one is collective."""
 
 import dataclasses
 import functools
@@ -18,6 +18,8 @@ from ..._memory.pools import Pools
 from ..._params.kinds import TRANSPORTS
 from .. import machine
 
+_NONBLOCKING = ("Iallreduce", "Iallreduce+Waitall")
+
 
 class CannotCompete(Exception):
     """Raised on all ranks, with the reason."""
@@ -27,19 +29,38 @@ class Contender:
     """The MPI library itself. Rank 0 is the root."""
 
     peer = True
-    in_place = False
-    """Whether the result array must hold the input beforehand."""
+    in_place: tuple[str, ...] = ()
+    """The methods for which the result array must hold the input beforehand."""
+    lacks: tuple[str, ...] = ()
     pools: Pools | None = None
 
     def __init__(self, name: str, comm: MPI.Intracomm) -> None:
         self.name = name
         self.comm = comm
 
-    def bind(self, method: str, send: Any, recv: Any) -> Callable[[], None]:
+    def bind(self, method: str, send: Any, recv: Any) -> Callable[[], object]:
         """The call, ready to time. Its result is complete when it returns."""
         if method == "Bcast":
             return functools.partial(self.comm.Bcast, recv if self.comm.rank else send)
+        if method == "Iallreduce":
+            return lambda: self.comm.Iallreduce(send, recv).Wait()
+        if method == "Iallreduce+Waitall":
+            return lambda: MPI.Request.Waitall([self.comm.Iallreduce(send, recv)])
+        if method == "Send":
+            return self._there_and_back(
+                functools.partial(self.comm.Send, send), functools.partial(self.comm.Recv, recv)
+            )
         return functools.partial(getattr(self.comm, method), send, recv)
+
+    def _there_and_back(self, send: Callable[[int], None], recv: Callable[[int], None]) -> Callable[[], None]:
+        peer = self.comm.rank ^ 1
+        halves = () if peer >= self.comm.size else (send, recv) if peer > self.comm.rank else (recv, send)
+
+        def run() -> None:
+            for half in halves:
+                half(peer)
+
+        return run
 
     def close(self) -> None:
         self.comm.Free()
@@ -65,11 +86,15 @@ class ByHand(Contender):
     """What people write for an MPI without CUDA support: get, the collective, set."""
 
     peer = False
+    lacks = _NONBLOCKING
+    _pinned: Any = ()
 
     def bind(self, method: str, send: Any, recv: Any) -> Callable[[], None]:
         import cupy
 
         root = self.comm.rank == 0
+        if method == "Send":
+            return self._through_pinned_memory(send, recv)
 
         def bcast() -> None:
             host = send.get() if root else _host_like(recv)
@@ -81,11 +106,29 @@ class ByHand(Contender):
         def reduce() -> None:
             result = _host_like(recv)
             getattr(self.comm, method)(send.get(), result)
-            if root or method == "Allreduce":
+            if root or method != "Reduce":
                 recv.set(result)
                 cupy.cuda.get_current_stream().synchronize()
 
         return bcast if method == "Bcast" else reduce
+
+    def _through_pinned_memory(self, send: Any, recv: Any) -> Callable[[], None]:
+        import cupy
+        import cupyx
+
+        if len(self._pinned) != len(send):
+            self._pinned = cupyx.empty_like_pinned(send)
+        pinned, stream = self._pinned, cupy.cuda.get_current_stream()
+
+        def there(peer: int) -> None:
+            self.comm.Send(send.get(out=pinned), peer)
+
+        def back(peer: int) -> None:
+            self.comm.Recv(pinned, peer)
+            recv.set(pinned)
+            stream.synchronize()
+
+        return self._there_and_back(there, back)
 
 
 def _host_like(array: Any) -> Any:
@@ -93,7 +136,8 @@ def _host_like(array: Any) -> Any:
 
 
 class Gloo(Contender):
-    in_place = True
+    in_place = ("Allreduce", "Reduce", "Bcast")
+    lacks = (*_NONBLOCKING, "Send")
 
     def __init__(self, name: str, comm: MPI.Intracomm) -> None:
         import torch.distributed
@@ -107,11 +151,14 @@ class Gloo(Contender):
     def bind(self, method: str, send: Any, recv: Any) -> Callable[[], None]:
         import torch
 
-        tensor = torch.from_dlpack(recv)
+        tensor, source = torch.from_dlpack(recv), torch.from_dlpack(send)
         call = {
             "Allreduce": functools.partial(torch.distributed.all_reduce, tensor),
             "Reduce": functools.partial(torch.distributed.reduce, tensor, 0),
             "Bcast": functools.partial(torch.distributed.broadcast, tensor, 0),
+            "Allgather": functools.partial(torch.distributed.all_gather_into_tensor, tensor, source),
+            "Alltoall": functools.partial(torch.distributed.all_to_all_single, tensor, source),
+            "Reduce_scatter_block": functools.partial(torch.distributed.reduce_scatter_tensor, tensor, source),
         }[method]
 
         def run() -> None:
@@ -136,7 +183,10 @@ def create(name: str, label: str, on_device: bool) -> Contender:
     if name == "mpi":
         if on_device and not all(world.allgather(machine.mpi_is_cuda_aware())):
             raise CannotCompete("this MPI library reports no CUDA support")
-        return Contender(label, world.Dup())
+        library = Contender(label, world.Dup())
+        # Open MPI adds on the host in its nonblocking collectives, and crashes.
+        library.lacks = _NONBLOCKING if on_device and MPI.get_vendor()[0] == "Open MPI" else ()
+        return library
     if name == "by-hand":
         if not on_device:
             raise CannotCompete("host arrays need no staging")

@@ -9,6 +9,7 @@ from mpi4py import MPI
 
 from ... import _stats
 from .contenders import Contender
+from .methods import METHODS
 from .results import Row
 
 _RESULTS_BYTES = 1 << 30  # Past this, the calls run in rounds that reuse the result arrays.
@@ -24,8 +25,7 @@ class Point(NamedTuple):
 
     def row(self, contender: str, peer: bool, seconds: float, **more: Any) -> Row:
         algbw = self.nbytes / seconds / 1e9
-        # As nccl-tests defines it.
-        busbw = algbw * (2 * (_world.size - 1) / _world.size if self.method == "Allreduce" else 1)
+        busbw = algbw * METHODS[self.method].bus_factor(_world.size)
         return Row(*self, contender, peer, round(seconds * 1e6, 4), round(algbw, 4), round(busbw, 4), **more)
 
 
@@ -40,18 +40,21 @@ class Bench:
         self._own_work = xp.zeros(256, "f4")
 
     def measure(self, contender: Contender, point: Point) -> Row:
-        xp, count = self._xp, point.nbytes // 4
+        xp, method = self._xp, METHODS[point.method]
+        in_blocks = method.sends_block or method.receives_block or point.method == "Alltoall"
+        rows = _world.size if in_blocks else 1
+        width = max(1, point.nbytes // 4 // rows)
         # Small whole numbers, so that a sum is exact in any order.
-        pattern = (xp.arange(count, dtype="u4") * xp.uint32(2654435761) >> 22).astype("f4") + 1
-        send = pattern + _world.rank
-        expected = pattern if point.method == "Bcast" else pattern * _world.size + sum(range(_world.size))
-        receives = point.method == "Allreduce" or (point.method == "Reduce") == (_world.rank == 0)
+        pattern = (xp.arange(rows * width, dtype="u4") * xp.uint32(2654435761) >> 22).astype("f4").reshape(rows, -1) + 1
+        send = (pattern[0] if method.sends_block else pattern.ravel()) + _world.rank
+        expected = method.expected(pattern, _world.rank, _world.size)
+        count = width if method.receives_block else pattern.size
         # The last array is for the calls that are not timed.
         results = xp.empty((min(self._iterations, max(_LEAST_CALLS, _RESULTS_BYTES // point.nbytes)) + 1, count), "f4")
         *calls, untimed = (contender.bind(point.method, send, recv) for recv in results)
 
         def reset() -> None:
-            results[:] = send if contender.in_place else -1
+            results[:] = send if point.method in contender.in_place else -1
             self._settle()
 
         if contender.pools:
@@ -74,13 +77,13 @@ class Bench:
                 _world.Barrier()
                 untimed()
             times += [self._time(call, contender, point.mode) for call in batch]
-            if receives:
-                wrong += int(xp.count_nonzero(results[: len(batch)] != expected))
+            if expected is not None:
+                wrong += int(xp.count_nonzero(results[: len(batch)] != expected.ravel()))
         more = _Counters.now(contender, point.method).since(before) if contender.pools else {}
-        seconds = float(np.median(_slowest(times)))
+        seconds = float(np.median(_slowest(times))) / (2 if point.method == "Send" else 1)
         return point.row(contender.name, contender.peer, seconds, wrong=_world.allreduce(wrong), calls=total, **more)
 
-    def _time(self, call: Callable[[], None], contender: Contender, mode: str) -> float:
+    def _time(self, call: Callable[[], object], contender: Contender, mode: str) -> float:
         # Only mpicache waits for the user's kernels by itself.
         must_settle = mode == "busy" and contender.pools is None
         _world.Barrier()
@@ -112,8 +115,7 @@ class Bench:
 
 def floor(point: Point, copy_rate: float) -> Row:
     """The time to read every input once and write every result once."""
-    passes = {"Allreduce": 2 * _world.size, "Reduce": _world.size + 1, "Bcast": _world.size}[point.method]
-    return point.row("floor", False, passes * point.nbytes / copy_rate)
+    return point.row("floor", False, METHODS[point.method].passes(_world.size) * point.nbytes / copy_rate)
 
 
 def _slowest(times: list[float]) -> Any:
@@ -129,7 +131,7 @@ class _Counters(NamedTuple):
     def now(cls, contender: Contender, method: str) -> "_Counters":
         pools = contender.pools.stats().values() if contender.pools else ()
         held = sum(pool["live_bytes"] + pool["cached_bytes"] for pool in pools)
-        return cls(_stats.calls().get(method, {}), sum(pool["misses"] for pool in pools), held)
+        return cls(_stats.calls().get(method.partition("+")[0], {}), sum(pool["misses"] for pool in pools), held)
 
     def since(self, before: "_Counters") -> dict[str, Any]:
         return {

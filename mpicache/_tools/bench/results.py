@@ -13,8 +13,8 @@ FORMAT = "mpicache-bench"
 VERSION = 1
 
 HEADER = (
-    f"{'method':<9} {'mode':<4} {'size':>6} {'contender':<24} {'time':>11} {'algbw':>8} {'busbw':>8} {'wrong':>5}"
-    f"  {'transport':<9} {'allocs':>6} {'scratch':>7}\n{'(us)':>58} {'(GB/s)':>8} {'(GB/s)':>8}"
+    f"{'method':<20} {'mode':<4} {'size':>6} {'contender':<24} {'time':>11} {'algbw':>8} {'busbw':>8} {'wrong':>5}"
+    f"  {'transport':<9} {'allocs':>6} {'scratch':>7}\n{'(us)':>69} {'(GB/s)':>8} {'(GB/s)':>8}"
 )
 
 
@@ -46,7 +46,7 @@ class Row:
     def __str__(self) -> str:
         wrong = "-" if self.wrong is None else self.wrong
         line = (
-            f"{self.method:<9} {self.mode:<4} {show_size(self.bytes):>6} {self.contender:<24} "
+            f"{self.method:<20} {self.mode:<4} {show_size(self.bytes):>6} {self.contender:<24} "
             f"{self.time_us:11.1f} {self.algbw:8.2f} {self.busbw:8.2f} {wrong:>5}"
         )
         if self.transport is None:
@@ -103,4 +103,4 @@ def comparison(runs: list[Run]) -> Iterator[str]:
 
 
 def _time(microseconds: float) -> str:
-    return f"{microseconds:,.0f}" if microseconds >= 10 else f"{microseconds:.1f}"
+    return f"{microseconds:,.0f}" if microseconds >= 10 else f"{microseconds:.2f}"

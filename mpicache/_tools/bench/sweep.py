@@ -14,8 +14,9 @@ from mpi4py import MPI
 from ... import __version__
 from ..._errors import ParameterError
 from .. import machine
-from . import contenders
+from . import contenders, objects
 from .measure import Bench, Point, floor
+from .methods import OBJECTS
 from .results import HEADER, BenchError, Run
 
 _world = MPI.COMM_WORLD
@@ -76,18 +77,25 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
             field += [] if name == "floor" else [contenders.create(name, arguments.label, bool(gpus))]
         except contenders.CannotCompete as reason:
             _say(f"# {name} is left out: {reason}")
+    for contender in field:
+        if lacking := [method for method in arguments.methods if method in contender.lacks]:
+            _say(f"# {contender.name} is left out of {', '.join(lacking)}")
     if not field and "floor" not in arguments.contenders:
         raise BenchError("none of the contenders can run here")
     _say(HEADER)
 
     modes = arguments.modes or (["idle", "busy"] if gpus else ["idle"])
-    for point in itertools.starmap(Point, itertools.product(arguments.methods, modes, arguments.sizes)):
-        for contender in field:
+    methods = [method for method in arguments.methods if method != OBJECTS]
+    for point in itertools.starmap(Point, itertools.product(methods, modes, arguments.sizes)):
+        for contender in (each for each in field if point.method not in each.lacks):
             run.rows.append(bench.measure(contender, point))
             _say(run.rows[-1])
         if "floor" in arguments.contenders:
             run.rows.append(floor(point, rate))
             _say(run.rows[-1])
+    for row in objects.measure(arguments.label, arguments.iterations) if OBJECTS in arguments.methods else ():
+        run.rows.append(row)
+        _say(row)
     for contender in field:
         contender.close()
     return run

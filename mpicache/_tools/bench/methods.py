@@ -1,0 +1,56 @@
+"""The calls that the benchmark knows: their arrays, their right results and their least memory traffic."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Method(NamedTuple):
+    """Rank r sends `pattern + r`, or its first block. The size of a call is that of its larger array."""
+
+    expected: Callable[[Any, int, int], Any]
+    """From the pattern as one row per rank, the rank and the number of ranks. None if the rank receives nothing."""
+    passes: Callable[[int], float]
+    """How many times that size is read or written, over all ranks, if each byte is so only once."""
+    bus_factor: Callable[[int], float] = lambda size: 1
+    """As nccl-tests defines it."""
+    sends_block: bool = False
+    receives_block: bool = False
+
+
+def _sum(pattern: Any, size: int) -> Any:
+    return pattern * size + sum(range(size))
+
+
+def _from_each(row: Any, pattern: Any) -> Any:
+    """The row as each rank sends it."""
+    result = pattern.copy()
+    for rank in range(len(pattern)):
+        result[rank] = row + rank
+    return result
+
+
+def _others(size: int) -> float:
+    return (size - 1) / size
+
+
+_ALLREDUCE = Method(lambda p, rank, size: _sum(p, size), lambda size: 2 * size, lambda size: 2 * _others(size))
+
+METHODS = {
+    "Allreduce": _ALLREDUCE,
+    "Reduce": Method(lambda p, rank, size: None if rank else _sum(p, size), lambda size: size + 1),
+    "Bcast": Method(lambda p, rank, size: p if rank else None, lambda size: size),
+    "Allgather": Method(lambda p, rank, size: _from_each(p[0], p), lambda size: size + 1, _others, sends_block=True),
+    "Alltoall": Method(lambda p, rank, size: _from_each(p[rank], p), lambda size: 2 * size, _others),
+    "Reduce_scatter_block": Method(
+        lambda p, rank, size: _sum(p[rank], size), lambda size: size + 1, _others, receives_block=True
+    ),
+    # Finished by the request's own Wait, and by MPI.Request.Waitall.
+    "Iallreduce": _ALLREDUCE,
+    "Iallreduce+Waitall": _ALLREDUCE,
+    # Pairs of ranks send there and back. The time is half of that.
+    "Send": Method(
+        lambda p, rank, size: p + (rank ^ 1) if rank ^ 1 < size else None, lambda size: 2 * (size // 2 or 1)
+    ),
+}
+OBJECTS = "objects"
+"""Stands for the lowercase calls on small host objects, which objects.py times."""

@@ -1,0 +1,124 @@
+"""One collective with its inputs and the result that NumPy gives. Every rank works out all ranks' parts alike."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+
+import oracle
+
+REDUCTIONS = ["Allreduce", "Reduce", "Scan", "Exscan", "Reduce_scatter_block", "Reduce_scatter"]
+COPIES = ["Bcast", *(name + v for name in ("Gather", "Scatter", "Allgather", "Alltoall") for v in ("", "v"))]
+METHODS = REDUCTIONS + COPIES
+FORMS = ["blocking", "nonblocking", "persistent"]
+UNTOUCHED = 77
+
+
+@dataclass
+class Case:
+    method: str
+    count: int
+    dtype: str = "f4"
+    op: str = "SUM"
+    root: int = 0
+    in_place: bool = False
+    seed: int = 0
+
+    def prepare(self, comm, place):
+        """Sets `arguments`. In the v forms some blocks are empty, and they lie in reverse order with holes between."""
+        self.comm, self.place = comm, place
+        method, me, size, root = self.method, comm.rank, comm.size, self.root
+        ranks, random = range(size), np.random.default_rng(self.seed)
+        self.uneven = method.endswith("v") or method == "Reduce_scatter"
+        counts = np.full((size, size), self.count)
+        if self.uneven:
+            counts = random.choice([0, 1, self.count // 3, self.count, self.count], (size, size))
+            counts = np.maximum(counts, counts.T) if self.in_place else counts
+            counts[0] = np.maximum(counts[0], np.eye(size, dtype=int)[0] * self.count)
+
+        def block(rank, number, count):
+            return oracle.values(rank, count, self.dtype, self.seed * size + number)
+
+        # Each of these is a list of blocks, or None where the rank has no such buffer.
+        own = 0
+        match method.removesuffix("v").removesuffix("_block"):
+            case "Bcast":
+                sends, results = None, [block(root, 0, self.count)]
+            case "Allreduce" | "Reduce" | "Scan" | "Exscan":
+                sends = [block(me, 0, self.count)]
+                sources = {"Scan": ranks[: me + 1], "Exscan": ranks[:me], "Reduce": ranks if me == root else []}
+                inputs = [block(rank, 0, self.count) for rank in sources.get(method, ranks)]
+                results = [oracle.combined(self.op, inputs)] if inputs else None
+            case "Reduce_scatter":
+                sends = [block(me, to, counts[0, to]) for to in ranks]
+                results = [oracle.combined(self.op, [block(rank, me, counts[0, me]) for rank in ranks])]
+            case "Gather" | "Allgather":
+                sends, own = [block(me, 0, counts[0, me])], me
+                results = [block(rank, 0, counts[0, rank]) for rank in ranks]
+                results = results if me == root or method.startswith("All") else None
+            case "Scatter":
+                sends = [block(root, to, counts[0, to]) for to in ranks] if me == root else None
+                results = [block(root, me, counts[0, me])]
+            case "Alltoall":
+                sends = [block(me, to, counts[me, to]) for to in ranks]
+                results = [block(rank, me, counts[rank, me]) for rank in ranks]
+
+        send_is_v = method in ("Scatterv", "Alltoallv")
+        recv_is_v = method in ("Gatherv", "Allgatherv", "Alltoallv")
+        blank = results and [np.full_like(each, UNTOUCHED) for each in results]
+        self.checks = []
+        if method == "Bcast":
+            buffers = [self._spec(results if me == root else blank, results)]
+        elif method == "Exscan" and me == 0:
+            both = self._spec(sends, sends), self._spec(sends, None)
+            buffers = [MPI.IN_PLACE if self.in_place else both[0], both[1]]
+        elif not (self.in_place and sends and results):
+            buffers = [sends and self._spec(sends, sends, send_is_v), results and self._spec(blank, results, recv_is_v)]
+        elif method.startswith("Scatter"):
+            buffers = [self._spec(sends, sends, send_is_v), MPI.IN_PLACE]
+        else:
+            before = [*blank[:own], *sends, *blank[own + 1 :]] if "ather" in method else sends
+            buffers = [MPI.IN_PLACE, self._spec(before, results, recv_is_v)]
+        self.arguments = buffers
+        self.keywords = {
+            **({"recvcounts": counts[0].tolist()} if method == "Reduce_scatter" else {}),
+            **({"op": getattr(MPI, self.op)} if method in REDUCTIONS else {}),
+            **({"root": root} if method == "Reduce" or method.startswith(("Bcast", "Gather", "Scatter")) else {}),
+        }
+        return self
+
+    def _spec(self, before, after, v_form=False):
+        """An array that holds the blocks `before`, and must start with the blocks `after` in the end."""
+        hole = np.full(3, UNTOUCHED).astype(before[0].dtype)
+
+        def laid_out(blocks):
+            return np.concatenate([part for each in blocks[::-1] for part in (hole, each)] if v_form else blocks)
+
+        array = self.place.put(laid_out(before))
+        if after:
+            self.checks.append((array, laid_out(after)))
+        if not v_form:
+            return array
+        counts = [len(each) for each in before]
+        ends = list(itertools.accumulate(count + len(hole) for count in counts[::-1]))[::-1]
+        return [array, (counts, [end - count for end, count in zip(ends, counts, strict=True)])]
+
+    def call(self, form="blocking"):
+        name = {"blocking": self.method, "nonblocking": f"I{self.method.lower()}", "persistent": f"{self.method}_init"}
+        return getattr(self.comm, name[form])(*self.arguments, **self.keywords)
+
+    def run(self, form="blocking"):
+        request = self.call(form)
+        if form == "persistent":
+            request.Start()
+        if form != "blocking":
+            request.Wait()
+        if form == "persistent":
+            request.Free()
+        self.check()
+
+    def check(self):
+        for array, expected in self.checks:
+            assert_array_equal(self.place.get(array)[: len(expected)], expected, repr(self), strict=True)

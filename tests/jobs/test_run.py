@@ -1,0 +1,105 @@
+"""Unmodified programs under `mpicache run`, and the examples of the whole communicator."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+import pytest
+
+import places
+
+ROOT = Path(__file__).parents[2]
+RUN = ("-m", "mpicache", "run")
+SCRIPT = """
+import sys, numpy as np, places, mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+MPI.Init()
+gpu = places.gpu()
+for comm in MPI.COMM_WORLD, MPI.COMM_SELF, MPI.Comm.f2py(MPI.COMM_WORLD.py2f()):
+    array = gpu.put(np.ones(4))
+    comm.Allreduce(MPI.IN_PLACE, array)
+    assert gpu.get(array)[0] == comm.size
+if comm.rank == 0:
+    print(__name__, sys.argv[1:])
+MPI.Finalize()
+"""
+
+
+@pytest.mark.parametrize("way", [["script.py"], ["-m", "script"], ["-c", SCRIPT]], ids=["script", "module", "command"])
+def test_a_program_gets_wrapped_communicators_and_its_own_arguments(launch, tmp_path, way):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    result = launch(*RUN, *way, "-m", "--help", "--", "x", ranks=2)
+    assert (result.stdout, result.stderr) == ("__main__ ['-m', '--help', '--', 'x']\n", "")
+
+
+@pytest.mark.parametrize(
+    ("failure", "words"),
+    [("1 / 0", 'File "<string>", line 7'), ("sys.exit(3)", ""), ("sys.exit('no input')", "no input")],
+)
+def test_one_rank_that_fails_ends_the_job(launch, failure, words):
+    script = f"""
+import sys, numpy as np, places
+from mpi4py import MPI
+comm, gpu = MPI.COMM_WORLD, places.gpu()
+if comm.rank:
+    pending = comm.Irecv(gpu.put(np.ones(4)))
+    {failure}
+comm.Allreduce(MPI.IN_PLACE, np.ones(1 << 20))
+"""
+    result = launch(*RUN, "-c", script, ranks=2, check=False)
+    assert result.returncode == (3 if "3" in failure else 1)
+    assert words in result.stderr and "runpy" not in result.stderr
+
+
+@pytest.mark.parametrize("arguments", [[], ["-m"], ["--fast", "a.py"], ["missing.py"]])
+def test_nothing_to_run_is_one_line(launch, arguments):
+    result = launch(*RUN, *arguments, check=False)
+    assert result.returncode == 1
+    assert re.fullmatch("Error: (there is nothing to run|cannot run missing.py).*\n", result.stderr)
+
+
+def test_a_low_thread_level_is_named_with_its_fix(launch):
+    script = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+import numpy as np, places, mpicache
+from mpi4py import MPI
+comm, gpu, host = mpicache.comm, places.gpu(), np.ones(1 << 19)
+array = gpu.put(np.ones(4))
+comm.Allreduce(MPI.IN_PLACE, array)
+comm.Iallreduce(MPI.IN_PLACE, host).Wait()
+assert host[0] == gpu.get(array)[0] == 2
+for call in lambda: comm.Iallreduce(MPI.IN_PLACE, array), lambda: comm.Irecv(array), lambda: comm.Bcast_init(array):
+    try:
+        call()
+    except mpicache.Error as error:
+        print(error)
+"""
+    assert len(re.findall("THREAD_FUNNELED. Leave mpi4py.rc", launch("-c", script, ranks=2).stdout)) == 6
+
+
+@pytest.mark.parametrize("example", ["halo_stencil.py --tile 40", "fft_alltoall.py", "torch_overlap.py --steps 9"])
+def test_examples_check_their_own_results(launch, example):
+    name, *arguments = example.split()
+    if name.startswith("torch") and not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
+    text = launch(
+        *RUN * name.startswith("halo"), ROOT / "examples" / name, *arguments, ranks=4 if "halo" in name else 2
+    )
+    assert re.search(r"(error|one process:) \d", text.stdout)
+    assert not places.REAL_GPU or re.search("on (cupy|cuda)", text.stdout)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("pylops_mpi"), reason="needs pylops-mpi")
+def test_pylops_mpi_solves_an_inverse_problem(launch, monkeypatch):
+    monkeypatch.setenv("PYLOPS_MPI_CUDA_AWARE", "1")
+    monkeypatch.setenv("NCCL_PYLOPS_MPI", "0")
+    script = Path(__file__).with_name("pylops_solve.py")
+    output = launch(*RUN, script, "cupy" if places.REAL_GPU else "numpy", ranks=3).stdout
+    found = {line.split()[0]: line.split(maxsplit=1)[1] for line in output.splitlines() if " " in line}
+    assert float(found["misfit"]) < 0.05
+    assert float(found["difference"]) < 1e-9
+    calls = ast.literal_eval(found["calls"])
+    assert not places.REAL_GPU or ("staged" in calls["Allreduce"] and "direct" in calls["Allgather"])

@@ -1,0 +1,150 @@
+"""Communicators made from a wrapped one, their own collectives, and what else takes a communicator."""
+
+import contextlib
+import ctypes
+import pickle
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+
+import mpicache
+import places
+from mpicache._communicator.state import existing_engine
+
+WORLD = MPI.COMM_WORLD
+RANK, SIZE = WORLD.rank, WORLD.size
+LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+
+
+def idup(comm):
+    new, request = comm.Idup()
+    request.Wait()
+    return new
+
+
+DERIVED = {
+    "Dup": (lambda comm: comm.Dup(), MPI.Intracomm),
+    "Clone": (lambda comm: comm.Create_cart([SIZE]).Clone(), MPI.Cartcomm),
+    "Idup": (lambda comm: idup(comm.Create_cart([SIZE])), MPI.Cartcomm),
+    "Split": (lambda comm: comm.Split(RANK % 2, -RANK), MPI.Intracomm),
+    "Split_type": (lambda comm: comm.Split_type(MPI.COMM_TYPE_SHARED), MPI.Intracomm),
+    "Create": (lambda comm: comm.Create(comm.group), MPI.Intracomm),
+    "Create_group": (lambda comm: comm.Create_group(comm.group.Incl([RANK])), MPI.Intracomm),
+    "Sub": (lambda comm: comm.Create_cart([SIZE, 1]).Sub([True, False]), MPI.Cartcomm),
+    "Create_graph": (lambda comm: comm.Create_graph(range(1, SIZE + 1), range(SIZE)), MPI.Graphcomm),
+    "Create_dist_graph": (lambda comm: comm.Create_dist_graph([RANK], [1], [RIGHT]), MPI.Distgraphcomm),
+    "Create_dist_graph_adjacent": (lambda comm: comm.Create_dist_graph_adjacent([], []), MPI.Distgraphcomm),
+    "wrap": (lambda comm: mpicache.wrap(WORLD.Split(RANK // 2)), MPI.Intracomm),
+    "wrap cart": (lambda comm: mpicache.wrap(WORLD.Create_cart([SIZE])), MPI.Cartcomm),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_derived_communicators_keep_their_class_and_take_device_arrays(gpu, name):
+    derive, theirs = DERIVED[name]
+    derived, data = derive(mpicache.comm), gpu.put(np.ones(100_000))
+    derived.Allreduce(MPI.IN_PLACE, data)
+    assert_array_equal(gpu.get(data), derived.size)
+    assert isinstance(derived, theirs) and type(derived).__name__ == theirs.__name__
+    engine = existing_engine(derived)
+    derived.Free()
+    assert engine.closed and not engine.context.team.private and not engine.context.links.mappings._open
+    for freed in (data, np.ones(1)):
+        with pytest.raises(MPI.Exception):
+            derived.Allreduce(MPI.IN_PLACE, freed)
+
+
+def test_only_the_first_few_children_are_set_up_when_they_are_made(make_comm):
+    parent = make_comm()
+    children = [parent.Dup() for _ in range(12)]
+    assert [existing_engine(child) is not None for child in children] == [True] * 8 + [False] * 4
+    for child in children:
+        child.Free()
+
+
+def test_wrap_checks_its_argument():
+    assert mpicache.wrap(mpicache.comm) is mpicache.comm
+    assert mpicache.wrap(MPI.COMM_NULL) == mpicache.comm.Split(MPI.UNDEFINED) == MPI.COMM_NULL
+    with pytest.raises(TypeError, match="communicator"):
+        mpicache.wrap("world")
+
+
+def test_c_code_takes_a_wrapped_communicator(tmp_path):
+    comm = mpicache.comm
+    handle = {4: ctypes.c_uint32, 8: ctypes.c_uint64}[MPI._sizeof(comm)].from_address(MPI._addressof(comm))
+    assert handle.value == WORLD.handle % (1 << 8 * MPI._sizeof(comm))
+    assert pickle.loads(pickle.dumps(comm)) is comm
+    window = MPI.Win.Allocate(8, comm=comm)
+    file = MPI.File.Open(comm, comm.bcast(str(tmp_path / "data")), MPI.MODE_CREATE | MPI.MODE_WRONLY)
+    assert window.Get_group().size == file.Get_group().size == SIZE
+    file.Close()
+    window.Free()
+
+
+def called(comm, method, form, *arguments, **keywords):
+    if form == "blocking":
+        return getattr(comm, method)(*arguments, **keywords)
+    request = getattr(comm, f"I{method.lower()}" if form == "nonblocking" else f"{method}_init")(*arguments, **keywords)
+    if form == "persistent":
+        request.Start()
+    MPI.Request.Waitall([request])
+    return request.free()
+
+
+@pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent"])
+@pytest.mark.parametrize("kind", ["allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw"])
+def test_neighbours_on_a_line_whose_ends_receive_nothing(gpu, kind, form):
+    line, place, n = mpicache.comm.Create_cart([SIZE]), places.HOST if RANK == 1 else gpu, 700
+    send = place.put(np.repeat([10 * RANK, 10 * RANK + 1][: 1 if "gather" in kind else 2], n).astype("i4"))
+    recv = place.put(np.full(2 * n, -1, "i4"))
+    spec = {"v": lambda a: [a, (n, n)], "w": lambda a: [a, [n, n], [0, 4 * n], [MPI.INT] * 2]}.get(
+        kind[-1], lambda a: a
+    )
+    called(line, f"Neighbor_{kind}", form, send if "gather" in kind else spec(send), spec(recv))
+    expected = [10 * LEFT + ("alltoall" in kind) if RANK else -1, 10 * RIGHT if RIGHT else -1]
+    assert_array_equal(place.get(recv), np.repeat(expected, n))
+    line.Free()
+
+
+@pytest.fixture
+def inter():
+    """Rank 0 on one side, and the others on the other."""
+    local = mpicache.comm.Split(RANK > 0)
+    joined = local.Create_intercomm(0, mpicache.comm, int(RANK == 0))
+    yield joined
+    joined.Free()
+    local.Free()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent"])
+@pytest.mark.parametrize("count", [3, 3000])
+def test_collectives_on_an_intercommunicator(inter, gpu, takes, count, form):
+    theirs = [0] if RANK else list(range(1, SIZE))
+    root = {0: 0, 1: MPI.ROOT}.get(RANK, MPI.PROC_NULL)
+    for method, blocks, keywords, expected in (
+        ("Allreduce", 1, {}, [sum(rank + 1 for rank in theirs)]),
+        ("Allgather", 1, {}, np.add(theirs, 1)),
+        ("Alltoallv", len(theirs), {}, np.add(theirs, 1)),
+        ("Reduce", 1, {"root": root}, [RANK == 1]),
+        ("Gather", 1, {"root": root}, [RANK == 1]),
+        ("Scatter", 1, {"root": root}, [2 * (RANK == 0)]),
+    ):
+        send, recv = gpu.put(np.full(blocks * count, RANK + 1, "f2")), gpu.put(np.zeros(len(expected) * count, "f2"))
+        with takes("staged") if RANK < 2 else contextlib.nullcontext():
+            called(inter, method, form, send, recv, **keywords)
+        assert_array_equal(gpu.get(recv), np.repeat(expected, count), method)
+    array = gpu.put(np.full(count, RANK))
+    called(inter, "Bcast", form, array, root)
+    assert_array_equal(gpu.get(array), RANK or 1)
+
+
+@pytest.mark.mpi(min_size=2)
+def test_an_intercommunicator_and_those_made_from_it_are_wrapped(inter, gpu):
+    for derived in (inter.Dup(), inter.Split(), mpicache.wrap(MPI.Intercomm(inter).Dup()), inter.Merge()):
+        array = gpu.put(np.ones(4))
+        derived.Allreduce(gpu.put(np.ones(4)), array)
+        assert_array_equal(gpu.get(array), derived.remote_size if isinstance(derived, MPI.Intercomm) else SIZE)
+        derived.Free()

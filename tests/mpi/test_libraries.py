@@ -1,0 +1,137 @@
+"""PyTorch, JAX and Numba arrays: on the GPU if there is one, and otherwise on the host."""
+
+import contextlib
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+
+import mpicache
+import places
+
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+TOTAL = sum(range(1, SIZE + 1))
+DEVICE = "cuda" if places.REAL_GPU else "cpu"
+
+pytestmark = pytest.mark.skipif(SIZE != 2, reason="the imports take long, so they are made on two ranks only")
+needs_gpu = pytest.mark.skipif(not places.REAL_GPU, reason="needs a GPU")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def jnp():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return pytest.importorskip("jax.numpy")
+
+
+@pytest.fixture(params=[4, 300])
+def n(request):
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "int64", "complex64"])
+def test_torch_types(torch, takes, n, dtype):
+    send = torch.full((n, n), RANK + 1, dtype=getattr(torch, dtype), device=DEVICE)
+    recv, gathered = torch.zeros_like(send), send.repeat(SIZE, 1)
+    with takes("direct") if places.REAL_GPU and n > 4 else contextlib.nullcontext():
+        mpicache.comm.Allreduce(send, recv)
+        mpicache.comm.Iallgather(send, gathered).Wait()
+    assert recv.dtype == send.dtype and (recv == TOTAL).all()
+    assert gathered[::n, 0].tolist() == [1, 2]
+    mpicache.comm.Sendrecv(send, RIGHT, recvbuf=recv)
+    assert (recv == LEFT + 1).all()
+
+
+@needs_gpu
+@pytest.mark.parametrize("sync_device", [True, False])
+@pytest.mark.parametrize("method", ["Allreduce", "Iallreduce"])
+def test_bfloat16_made_on_a_side_stream(make_comm, torch, n, sync_device, method):
+    comm, tensor = make_comm(sync_device=sync_device), torch.zeros(n, n, dtype=torch.bfloat16, device=DEVICE)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        tensor.fill_(RANK + 1)
+        request = getattr(comm, method)(MPI.IN_PLACE, tensor)
+    if request:
+        request.Wait()
+    assert tensor.dtype == torch.bfloat16 and (tensor == TOTAL).all()
+
+
+def test_length_1_axes_with_odd_strides_and_fortran_order(torch):
+    odd = torch.ones(1, 2, 2, device=DEVICE).as_strided((1, 2, 2), (7, 2, 1))
+    for tensor in (torch.ones(1, 2, 2, device=DEVICE), odd, torch.ones(3, 2, device=DEVICE).T):
+        tensor *= RANK + 1
+        mpicache.comm.Bcast(tensor)
+        assert (tensor == 1).all()
+
+
+def test_tensors_whose_memory_is_not_their_value_are_refused(torch):
+    ones = torch.ones(8, dtype=torch.complex64, device=DEVICE)
+    for tensor in (ones[::2], ones.conj(), ones[:1].conj().imag, ones.clone().requires_grad_(), ones.to_sparse()):
+        with pytest.raises(BufferError):
+            mpicache.comm.Allreduce(MPI.IN_PLACE, tensor)
+
+
+def test_torch_in_lowercase_calls(torch):
+    sent = {"weight": torch.nn.Parameter(torch.full((3,), RANK + 1.0, device=DEVICE))}
+    sent["half"] = torch.arange(6, dtype=torch.bfloat16, device=DEVICE)[::2]
+    got = mpicache.comm.bcast(sent)
+    assert type(got["weight"]) is torch.nn.Parameter and got["weight"].requires_grad
+    assert [(each.device.type, each.dtype, each.tolist()) for each in got.values()] == [
+        (DEVICE, torch.float32, [1, 1, 1]),
+        (DEVICE, torch.bfloat16, [0, 2, 4]),
+    ]
+    assert mpicache.comm.allreduce(sent["half"]).tolist() == [0, 4, 8]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_jax_array_is_a_source(jnp, gpu, n, dtype):
+    place = gpu if places.REAL_GPU else places.HOST
+    # A product that is still being worked out when the call is made.
+    send = (jnp.ones((n, 20_000)) @ jnp.full((20_000, n), RANK + 1.0) / 20_000).astype(dtype)
+    recv = np.zeros((n, n), dtype) if dtype == "bfloat16" else place.put(np.zeros((n, n), dtype))
+    mpicache.comm.Allreduce(send, recv)
+    np.testing.assert_allclose((recv if dtype == "bfloat16" else place.get(recv)).astype("f4"), TOTAL, rtol=1e-6)
+    received = mpicache.comm.sendrecv({"x": send[:2]}, RIGHT)["x"]
+    assert (type(received), received.devices(), round(float(received[0, 0]))) == (type(send), send.devices(), LEFT + 1)
+
+
+def test_a_jax_array_is_no_destination(jnp, n):
+    array = jnp.ones((n, n))
+    for call in (lambda: mpicache.comm.Allreduce(MPI.IN_PLACE, array), lambda: mpicache.comm.Ialltoall(array, array)):
+        with pytest.raises(BufferError, match="JAX array cannot be written"):
+            call()
+    with pytest.raises(BufferError):
+        mpicache.comm.Recv(array)
+
+
+def test_numpy_bfloat16_in_messages(n):
+    array = np.full(n, RANK + 1, ml_dtypes.bfloat16)
+    mpicache.comm.Sendrecv_replace(array, RIGHT)
+    request = mpicache.comm.Isend(array + array, RIGHT)
+    mpicache.comm.Recv(array)
+    request.Wait()
+    assert_array_equal(array, 2 * (RANK + 1))
+
+
+@needs_gpu
+@pytest.mark.parametrize("sync_device", [True, False])
+def test_numba_on_a_stream_of_its_own(make_comm, gpu, n, sync_device):
+    cuda = pytest.importorskip("numba.cuda")
+    comm, stream = make_comm(sync_device=sync_device), cuda.stream()
+    array = cuda.to_device(np.zeros(n * n), stream=stream)
+    with gpu.cupy.cuda.ExternalStream(array.__cuda_array_interface__["stream"]):
+        view = gpu.cupy.asarray(array)
+        gpu.spin((1,), (1,), (np.int64(100_000_000),))
+        view.fill(RANK + 1)
+    comm.Allreduce(MPI.IN_PLACE, array)
+    assert_array_equal(array.copy_to_host(), TOTAL)
+    assert_array_equal(comm.bcast([array])[0].copy_to_host(), TOTAL)
