@@ -143,8 +143,6 @@ class AllOf(tuple):
 
 
 class DeviceMemory(Memory):
-    may_free_while_mapped = False
-
     def __init__(self, ordinal):
         self.ordinal = ordinal
         self.pool = f"device:{ordinal}"

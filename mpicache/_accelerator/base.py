@@ -57,9 +57,6 @@ class Memory(ABC):
     pool: str
     """Its name in ``stats()``."""
 
-    may_free_while_mapped = True
-    """Whether a block may be freed before the processes that mapped it have closed it."""
-
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
         """Raises MemoryError when there is none."""

@@ -64,8 +64,6 @@ def _allocated(allocate: Callable[..., int], *arguments: int) -> int:
 
 
 class DeviceMemory(Memory):
-    may_free_while_mapped = False
-
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.pool = f"device:{ordinal}"

@@ -68,8 +68,9 @@ class Call:
         """The bytes of `recv` that the call defines."""
         self.reduction: Reduction | None = None if op is None else first.element.reductions.get(op.handle)
         """None for a copy, and for an op that only the library can run."""
-        self.device: Accelerator = send.accelerator if send and first.accelerator is HOST else first.accelerator
-        """A GPU that holds one of the buffers, or else the host."""
+        place = first.accelerator if first.nbytes else HOST
+        self.device: Accelerator = send.accelerator if place is HOST and send and send.nbytes else place
+        """A GPU that holds some of the data, or else the host. Empty arrays often do not say where they are."""
         self.fingerprint = b""
         """Kept here once the engine has taken it."""
 

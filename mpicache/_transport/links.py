@@ -66,9 +66,7 @@ class Links:
         return ticket
 
     def lend(self, cache: BucketCache, address: int | None) -> None:
-        """All ranks call it before scratch is mapped, those with no block too."""
-        if cache.memory.may_free_while_mapped:
-            return
+        """All ranks call it before device scratch is mapped, those with no block too."""
         self.anyone_holds = True
         if address is not None and (cache, address) not in self._held:
             self._condemnations.setdefault(cache, cache.condemnations())

@@ -1,6 +1,7 @@
 """Point to point. A device buffer goes through a mirror as one ordinary message, so MPI's ordering, wildcards and
 Probe hold, and the other end needs nothing of ours."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -31,11 +32,9 @@ def run(
         if recv and status is None:
             status = MPI.Status()
         post(staging.send and staging.send.spec(), staging.recv and staging.recv.spec(), status)
-        received = status.Get_elements(MPI.BYTE) if recv and status is not None else 0
-        staging.flush(received)
+        _deliver(label, staging, status)
     finally:
         staging.close()
-    count_call(label, "staged", received + (send.nbytes if send else 0))
 
 
 def start(
@@ -63,10 +62,17 @@ def start(
             request.Wait()
         staging.close()
         raise
-
-    def deliver(status: MPI.Status) -> None:
-        received = status.Get_elements(MPI.BYTE) if recv else 0
-        staging.flush(received)
-        count_call(label, "staged", received + (send.nbytes if send else 0))
-
+    deliver = functools.partial(_deliver, label, staging)
     return Watched(requests, deliver, staging.close, ready, cancellable=True).watch(keep)
+
+
+def _deliver(label: str, staging: Staging, status: MPI.Status | None) -> None:
+    send, recv = staging.send, staging.recv
+    received = 0
+    if recv and status is not None:
+        received = status.Get_elements(MPI.BYTE)
+        # MPICH over UCX can give the full length of a message that did not fit, and no error.
+        if received > recv.nbytes:
+            raise MPI.Exception(MPI.ERR_TRUNCATE)
+        staging.flush(received)
+    count_call(label, "staged", received + (send.nbytes if send else 0))

@@ -63,7 +63,7 @@ def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
 
 
 def _whereabouts(buffer: Buffer | None) -> tuple[int, int, int]:
-    if buffer is None or buffer.accelerator.is_host:
+    if buffer is None or buffer.accelerator.is_host or not buffer.nbytes:
         return -1, 0, 0
     return buffer.accelerator.ordinal, buffer.accelerator.identify(buffer.address), buffer.address
 
@@ -71,7 +71,7 @@ def _whereabouts(buffer: Buffer | None) -> tuple[int, int, int]:
 def make(call: Call, rank: int, links: Links, one_node: bool, export: bool) -> Offer:
     device = call.device
     buffers = (call.send, call.recv)
-    together = all(buffer.accelerator is device for buffer in buffers if buffer)
+    together = all(buffer.accelerator is device for buffer in buffers if buffer and buffer.nbytes)
     sends, recvs = call.ranges(rank)
     offer = Offer(
         summary(call),
@@ -113,14 +113,17 @@ def check(answers: list[Offer | str]) -> list[Offer]:
     if len(groups) > 1:
         calls = "; ".join(f"{ranks_text(ranks)}: {text}" for text, ranks in groups.items())
         raise MismatchError(f"the ranks made different calls. {calls}")
-    return offers
+    # A rank with no data counts as being wherever the first with some is.
+    busy = next((offer for offer in offers if offer.longest), offers[0])
+    return [offer if offer.longest else offer._replace(on_host=busy.on_host, gpu=busy.gpu) for offer in offers]
 
 
 def executors_of(offers: list[Offer]) -> list[int]:
     """The first rank on each GPU. Processes that share a GPU take turns, so one launch beats one each."""
     first: dict[bytes | None, int] = {}
     for rank, offer in enumerate(offers):
-        first.setdefault(offer.gpu, rank)
+        if offer.longest:
+            first.setdefault(offer.gpu, rank)
     return list(first.values())
 
 

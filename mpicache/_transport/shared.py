@@ -65,7 +65,8 @@ class _Route:
     def __init__(self, context: Context, call: Call, offers: list[Offer]) -> None:
         self.team, self.links = context.team, context.links
         self.steps = steps.of(call, offers)
-        if all(offer.gpu for offer in offers):
+        self.on_gpus = all(offer.gpu for offer in offers)
+        if self.on_gpus:
             self.accelerator, self.executors = call.device, executors_of(offers)
         else:
             self.accelerator, self.executors = HOST, [rank for rank, offer in enumerate(offers) if offer.on_host]
@@ -83,7 +84,7 @@ class _Route:
         alone = self.uses_own_arrays and self.executors == [self.team.rank]
         self.own_slots = 0 if alone else counts[self.team.rank]
         self.longest = max((step.nbytes for step in self.steps), default=0)
-        self.segment = steps.slot_size(self.longest, max(1, *counts), context.segment_size(self.accelerator.is_host))
+        self.segment = steps.slot_size(self.longest, max(1, *counts), context.segment_size(not self.on_gpus))
         self.sends, self.recvs = (
             [
                 (step.nbytes, offset, slots[rank])
@@ -138,7 +139,9 @@ class _Route:
         if problem := _first([loan.problem for loan in loans]):
             return _Layout(0, {}, False, None, problem)
 
-        self.links.lend(self.cache, block or None)
+        # Host memory may be freed under a peer's mapping.
+        if self.on_gpus:
+            self.links.lend(self.cache, block or None)
         blocks = {}
         try:
             for rank, loan in enumerate(loans):

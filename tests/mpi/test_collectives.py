@@ -108,6 +108,16 @@ def test_every_v_spec(route):
         assert_array_equal(route.place.get(recv), expected, name)
 
 
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("transport", ["direct", "shared"])
+@pytest.mark.parametrize("root", [0, 1])
+def test_an_empty_host_array_does_not_take_a_call_off_the_gpu(make_comm, gpu, takes, transport, root):
+    recv, counts = gpu.put(np.zeros(3000 * SIZE)), [0] + [3000] * (SIZE - 1)
+    with takes(transport):
+        make_comm(transport).Gatherv(gpu.put(np.ones(3000)) if RANK else np.empty(0), [recv, counts], root)
+    assert gpu.get(recv).sum() == sum(counts) * (RANK == root)
+
+
 def test_a_plan_is_not_reused_for_other_displacements(route):
     send, recv = route.place.put(np.full(1000, RANK + 1)), route.place.put(np.zeros(1000 * SIZE, int))
     for order in (1, -1, 1):

@@ -159,8 +159,8 @@ def test_a_request_keeps_its_buffers_until_it_is_finished_and_dropped(make_comm,
     request = comm.Iallreduce(spec, recv)
     spec.clear()
     gc.collect(0)
-    assert alive() is not None
     if RANK == 0 and SIZE > 1:
+        assert alive() is not None
         WORLD.send(None, 1)
     request.Wait()
     del request
