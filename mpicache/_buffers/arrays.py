@@ -26,9 +26,9 @@ _flatten = MPI.buffer.frombuffer
 
 def inspect(array: Any, writable: bool) -> Extent:
     if isinstance(array, np.ndarray):
-        flat = array.T if array.ndim > 1 and array.flags.fnc else array
+        ordered = array.T if array.ndim > 1 and array.flags.fnc else array
         # NumPy offers no buffer for the types of other packages, such as bfloat16.
-        flat = _flatten(flat.view(f"V{flat.itemsize}") if flat.dtype.isbuiltin == 2 else flat, not writable)
+        flat = _flatten(ordered.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else ordered, not writable)
         return flat.address, flat.nbytes, array.dtype, HOST, None
     cupy = sys.modules.get("cupy")
     if cupy is not None and type(array) is cupy.ndarray:
@@ -46,8 +46,8 @@ def inspect(array: Any, writable: bool) -> Extent:
                 "a JAX array cannot be written, so it cannot be a destination. "
                 "Receive into a CuPy or NumPy array, and pass that to jax.dlpack.from_dlpack or jax.numpy.asarray."
             )
-        # JAX may not even have queued the work that fills it.
-        return _from_dlpack(array.block_until_ready(), writable)
+        # JAX may not even have queued the work that fills it. And it takes DLPack's -1 for a stream's handle.
+        return _from_dlpack(dlpack.read(array.block_until_ready(), stream=None), writable)
     if interface := getattr(array, "__cuda_array_interface__", None):
         return _from_interface(array, interface, writable)
     try:
@@ -55,7 +55,7 @@ def inspect(array: Any, writable: bool) -> Extent:
     except (TypeError, BufferError):
         if not hasattr(array, "__dlpack__"):
             raise TypeError(f"message: expecting buffer or list/tuple, not {type(array).__name__}") from None
-        return _from_dlpack(array, writable)
+        return _from_dlpack(dlpack.read(array), writable)
     # The buffer protocol can carry a device pointer too, through MPI.buffer.fromaddress.
     flat = _flatten(np.asarray(view).T if view.f_contiguous and not view.c_contiguous else array, not writable)
     return flat.address, flat.nbytes, view.format, _accelerator.locate(flat.address), None
@@ -110,7 +110,7 @@ def _from_torch(tensor: Any, writable: bool) -> Extent:
     elif tensor.is_neg():
         raise BufferError("the tensor is a negated view: pass tensor.resolve_neg()")
     else:
-        address, nbytes, code, _, _ = _from_dlpack(tensor, writable)
+        address, nbytes, code, _, _ = _from_dlpack(dlpack.read(tensor), writable)
     if not tensor.is_cuda:
         return address, nbytes, code, HOST, None
     ordinal = tensor.get_device()
@@ -136,8 +136,7 @@ def _from_interface(array: Any, interface: dict[str, Any], writable: bool) -> Ex
     return address, nbytes, code, _accelerator.locate(address), interface.get("stream")
 
 
-def _from_dlpack(array: Any, writable: bool) -> Extent:
-    view = dlpack.read(array)
+def _from_dlpack(view: dlpack.View, writable: bool) -> Extent:
     nbytes = _checked_size(view.shape, view.strides, view.itemsize, view.readonly and writable)
     return view.address, nbytes, view.code, _accelerator.locate(view.address), None
 

@@ -52,9 +52,9 @@ def on_host(array: Any) -> bool:
     return bool(array.__dlpack_device__()[0] == _CPU)
 
 
-def read(array: Any) -> View:
-    """Asks for no stream ordering, so the caller must wait for the whole device."""
-    ordering = {} if on_host(array) else {"stream": -1}
+def read(array: Any, stream: int | None = -1) -> View:
+    """With -1 the producer orders nothing, so the caller must wait for the whole device."""
+    ordering = {} if on_host(array) else {"stream": stream}
     try:
         capsule = array.__dlpack__(max_version=(1, 0), copy=False, **ordering)
     except TypeError:

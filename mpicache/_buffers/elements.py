@@ -106,7 +106,7 @@ def of_datatype(datatype: object) -> Element:
 
 def _derived(datatype: MPI.Datatype) -> Element:
     """Finding a type's runs takes long, so elements are kept. A handle is reused after a free; an attribute is not."""
-    element = _derived_elements.get(datatype.Get_attr(_keyval()) or 0)  # type: ignore[arg-type]
+    element = _derived_elements.get(datatype.Get_attr(_keyval()) or 0)
     if element is None:
         if len(_derived_elements) >= _MAX_DERIVED:
             _derived_elements.clear()

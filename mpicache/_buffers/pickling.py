@@ -7,6 +7,7 @@ the pickle; for any that is not ours, it is what would have happened anyway.
 
 import copyreg
 import functools
+import marshal
 import sys
 import threading
 from collections.abc import Callable
@@ -67,7 +68,7 @@ LIBRARIES = [
     _Library("numba.cuda.cudadrv.devicearray", "DeviceNDArray", _numba),
     _Library("jax._src.array", "ArrayImpl", lambda array: array.__reduce__()),
 ]
-watched: set[type] = set()
+_watched: set[type] = set()
 _actions: dict[CodeType, Callable[[_Library, Any], Any]] = {}
 _measuring = threading.local()
 
@@ -77,10 +78,10 @@ def watch_libraries() -> int:
     count = len(sys.modules)
     for library in LIBRARIES:
         kind = getattr(sys.modules.get(library.module), library.name, None)
-        if isinstance(kind, type) and kind not in watched:
-            usual = copyreg.dispatch_table.get(kind, lambda array: array.__reduce_ex__(4))  # type: ignore[attr-defined]
+        if isinstance(kind, type) and kind not in _watched:
+            usual = copyreg.dispatch_table.get(kind, lambda array: array.__reduce_ex__(4))
             copyreg.pickle(kind, functools.partial(_reduce, library, usual))
-            watched.add(kind)
+            _watched.add(kind)
     return count
 
 
@@ -116,6 +117,17 @@ def converts(library: _Library, array: Any) -> Any:
 def _counts(library: _Library, array: Any) -> Any:
     _measuring.nbytes += array.nbytes
     return int, ()
+
+
+def may_hold_device_arrays(obj: Any) -> bool:
+    """marshal takes the builtin types alone, and goes through them several times as fast as pickle."""
+    if not _watched:
+        return False
+    try:
+        marshal.dumps(obj)
+    except ValueError:
+        return True
+    return False
 
 
 @_counts

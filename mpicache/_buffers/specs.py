@@ -1,10 +1,9 @@
 """mpi4py's simple buffer specs: an array, alone or with a count, a displacement and a datatype."""
 
-import contextlib
-import numbers
 import operator
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from .. import _accelerator
@@ -83,18 +82,28 @@ def checked_reach(array: Any, whole: Buffer, offset: int, count: int, element: E
     return stop
 
 
-def likely_size(spec: Any) -> int | None:
-    """The size of the message that a spec was meant to give, for one that `describe` may refuse."""
-    with contextlib.suppress(Exception):
-        array, count, _, datatype = _split(spec) if isinstance(spec, (list, tuple)) else (spec, None, None, None)
-        if hasattr(array, "nbytes"):
-            length, itemsize = array.nbytes, getattr(array, "itemsize", 0) or array.dtype.itemsize
-        else:
-            length, itemsize = arrays.interface_size(array.__cuda_array_interface__)
-        if not isinstance(count, numbers.Integral):
+def likely_size(spec: Any, blocks: int = 1) -> int | None:
+    """The size of the message that a spec was meant to give, for one that `describe` may refuse or never see."""
+    parts = spec if isinstance(spec, (list, tuple)) and spec else (spec,)
+    array = parts[0]
+    if array is None or array is MPI.IN_PLACE:
+        return None
+    try:
+        length = array.nbytes if hasattr(array, "nbytes") else _size_without_nbytes(array)
+        count = parts[1] if len(parts) > 1 else None
+        count = count[0] if isinstance(count, (list, tuple)) and len(parts) < 4 and len(count) == 2 else count
+        if not isinstance(count, (int, np.integer)):
             return int(length)
-        return int(min(length, int(count) * (itemsize if datatype is None else elements.of_datatype(datatype).size)))
-    return None
+        size = elements.of_datatype(parts[-1]).size if len(parts) > 2 and parts[-1] else array.dtype.itemsize
+        return int(min(length, count * size * blocks))
+    except Exception:
+        return None
+
+
+def _size_without_nbytes(array: Any) -> int:
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        return arrays.interface_size(interface)[0]
+    return memoryview(array).nbytes
 
 
 def _split(spec: list[Any] | tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:

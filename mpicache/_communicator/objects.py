@@ -6,6 +6,7 @@ the receiver's own, and sends an object that is too long as a parcel.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from sys import modules
 from typing import Any, NamedTuple
 
@@ -176,6 +177,9 @@ def _apply(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     )
 
 
+_guarded_sum = partial(_apply, _SUM)
+
+
 def _reduction(name: str) -> Callable[..., Any]:
     """mpi4py cannot be asked to try one of these again, so the object is looked through first."""
     native = library.method(name)
@@ -184,30 +188,29 @@ def _reduction(name: str) -> Callable[..., Any]:
     def rooted(self: Base, sendobj: Any, op: Any = _SUM, root: int = 0) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
-        sends: list[MPI.Request] = []
-        if pickling.watched and type(sendobj) not in _ATOMS:
-            sendobj = _operand(self, name, sendobj, root, sends)
-        result = native(self, sendobj, functools.partial(_apply, op), root)
-        return _finish(self, name, result, op, sends) if sends or type(result) is _Operands else result
+        sends = None
+        if type(sendobj) not in _ATOMS and pickling.may_hold_device_arrays(sendobj):
+            sendobj, sends = _operand(self, name, sendobj, root)
+        result = native(self, sendobj, _guarded_sum if op is _SUM else partial(_apply, op), root)
+        return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
 
     @pickling.converts
     def rootless(self: Base, sendobj: Any, op: Any = _SUM) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
-        sends: list[MPI.Request] = []
-        if pickling.watched and type(sendobj) not in _ATOMS:
-            sendobj = _operand(self, name, sendobj, 0, sends)
-        result = native(self, sendobj, functools.partial(_apply, op))
-        return _finish(self, name, result, op, sends) if sends or type(result) is _Operands else result
+        sends = None
+        if type(sendobj) not in _ATOMS and pickling.may_hold_device_arrays(sendobj):
+            sendobj, sends = _operand(self, name, sendobj, 0)
+        result = native(self, sendobj, _guarded_sum if op is _SUM else partial(_apply, op))
+        return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
 
     return functools.wraps(native)(rooted if name == "reduce" else rootless)
 
 
-def _operand(comm: MPI.Comm, name: str, obj: Any, root: int, sends: list[MPI.Request]) -> Any:
-    if not pickling.size_with_device_arrays(obj):
-        return obj
+def _operand(comm: MPI.Comm, name: str, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
+    sends: list[MPI.Request] = []
     claim = _post_if_long(comm, name, obj, _destinations(comm, name, root), sends)
-    return _Operands([claim]) if claim else obj
+    return _Operands([claim]) if claim else obj, sends
 
 
 def _finish(comm: MPI.Comm, name: str, result: Any, op: Any, sends: list[MPI.Request]) -> Any:

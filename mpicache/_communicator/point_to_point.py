@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from .._buffers import Buffer, describe, likely_size, on_device
 from .._errors import UnsupportedError
-from .._stats import count_call
+from .._stats import Tally, tally
 from .._transport import messages, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
@@ -19,6 +19,9 @@ from .amend import amend
 from .base import Base
 
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
+_EXCHANGES = ("Sendrecv", "Sendrecv_replace", "Isendrecv", "Isendrecv_replace")
+_NATIVE = {name: tally(name, "native") for name in ("Recv", *_EXCHANGES)}
+_recv = MPI.Comm.Recv
 _Post = Callable[[Any], MPI.Request]
 
 
@@ -57,14 +60,15 @@ def _needs_us(buf: Any) -> bool:
     return on_device(buf)
 
 
-def _for_library(label: str, buf: Any, peer: int) -> bool:
+def _for_library(counter: Tally, buf: Any, peer: int) -> bool:
     """Whether mpi4py can have the buffer as it is. If so, the call is counted."""
     if type(buf) is ndarray and buf.dtype in PLAIN_TYPES:
-        count_call(label, "native", buf.nbytes)
+        counter.bytes += buf.nbytes
     elif peer != _PROC_NULL and _needs_us(buf):
         return False
     else:
-        count_call(label, "native", likely_size(buf) or 0)
+        counter.bytes += likely_size(buf) or 0
+    counter.count += 1
     return True
 
 
@@ -77,26 +81,24 @@ def _array(buf: Any) -> Any:
 
 
 def _send(label: str) -> Callable[..., Any]:
-    native = getattr(MPI.Comm, label)
+    native, counter = getattr(MPI.Comm, label), tally(label, "native")
 
     @functools.wraps(native)
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
-        if _for_library(label, buf, dest):
+        if _for_library(counter, buf, dest):
             native(self, buf, dest, tag)
         else:
-            messages.run(
-                self._local(), label, describe(buf, False), None, lambda spec, *_: native(self, spec, dest, tag)
-            )
+            messages.send(self._local(), label, describe(buf, False), native, self, dest, tag)
 
     return send
 
 
 def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
-    native, post = getattr(MPI.Comm, label), getattr(MPI.Comm, nonblocking)
+    native, post, counter = getattr(MPI.Comm, label), getattr(MPI.Comm, nonblocking), tally(label, "native")
 
     @functools.wraps(native)
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
-        if _for_library(label, buf, dest):
+        if _for_library(counter, buf, dest):
             return native(self, buf, dest, tag)
         buffer = describe(buf, False)
         return _Transfer(
@@ -107,11 +109,11 @@ def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
 
 
 def _recv_later(label: str) -> Callable[..., Any]:
-    native, post = getattr(MPI.Comm, label), MPI.Comm.Irecv
+    native, post, counter = getattr(MPI.Comm, label), MPI.Comm.Irecv, tally(label, "native")
 
     @functools.wraps(native)
     def recv(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
-        if _for_library(label, buf, source):
+        if _for_library(counter, buf, source):
             return native(self, buf, source, tag)
         buffer = describe(buf, True)
         return _Transfer(
@@ -147,14 +149,10 @@ class PointToPoint(Base):
 
     def Recv(self, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None) -> None:
         """Blocking receive."""
-        if _for_library("Recv", buf, source):
-            MPI.Comm.Recv(self, buf, source, tag, status)
-            return
-
-        def post(_: None, spec: Any, status: MPI.Status | None) -> None:
-            MPI.Comm.Recv(self, spec, source, tag, status)
-
-        messages.run(self._local(), "Recv", None, describe(buf, True), post, status)
+        if _for_library(_NATIVE["Recv"], buf, source):
+            _recv(self, buf, source, tag, status)
+        else:
+            messages.recv(self._local(), describe(buf, True), self, source, tag, status)
 
     def Sendrecv(
         self,
@@ -167,7 +165,7 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message."""
-        if not _needs_us(recvbuf) and _for_library("Sendrecv", sendbuf, dest):
+        if not _needs_us(recvbuf) and _for_library(_NATIVE["Sendrecv"], sendbuf, dest):
             MPI.Comm.Sendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
         else:
             self._exchange("Sendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
@@ -182,7 +180,7 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        if not _needs_us(buf) and _for_library("Sendrecv_replace", buf, _PROC_NULL):
+        if not _needs_us(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
             MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
         else:
             self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
@@ -197,7 +195,7 @@ class PointToPoint(Base):
         recvtag: int = _ANY_TAG,
     ) -> MPI.Request:
         """Nonblocking send and receive."""
-        if not _needs_us(recvbuf) and _for_library("Isendrecv", sendbuf, dest):
+        if not _needs_us(recvbuf) and _for_library(_NATIVE["Isendrecv"], sendbuf, dest):
             return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
         return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
 
@@ -205,7 +203,7 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        if not _needs_us(buf) and _for_library("Isendrecv_replace", buf, _PROC_NULL):
+        if not _needs_us(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
 

@@ -28,7 +28,7 @@ def engine_of(comm: MPI.Comm, settings: Settings | None = None) -> Engine:
             _keyval = MPI.Comm.Create_keyval(delete_fn=_freed)
     engine = existing_engine(comm)
     if engine is None:
-        engine = setup.start(MPI.Intracomm(comm), settings and Local(settings, Pools(settings)))
+        engine = setup.start(MPI.Intracomm(comm), Local(settings, Pools(settings)) if settings else None)
         comm.Set_attr(_keyval, engine)
     return engine
 

@@ -56,8 +56,10 @@ def _swap() -> None:
     for name in {"f2py", "fromhandle", "fromint"} & vars(MPI.Comm).keys():
         amend(MPI.Comm, name, _wrapping(getattr(MPI.Comm, name)))
     # MPI is running before the program can ask mpi4py to leave the start to it.
-    for name, stand_in in {"Init": lambda: None, "Init_thread": lambda required=None: MPI.Query_thread()}.items():
-        setattr(MPI, name, functools.wraps(getattr(MPI, name))(stand_in))
+    vars(MPI).update(
+        Init=functools.wraps(MPI.Init)(lambda: None),
+        Init_thread=functools.wraps(MPI.Init_thread)(lambda required=None: MPI.Query_thread()),
+    )
 
 
 def _wrapping(from_handle: Callable[[int], Any]) -> Any:

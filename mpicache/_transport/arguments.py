@@ -138,17 +138,16 @@ BUILDERS: dict[str, Callable[..., Call]] = {
 def likely_nbytes(method: str, size: int, arguments: Sequence[Any], keywords: dict[str, Any]) -> int:
     """What `Call.nbytes` is on the other ranks, for arguments that were refused here."""
     specs = [*arguments[: 1 if method == "Bcast" else 2], None, None]
-    send = likely_size(keywords.get("sendbuf", keywords.get("buf", specs[0])))
-    recv = likely_size(keywords.get("recvbuf", specs[1]))
+    send, recv = keywords.get("sendbuf", keywords.get("buf", specs[0])), keywords.get("recvbuf", specs[1])
     match method:
-        case "Gather" | "Allgather":
-            guesses = [send and send * size, recv]
-        case "Scatter":
-            guesses = [recv and recv * size, send]
+        case "Gather" | "Allgather" | "Scatter":
+            own, joined = (recv, send) if method == "Scatter" else (send, recv)
+            guesses = [(nbytes := likely_size(own)) and nbytes * size, likely_size(joined, size)]
         case "Allgatherv":
-            guesses = [recv]
+            guesses = [likely_size(recv[:1] if isinstance(recv, list | tuple) else recv)]
         case _:
-            guesses = [send, recv]
+            blocks = size if method in ("Alltoall", "Reduce_scatter_block") else 1
+            guesses = [likely_size(send, blocks), likely_size(recv, blocks)]
     # With no size at all, take the message to be small: waiting for ranks that never come would hide the error.
     return next((guess for guess in guesses if guess is not None), 1)
 

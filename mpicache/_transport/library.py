@@ -94,9 +94,10 @@ class Invocation:
         self._wide = None
         in_place = send is recv is not None
         if widens(call.reduction):
-            outgoing = send and _Widened(send)
-            self._wide = outgoing, incoming = outgoing, outgoing if in_place else recv and _Widened(recv)
-            send, recv = outgoing and outgoing.buffer, incoming and incoming.buffer
+            outgoing = _Widened(send) if send else None
+            incoming = outgoing if in_place else _Widened(recv) if recv else None
+            self._wide = outgoing, incoming
+            send, recv = (side.buffer if side else None for side in self._wide)
         arguments: list[Any] = [send and send.spec(), recv and recv.spec()]
         if call.method == "Bcast":
             arguments = [arguments[0] or arguments[1]]

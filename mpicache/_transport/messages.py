@@ -8,11 +8,14 @@ from typing import Any
 from mpi4py import MPI
 
 from .._buffers import Buffer
+from .._memory.cache import BucketCache
 from .._stats import count_call
 from .call import mark_producers, wait_for_producers
 from .context import Local
 from .mirror import Staging
 from .operations import Watched
+
+_at, _recv = MPI.buffer.fromaddress, MPI.Comm.Recv
 
 
 def run(
@@ -35,6 +38,56 @@ def run(
         _deliver(label, staging, status)
     finally:
         staging.close()
+
+
+def send(
+    local: Local, label: str, buffer: Buffer, post: Callable[..., None], comm: MPI.Comm, dest: int, tag: int
+) -> None:
+    """`run`, cut down for one run of bytes: a mirror's ten microseconds are a fifth of a small message's time."""
+    cache, block = _pinned(local, buffer)
+    if not block:
+        run(local, label, buffer, None, lambda spec, *_: post(comm, spec, dest, tag))
+        return
+    stream = buffer.accelerator.stream
+    try:
+        buffer.accelerator.wait(None if local.settings.sync_device else buffer.stream)
+        stream.copy(block, buffer.address, buffer.nbytes)
+        spec = [_at(block, 0), buffer.count, buffer.element.datatype]
+        stream.synchronize()
+        post(comm, spec, dest, tag)
+    except BaseException:
+        cache.free(block, stream)
+        raise
+    cache.free(block)
+    count_call(label, "staged", buffer.nbytes)
+
+
+def recv(local: Local, buffer: Buffer, comm: MPI.Comm, source: int, tag: int, status: MPI.Status | None) -> None:
+    """Likewise."""
+    cache, block = _pinned(local, buffer)
+    if not block:
+        run(local, "Recv", None, buffer, lambda _, spec, status: _recv(comm, spec, source, tag, status), status)
+        return
+    stream, status = buffer.accelerator.stream, MPI.Status() if status is None else status
+    try:
+        buffer.accelerator.wait(None if local.settings.sync_device else buffer.stream)
+        _recv(comm, [_at(block, 0), buffer.count, buffer.element.datatype], source, tag, status)
+        stream.upload(buffer.address, block, received := _received(status, buffer))
+        count_call("Recv", "staged", received)
+        stream.synchronize()
+    except BaseException:
+        cache.free(block, stream)
+        raise
+    cache.free(block)
+
+
+def _pinned(local: Local, buffer: Buffer) -> tuple[BucketCache, int]:
+    """The block is 0 if the buffer needs a mirror, which also knows what to do when there is no memory."""
+    cache = local.pools.of(buffer.accelerator.staging)
+    try:
+        return cache, cache.allocate(buffer.nbytes) if buffer.element.plain and buffer.nbytes else 0
+    except MemoryError:
+        return cache, 0
 
 
 def start(
@@ -67,12 +120,14 @@ def start(
 
 
 def _deliver(label: str, staging: Staging, status: MPI.Status | None) -> None:
-    send, recv = staging.send, staging.recv
-    received = 0
-    if recv and status is not None:
-        received = status.Get_elements(MPI.BYTE)
-        # MPICH over UCX can give the full length of a message that did not fit, and no error.
-        if received > recv.nbytes:
-            raise MPI.Exception(MPI.ERR_TRUNCATE)
-        staging.flush(received)
-    count_call(label, "staged", received + (send.nbytes if send else 0))
+    received = _received(status, staging.recv) if staging.recv and status is not None else 0
+    staging.flush(received)
+    count_call(label, "staged", received + (staging.send.nbytes if staging.send else 0))
+
+
+def _received(status: MPI.Status, buffer: Buffer) -> int:
+    nbytes = status.Get_elements(MPI.BYTE)
+    # MPICH over UCX can give the full length of a message that did not fit, and no error.
+    if nbytes > buffer.nbytes:
+        raise MPI.Exception(MPI.ERR_TRUNCATE)
+    return nbytes

@@ -240,6 +240,9 @@ class Backlog:
         which other ranks may start only after hearing from this one."""
         if self._turn.acquire(blocking=False):
             try:
+                with self._lock:
+                    if self.pending and self.pending[-1] is last and threads.withdraw(self._serve):
+                        self._running = False
                 while not last.done:
                     self._run_first()
             finally:

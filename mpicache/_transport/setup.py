@@ -1,6 +1,7 @@
 """Setting up a communicator. It is collective, so it waits for a call that is."""
 
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -74,7 +75,7 @@ def _parameters(team: Team) -> _params.Resolved:
     return resolved
 
 
-def _check_agreement(everyone: list[_Facts], sources: dict[str, str]) -> None:
+def _check_agreement(everyone: list[_Facts], sources: Mapping[str, object]) -> None:
     for name in everyone[0].steering:
         groups: dict[str, list[int]] = {}
         for rank, facts in enumerate(everyone):

@@ -5,8 +5,10 @@ import contextlib
 import ctypes
 import functools
 import os
-import queue
+import struct
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +19,14 @@ from .._accelerator import Accelerator
 _NAME = "mpicache"
 _EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started takes longer.
 
-_tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-_changed = threading.Condition()
+# A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
+# lock with a caller that has come straight back to wait, at tens of microseconds a time.
+_DELAY_NS = 30_000
+_libc = ctypes.PyDLL(None, use_errno=True)
+
+_tasks: deque[Callable[[], None]] = deque()
+_lock = threading.Lock()
+_idle = threading.Condition(_lock)
 _threads = _busy = 0
 _yielded_before = False
 stopping = False
@@ -41,15 +49,29 @@ def why_not(name: str) -> str:
 def spawn(task: Callable[[], None]) -> None:
     """Run `task` in a thread that has nothing else to do: tasks wait for other ranks, so none may queue."""
     global _threads, _busy, _yielded_before
-    with _changed:
+    with _lock:
         if _busy == _threads:
             _stop_at_finalize()
-            threading.Thread(target=_serve, name=_NAME, daemon=True).start()
+            threading.Thread(target=_serve, args=[_timer()], name=_NAME, daemon=True).start()
             _threads += 1
         if not _busy:
             _yielded_before = _yield_when_idle()(True)
         _busy += 1
-    _tasks.put(task)
+        _tasks.append(task)
+        if len(_tasks) == 1:
+            _set_timer(_DELAY_NS)
+
+
+def withdraw(task: Callable[[], None]) -> bool:
+    """Undo `spawn`, unless a thread has taken the task."""
+    with _lock:
+        if task not in _tasks:
+            return False
+        _tasks.remove(task)
+        if not _tasks:
+            _set_timer(0)
+        _one_less()
+        return True
 
 
 def adopt(device: Accelerator) -> None:
@@ -58,18 +80,44 @@ def adopt(device: Accelerator) -> None:
         device.adopt_thread()
 
 
-def _serve() -> None:
-    global _busy
+def _serve(timer: int) -> None:
     # The launcher binds a rank to one core, on which the user's thread may be spinning.
     with contextlib.suppress(OSError, AttributeError):
         os.sched_setaffinity(0, os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
     while True:
-        _tasks.get()()
-        with _changed:
-            _busy -= 1
-            if not _busy:
-                _yield_when_idle()(_yielded_before)
-                _changed.notify_all()
+        os.read(timer, 8)
+        with _lock:
+            if not _tasks:
+                continue
+            task = _tasks.popleft()
+            if _tasks:
+                _set_timer(1)
+        task()
+        del task
+        with _lock:
+            _one_less()
+
+
+def _one_less() -> None:
+    global _busy
+    _busy -= 1
+    if not _busy:
+        _yield_when_idle()(_yielded_before)
+        if stopping:
+            _idle.notify_all()
+
+
+@functools.cache
+def _timer() -> int:
+    descriptor: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"cannot make a timer for requests: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
+def _set_timer(nanoseconds: int) -> None:
+    """0 stops it."""
+    _libc.timerfd_settime(_timer(), 0, struct.pack("4l", 0, 0, 0, nanoseconds), None)
 
 
 @functools.cache
@@ -99,5 +147,5 @@ def _stop_at_finalize() -> None:
 def _stop(*unused: Any) -> None:
     global stopping
     stopping = True
-    with _changed:
-        _changed.wait_for(lambda: not _busy, _EXIT_PATIENCE)
+    with _idle:
+        _idle.wait_for(lambda: not _busy, _EXIT_PATIENCE)

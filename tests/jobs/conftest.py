@@ -23,10 +23,11 @@ def launch(tmp_path):
             command = [mpiexec, *[word for part in parts for word in (":", *part)][1:]]
         else:
             command = [mpiexec, "-n", str(ranks), *python] if ranks else python
+        inherited = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in ("", str(ROOT))]
         environ = {
             **os.environ,
             **{f"MPICACHE_MCA_{name}": str(value) for name, value in parameters.items()},
-            "PYTHONPATH": os.pathsep.join([str(path), str(ROOT / "tests")]),
+            "PYTHONPATH": os.pathsep.join([str(path), str(ROOT / "tests"), *inherited]),
         }
         result = subprocess.run(["timeout", "120", *command], cwd=tmp_path, env=environ, capture_output=True, text=True)
         assert result.returncode != 124, f"it hung\n{result.stdout}\n{result.stderr}"

@@ -115,7 +115,7 @@ def test_an_empty_host_array_does_not_take_a_call_off_the_gpu(make_comm, gpu, ta
     recv, counts = gpu.put(np.zeros(3000 * SIZE)), [0] + [3000] * (SIZE - 1)
     with takes(transport):
         make_comm(transport).Gatherv(gpu.put(np.ones(3000)) if RANK else np.empty(0), [recv, counts], root)
-    assert gpu.get(recv).sum() == sum(counts) * (RANK == root)
+    assert gpu.get(recv).sum() == sum(counts) * (root == RANK)
 
 
 def test_a_plan_is_not_reused_for_other_displacements(route):
