@@ -80,6 +80,9 @@ class Case:
             buffers = [self._spec(sends, sends, send_is_v), MPI.IN_PLACE]
         else:
             before = [*blank[:own], *sends, *blank[own + 1 :]] if "ather" in method else sends
+            if method.startswith("Reduce_scatter") and self.op in ("MAX", "MIN"):
+                # MPI leaves the rest open, but mpi4py's own tests expect it to stay.
+                results = [*results, np.concatenate(sends)[len(results[0]) :]]
             buffers = [MPI.IN_PLACE, self._spec(before, results, recv_is_v)]
         self.arguments = buffers
         self.keywords = {

@@ -104,6 +104,29 @@ class PinnedMemory(Memory):
         cupy.get_default_pinned_memory_pool().free_all_blocks()
 
 
+class CudaEvent:
+    """Made with its GPU current. A thread that asks about it may have none, and must not come to use GPU 0."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle: int = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+
+    @property
+    @_on_its_gpu
+    def done(self) -> bool:
+        (status,) = driver.cuEventQuery(self.handle)
+        return bool(status != driver.CUresult.CUDA_ERROR_NOT_READY and _checked((status, True)))
+
+    @_on_its_gpu
+    def synchronize(self) -> None:
+        runtime.eventSynchronize(self.handle)
+
+    def __del__(self) -> None:
+        # Unlike the runtime's, the driver's call needs no current context. At exit CUDA may have gone before it.
+        with contextlib.suppress(Exception):
+            driver.cuEventDestroy(self.handle)
+
+
 class CudaStream(Stream):
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -146,9 +169,9 @@ class CudaStream(Stream):
 
     @_on_its_gpu
     def record(self) -> Event:
-        event = cupy.cuda.Event(disable_timing=True)
-        runtime.eventRecord(event.ptr, self.handle)
-        return cast(Event, event)
+        event = CudaEvent(self.ordinal)
+        runtime.eventRecord(event.handle, self.handle)
+        return event
 
     @_on_its_gpu
     def synchronize(self) -> None:
@@ -197,14 +220,14 @@ class Cuda(Accelerator):
     def mark(self, stream: int | None, whole_device: bool) -> Event | None:
         # On a shared GPU an event needs this process's turn. A wait for streams that are idle does not.
         if stream is not None and driver.cuStreamQuery(stream)[0]:
-            event = cupy.cuda.Event(disable_timing=True)
+            event = CudaEvent(self.ordinal)
             if not whole_device:
-                runtime.eventRecord(event.ptr, stream)
-                return cast(Event, event)
+                runtime.eventRecord(event.handle, stream)
+                return event
             # Drivers before CUDA 12.5 lack this call, and cuda-bindings then raises.
             with contextlib.suppress(RuntimeError):
-                _checked(driver.cuCtxRecordEvent(_context(self.ordinal), event.ptr))
-                return cast(Event, event)
+                _checked(driver.cuCtxRecordEvent(_context(self.ordinal), event.handle))
+                return event
         self.wait(None if whole_device else stream)
         return None
 

@@ -36,8 +36,8 @@ class Element:
         self.predefined: bool = dtype is not None or datatype.is_predefined
         self.name = str(dtype) if dtype is not None else datatype.name if self.predefined else "a derived datatype"
         """The same on all ranks, however each spelled the type."""
-        self.plain: bool = self.size == self.extent and (self.predefined or self.runs.tolist() == [[0, self.size]])
-        """Whether any number of them are one run of bytes."""
+        self.plain: bool = self.size == self.extent and (self.predefined or runs.is_contiguous(datatype))
+        """Any number of them are known to be one run of bytes."""
         self.reductions: dict[int, Reduction] = {}
         """By the handle of the op. Other ops are left to the library, which runs or refuses them."""
         for op, (_, kinds) in OPS.items():

@@ -7,7 +7,7 @@ the pickle; for any that is not ours, it is what would have happened anyway.
 
 import copyreg
 import functools
-import marshal
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from .. import _accelerator
 from .arrays import on_device
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_CONTAINERS = frozenset({list, tuple, dict, set})
 _PICKLERS = ("pickle", "dill", "cloudpickle")
 
 
@@ -120,14 +121,8 @@ def _counts(library: _Library, array: Any) -> Any:
 
 
 def may_hold_device_arrays(obj: Any) -> bool:
-    """marshal takes the builtin types alone, and goes through them several times as fast as pickle."""
-    if not _watched:
-        return False
-    try:
-        marshal.dumps(obj)
-    except ValueError:
-        return True
-    return False
+    """For an object that the garbage collector tracks. It tracks every device array, but no number or NumPy array."""
+    return bool(_watched) and (type(obj) not in _CONTAINERS or any(map(gc.is_tracked, gc.get_referents(obj))))
 
 
 @_counts

@@ -23,6 +23,19 @@ def of_datatype(datatype: MPI.Datatype) -> Runs:
             inner.free()
 
 
+def is_contiguous(datatype: MPI.Datatype) -> bool:
+    """Whether it merely repeats a predefined type. Finding the runs of any other could take as long as the call."""
+    if datatype.size != datatype.extent or datatype.is_predefined:
+        return datatype.size == datatype.extent
+    if datatype.combiner not in (MPI.COMBINER_DUP, MPI.COMBINER_CONTIGUOUS):
+        return False
+    base = datatype.decode()[0]
+    try:
+        return is_contiguous(base)
+    finally:
+        base.free()
+
+
 def repeated(runs: Runs, count: int, stride: int) -> Runs:
     if len(runs) == 1 and runs[0, 1] == stride and count:
         return np.array([[runs[0, 0], count * stride]])

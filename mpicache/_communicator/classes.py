@@ -115,13 +115,13 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
 add_collectives(Intracomm, MPI.Intracomm)
 add_collectives(Topocomm, MPI.Topocomm)
 
-# Idup keeps the class by itself.
+# Idup keeps the class by itself. Spawn, Accept and Connect are left alone, as the other side may not be ours.
 for _ours, _all_take_part, _names in (
     (Comm, True, "Dup Dup_with_info Clone Split Split_type Create"),
     (Intracomm, True, "Create_cart Create_graph Create_dist_graph Create_dist_graph_adjacent"),
     (Cartcomm, True, "Sub"),
     (Comm, False, "Shrink"),
-    (Intracomm, False, "Create_group Create_intercomm Spawn Spawn_multiple Accept Connect"),
+    (Intracomm, False, "Create_group Create_intercomm"),
     (Intercomm, False, "Merge"),
 ):
     for _name in _names.split():

@@ -7,11 +7,11 @@ the receiver's own, and sends an object that is too long as a parcel.
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from gc import is_tracked
 from sys import modules
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
-from numpy import ndarray
 
 from .._buffers import on_device, pickling
 from .._buffers.pickling import HoldsDeviceArray
@@ -23,7 +23,6 @@ from . import parcels
 from .base import Base
 
 _ANY_SOURCE, _ANY_TAG, _SUM = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUM
-_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), ndarray})
 _ONE_ITEM_EACH = ("scatter", "alltoall", "neighbor_alltoall")
 _unfinished: list[MPI.Request] = []
 _modules_seen = 0
@@ -48,44 +47,44 @@ def _destinations(comm: Any, name: str, peer: int) -> Sequence[int]:
     return [peer]
 
 
-def _post_if_long(
-    comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], sends: list[MPI.Request]
-) -> parcels.Claim | None:
+def _parcel_if_long(comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int]) -> parcels.Parcel | None:
     nbytes = pickling.size_with_device_arrays(obj)
     if not nbytes:
         return None
     count_call(name, "staged", nbytes)
     # The library may have to count the pickles of all ranks as one.
     together = 1 if "send" in name or name == "bcast" else len(_destinations(comm, "allgather", 0)) + comm.size
-    if nbytes * together <= parcels.LIMIT:
-        return None
-    posted = parcels.post(comm, obj, [rank for rank in destinations if rank >= 0])
-    sends += posted[1] if posted else ()
-    return posted[0] if posted else None
+    return parcels.pack(comm, obj, destinations) if nbytes * together > parcels.LIMIT else None
 
 
 @pickling.converts
-def _carry(comm: MPI.Comm, name: str, obj: Any, *arguments: Any) -> Any:
-    """The second attempt."""
-    destinations = _destinations(comm, name, arguments[0] if arguments else 0)
+def _send_again(comm: MPI.Comm, name: str, obj: Any, dest: int, tag: int) -> Any:
+    parcel = _parcel_if_long(comm, name, obj, [dest])
+    result = library.method(name)(comm, parcel or obj, dest, tag)
+    # After the claim, which a receive with any tag must get first. And the receiver may unpickle much later.
+    if parcel and threads.possible():
+        MPI.Request(Watched(parcel.post()).watch(None).request).Free()
+    elif parcel:
+        _unfinished[:] = [request for request in (*_unfinished, *parcel.post()) if not request.Test()]
+    return result
+
+
+@pickling.converts
+def _collective_again(comm: MPI.Comm, name: str, obj: Any, *root: int) -> Any:
+    destinations = _destinations(comm, name, root[0] if root else 0)
     sends: list[MPI.Request] = []
 
-    def packed(item: Any, ranks: Sequence[int]) -> Any:
-        claim = _post_if_long(comm, name, item, ranks, sends)
-        return parcels.Parcel(claim) if claim else item
+    def posted(item: Any, ranks: Sequence[int]) -> Any:
+        parcel = _parcel_if_long(comm, name, item, ranks)
+        sends.extend(parcel.post() if parcel else ())
+        return parcel or item
 
     if name in _ONE_ITEM_EACH:
-        obj = [packed(item, [rank]) for item, rank in zip(obj, destinations, strict=True)]
+        obj = [posted(item, [rank]) for item, rank in zip(obj, destinations, strict=True)]
     else:
-        obj = packed(obj, destinations)
-    result = library.method(name)(comm, obj, *arguments)
-    if "send" not in name:
-        MPI.Request.Waitall(sends)
-    elif sends and threads.possible():
-        # The receiver may unpickle only after this rank has gone on.
-        MPI.Request(Watched(sends).watch(None).request).Free()
-    else:
-        _unfinished[:] = [request for request in (*_unfinished, *sends) if not request.Test()]
+        obj = posted(obj, destinations)
+    result = library.method(name)(comm, obj, *root)
+    MPI.Request.Waitall(sends)
     return result
 
 
@@ -101,7 +100,7 @@ def _send(name: str) -> Callable[..., Any]:
             return native(self, obj, dest, tag)
         except HoldsDeviceArray:
             pass
-        return _carry(self, name, obj, dest, tag)
+        return _send_again(self, name, obj, dest, tag)
 
     return send
 
@@ -117,7 +116,7 @@ def _collective(name: str) -> Callable[..., Any]:
             return native(self, obj, root)
         except HoldsDeviceArray:
             pass
-        return _carry(self, name, obj, root)
+        return _collective_again(self, name, obj, root)
 
     @pickling.stops
     def rooted(self: Base, sendobj: Any, root: int = 0) -> Any:
@@ -129,7 +128,7 @@ def _collective(name: str) -> Callable[..., Any]:
             return native(self, sendobj, root)
         except HoldsDeviceArray:
             pass
-        return _carry(self, name, sendobj, root)
+        return _collective_again(self, name, sendobj, root)
 
     @pickling.stops
     def rootless(self: Base, sendobj: Any) -> Any:
@@ -141,7 +140,7 @@ def _collective(name: str) -> Callable[..., Any]:
             return native(self, sendobj)
         except HoldsDeviceArray:
             pass
-        return _carry(self, name, sendobj)
+        return _collective_again(self, name, sendobj)
 
     items = name in _ONE_ITEM_EACH
     return functools.wraps(native)({"bcast": bcast, "gather": rooted, "scatter": rooted}.get(name, rootless))
@@ -189,7 +188,7 @@ def _reduction(name: str) -> Callable[..., Any]:
         if len(modules) != _modules_seen:
             _look_for_libraries()
         sends = None
-        if type(sendobj) not in _ATOMS and pickling.may_hold_device_arrays(sendobj):
+        if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, name, sendobj, root)
         result = native(self, sendobj, _guarded_sum if op is _SUM else partial(_apply, op), root)
         return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
@@ -199,7 +198,7 @@ def _reduction(name: str) -> Callable[..., Any]:
         if len(modules) != _modules_seen:
             _look_for_libraries()
         sends = None
-        if type(sendobj) not in _ATOMS and pickling.may_hold_device_arrays(sendobj):
+        if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, name, sendobj, 0)
         result = native(self, sendobj, _guarded_sum if op is _SUM else partial(_apply, op))
         return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
@@ -208,9 +207,8 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 def _operand(comm: MPI.Comm, name: str, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
-    sends: list[MPI.Request] = []
-    claim = _post_if_long(comm, name, obj, _destinations(comm, name, root), sends)
-    return _Operands([claim]) if claim else obj, sends
+    parcel = _parcel_if_long(comm, name, obj, _destinations(comm, name, root))
+    return (_Operands([parcel.claim]), parcel.post()) if parcel else (obj, [])
 
 
 def _finish(comm: MPI.Comm, name: str, result: Any, op: Any, sends: list[MPI.Request]) -> Any:
@@ -271,7 +269,10 @@ class Objects(Base):
             return _sendrecv(self, sendobj, dest, sendtag, recvbuf, source, recvtag, status)
         except HoldsDeviceArray:
             pass
-        return _carry(self, "sendrecv", sendobj, dest, sendtag, recvbuf, source, recvtag, status)
+        request = _send_again(self, "isend", sendobj, dest, sendtag)
+        received = _recv(self, recvbuf, source, recvtag, status)
+        request.Wait()
+        return received
 
 
 _recv, _irecv, _sendrecv = MPI.Comm.recv, MPI.Comm.irecv, MPI.Comm.sendrecv

@@ -27,32 +27,31 @@ class Claim(NamedTuple):
     nbytes: int
 
 
-class Parcel(NamedTuple):
-    """Unpickles as the object that was posted."""
+class Parcel:
+    """Unpickles as the object that it holds. Every destination must do that once, or `collect` the claim."""
 
-    claim: Claim
+    def __init__(self, data: bytes, ranks: Sequence[int]) -> None:
+        self._data, self._ranks = data, ranks
+        highest_tag: Any = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
+        private = existing_engine(MPI.COMM_WORLD) is not None
+        self.claim = Claim(private, MPI.COMM_WORLD.rank, highest_tag - next(_serials) % _TAGS, len(data))
+
+    def post(self) -> list[MPI.Request]:
+        channel, tag = _channel(self.claim.private), self.claim.tag
+        return [channel.Isend(piece, rank, tag) for rank in self._ranks for piece in _pieces(self._data)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return collect, (self.claim,)
 
 
-def post(comm: MPI.Comm, obj: Any, destinations: Sequence[int]) -> tuple[Claim, list[MPI.Request]] | None:
-    """Start sending to ranks of `comm`, each of which must collect it. None if one is in another COMM_WORLD."""
-    peers, world = (
-        MPI.Intercomm(comm).Get_remote_group() if comm.is_inter else comm.Get_group(),
-        MPI.COMM_WORLD.Get_group(),
-    )
-    ranks = peers.Translate_ranks(destinations, world)
+def pack(comm: MPI.Comm, obj: Any, destinations: Sequence[int]) -> Parcel | None:
+    """None if one of these ranks of `comm` is in another COMM_WORLD."""
+    peers = MPI.Intercomm(comm).Get_remote_group() if comm.is_inter else comm.Get_group()
+    world = MPI.COMM_WORLD.Get_group()
+    ranks = peers.Translate_ranks([rank for rank in destinations if rank >= 0], world)
     peers.Free()
     world.Free()
-    if MPI.UNDEFINED in ranks:
-        return None
-    data = pickling.dumps(obj)
-    private = existing_engine(MPI.COMM_WORLD) is not None
-    highest_tag: Any = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB)
-    claim = Claim(private, MPI.COMM_WORLD.rank, highest_tag - next(_serials) % _TAGS, len(data))
-    channel = _channel(private)
-    return claim, [channel.Isend(piece, rank, claim.tag) for rank in ranks for piece in _pieces(data)]
+    return None if MPI.UNDEFINED in ranks else Parcel(pickling.dumps(obj), ranks)
 
 
 def collect(claim: Claim) -> Any:

@@ -54,10 +54,12 @@ class _Transfer(NamedTuple):
 
 
 def _needs_us(buf: Any) -> bool:
-    """mpi4py cannot take bfloat16 from NumPy."""
-    if type(buf) is ndarray:
-        return buf.itemsize == 2 and buf.dtype.name == "bfloat16"
-    return on_device(buf)
+    return _is_bfloat16(buf) or on_device(buf)
+
+
+def _is_bfloat16(buf: Any) -> bool:
+    """mpi4py cannot take it from NumPy."""
+    return type(buf) is ndarray and buf.itemsize == 2 and buf.dtype.name == "bfloat16"
 
 
 def _for_library(counter: Tally, buf: Any, peer: int) -> bool:
@@ -180,7 +182,8 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        if not _needs_us(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
+        buf = buf.view("u2") if _is_bfloat16(buf) else buf
+        if not on_device(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
             MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
         else:
             self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
@@ -203,7 +206,8 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        if not _needs_us(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
+        buf = buf.view("u2") if _is_bfloat16(buf) else buf
+        if not on_device(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
 

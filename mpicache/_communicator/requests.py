@@ -1,8 +1,6 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
 import ctypes
-import functools
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from mpi4py import MPI
@@ -21,7 +19,9 @@ class Request(MPI.Request):
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
         operation = self._pending()
         if operation is None:
-            return super().Wait(status)
+            super().Wait(status)
+            self._keep = None
+            return True
         operation.wait()
         # Through MPI, an exception of ours would arrive as a mere error code.
         error, operation.error = operation.error, None
@@ -33,7 +33,9 @@ class Request(MPI.Request):
     def Test(self, status: MPI.Status | None = None) -> bool:
         operation = self._pending()
         if operation is None:
-            return super().Test(status)
+            if done := super().Test(status):
+                self._keep = None
+            return done
         if not operation.done:
             operation.poll()
         return operation.done and self.Wait(status)
@@ -63,10 +65,9 @@ class Prequest(Request, MPI.Prequest):
             raise MPI.Exception(MPI.ERR_REQUEST)
         started = self._source.start()
         self._operation = started if isinstance(started, Operation) else None
-        request = started.request if isinstance(started, Operation) else started
-        # A copy: the other thread may be completing the original.
-        copy = MPI.Request(request)
-        ctypes.memmove(MPI._addressof(self), MPI._addressof(copy), MPI._sizeof(copy))
+        # The library's own request owns the counts of a v form.
+        self._keep = request = started.request if isinstance(started, Operation) else started
+        ctypes.memmove(MPI._addressof(self), MPI._addressof(request), MPI._sizeof(request))
 
     def Free(self) -> None:
         if self._source is None:
@@ -113,24 +114,21 @@ def restartable(source: MPI.Prequest | Restartable, keep: object) -> MPI.Preques
         native = _NativePrequest(source)
         native._keep = keep
         return native
-    _amend_startall()
     request = Prequest()
-    request._source, request._keep = source, keep
+    request._source = source
     return request
 
 
-@functools.cache
-def _amend_startall() -> None:
-    """MPI.Prequest.Startall hands the handles straight to the library, and no request can tell that it was started."""
+def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
+    """Start a collection of persistent requests."""
+    if Prequest not in map(type, requests):
+        _startall(requests)
+        return
+    if not all(isinstance(request, MPI.Prequest) for request in requests):
+        raise TypeError("Startall takes persistent requests")
+    for request in requests:
+        request.Start()
 
-    def Startall(cls: Any, requests: Sequence[MPI.Prequest]) -> None:
-        """Start a collection of persistent requests."""
-        if not any(isinstance(request, Prequest) for request in requests):
-            _startall(requests)  # type: ignore[arg-type]
-            return
-        if not all(isinstance(request, MPI.Prequest) for request in requests):
-            raise TypeError("Startall takes persistent requests")
-        for request in requests:
-            request.Start()
 
-    amend(MPI.Prequest, "Startall", classmethod(Startall))
+# mpi4py's hands the handles straight to the library, and no request can tell that it was started.
+amend(MPI.Prequest, "Startall", classmethod(Startall))

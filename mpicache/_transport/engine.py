@@ -214,12 +214,10 @@ class Engine:
             return shared.prepare(context, call, offers)
         if transport == "native":
             return functools.partial(library.run_native, context.team.private)
-        if not all(each.divisible for each in offers):
+        if not all(each.divisible for each in offers) or steps.leaves_room(call, offers):
             return functools.partial(whole.run, context, context.team.private, team=context.team)
         if call.method in ELEMENTWISE:
             return functools.partial(staged.run_elementwise, context)
-        if context.one_node:
-            steps.of(call, offers)  # Checks the counts.
         return functools.partial(staged.run_blocks, context, max(each.longest for each in offers))
 
     def _explain(self, what: str, transport: str, why: str) -> None:

@@ -87,17 +87,18 @@ def nonblocking_name(blocking: str) -> str:
 class Invocation:
     """A call as the library gets it, on host buffers that are, or stand for, its own."""
 
-    __slots__ = ("_call", "_wide", "arguments")
+    __slots__ = ("_call", "arguments", "copies")
 
     def __init__(self, call: Call, send: Buffer | None, recv: Buffer | None) -> None:
         self._call = call
-        self._wide = None
-        in_place = send is recv is not None
-        if widens(call.reduction):
-            outgoing = _Widened(send) if send else None
-            incoming = outgoing if in_place else _Widened(recv) if recv else None
-            self._wide = outgoing, incoming
-            send, recv = (side.buffer if side else None for side in self._wide)
+        self.copies = None
+        in_place, reduction = send is recv is not None, call.reduction
+        # With an op of ours, Open MPI's Reduce_scatter in place would work in the rest of the buffer.
+        if reduction and (widens(reduction) or (in_place and "scatter" in call.method and not _trusted(reduction))):
+            outgoing = _Copy(send, reduction) if send else None
+            incoming = outgoing if in_place else _Copy(recv, reduction) if recv else None
+            self.copies = outgoing, incoming
+            send, recv = (side.buffer if side else None for side in self.copies)
         arguments: list[Any] = [send and send.spec(), recv and recv.spec()]
         if call.method == "Bcast":
             arguments = [arguments[0] or arguments[1]]
@@ -106,20 +107,20 @@ class Invocation:
         if call.counts is not None:
             arguments.append(call.counts)
         if call.op is not None:
-            arguments.append(call.op if call.reduction is None else _op_for(call.reduction))
+            arguments.append(call.op if reduction is None else _op_for(reduction))
         if call.root is not None:
             arguments.append(call.root)
         self.arguments = arguments
 
     def before(self) -> None:
-        if self._wide and (outgoing := self._wide[0]):
-            outgoing.wide[:] = outgoing.narrow
+        if self.copies and (outgoing := self.copies[0]):
+            outgoing.values[:] = outgoing.original
 
     def after(self) -> None:
-        if self._wide and (incoming := self._wide[1]):
-            count = self._call.receives // incoming.narrow.itemsize
+        if self.copies and (incoming := self.copies[1]):
+            count = self._call.receives // incoming.original.itemsize
             with np.errstate(all="ignore"):
-                incoming.narrow[:count] = incoming.wide[:count]
+                incoming.original[:count] = incoming.values[:count]
 
     def run(self, comm: MPI.Comm) -> None:
         self.before()
@@ -127,15 +128,15 @@ class Invocation:
         self.after()
 
 
-class _Widened:
-    """Room for a half-type buffer in float32."""
+class _Copy:
+    """Room for a buffer's values in the type in which they are combined."""
 
-    def __init__(self, half: Buffer) -> None:
-        dtype: Any = half.element.dtype
-        self.narrow = view(half.address, half.nbytes, dtype) if half.nbytes else np.empty(0, dtype)
-        self.wide = np.empty(len(self.narrow), np.float32)
-        element = elements.of_datatype(MPI.FLOAT)
-        self.buffer = Buffer(self.wide.ctypes.data, half.count, self.wide.nbytes, element, blocks=half.blocks)
+    def __init__(self, buffer: Buffer, reduction: Reduction) -> None:
+        dtype = reduction.dtype
+        self.original = view(buffer.address, buffer.nbytes, dtype) if buffer.nbytes else np.empty(0, dtype)
+        self.values = np.empty(len(self.original), reduction.accumulator)
+        element = elements.of_datatype(MPI.FLOAT) if widens(reduction) else buffer.element
+        self.buffer = Buffer(self.values.ctypes.data, buffer.count, self.values.nbytes, element, blocks=buffer.blocks)
 
 
 def run_native(comm: MPI.Comm, call: Call) -> None:

@@ -95,7 +95,7 @@ class Watched(Operation):
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if not self.done and self._arrived() and all(event.done for event in self._ready):
+            if not self.done and self._arrived() and self._may_end():
                 self._conclude()
         finally:
             self._lock.release()
@@ -117,7 +117,9 @@ class Watched(Operation):
         if self._cancel_wanted and self._cancellable:
             self._cancellable = False
             for request in requests:
-                request.Cancel()
+                # A cancellation is allowed to fail.
+                with contextlib.suppress(MPI.Exception):
+                    request.Cancel()
         while requests:
             try:
                 if not requests[-1].Test(self._status):
@@ -126,6 +128,13 @@ class Watched(Operation):
                 self.error = error
             requests.pop()
         return True
+
+    def _may_end(self) -> bool:
+        try:
+            return all(event.done for event in self._ready)
+        except Exception as error:
+            self.error = error
+            return True
 
     def _conclude(self) -> None:
         assert self._status is not None
@@ -162,7 +171,7 @@ class _Poller:
 
     def _run(self) -> None:
         last_change = time.monotonic()
-        while not threads.stopping:
+        while True:
             before = len(self._watched)
             with contextlib.suppress(queue.Empty):
                 nap = min(_LONGEST_NAP, max(_SHORTEST_NAP, (time.monotonic() - last_change) / 8))
@@ -176,7 +185,7 @@ class _Poller:
             if len(self._watched) < before:
                 last_change = time.monotonic()
             with self._lock:
-                if not self._watched and self._arrivals.empty():
+                if threads.stopping or (not self._watched and self._arrivals.empty()):
                     self._running = False
                     return
 

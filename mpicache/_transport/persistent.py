@@ -5,12 +5,15 @@ from typing import Protocol
 
 from mpi4py import MPI
 
-from .._stats import count_call
+from .._stats import count_call, count_fallback
 from . import setup, whole
 from .call import Call
 from .context import Local
 from .engine import Engine
 from .operations import Operation, Watched
+
+_MAX_PLANNED = 256  # Each takes two context ids, of which MPICH has 2,048.
+_planned: set[Engine] = set()
 
 
 class Restartable(Protocol):
@@ -24,9 +27,11 @@ def create(
     local: Local, comm: MPI.Comm, engine: Engine | None, call: Call, info: MPI.Info, keep: object
 ) -> MPI.Prequest | Restartable:
     """Collective. `engine` is the communicator's, if it could take the call."""
-    # The stream that was current at this point says nothing about a later start.
+    # The stream that is current now says nothing about a later start, and may not exist then. The default one does.
     local = Local(dataclasses.replace(local.settings, sync_device=True), local.pools)
-    planned = engine is not None and engine.defers(call)
+    for buffer in filter(None, (call.send, call.recv)):
+        buffer.stream = 0
+    planned = engine is not None and engine.defers(call) and _room_for_another(comm, call)
     if not planned:
         staged = whole.Whole(local, call)
         try:
@@ -39,6 +44,16 @@ def create(
         else:
             return _Native(staged, request, call, keep) if staged.has_an_end else request
     return _Replayed(local, MPI.Comm.Dup(comm), planned, call, keep)
+
+
+def _room_for_another(comm: MPI.Comm, call: Call) -> bool:
+    """Collective."""
+    crowded = bytearray([len(_planned) >= _MAX_PLANNED])
+    MPI.Comm.Allreduce(comm, MPI.IN_PLACE, crowded, MPI.LOR)
+    if crowded[0]:
+        reason = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"
+        count_fallback(call.label, "direct", reason, trouble=not call.device.is_host)
+    return not crowded[0]
 
 
 class _Native:
@@ -65,6 +80,8 @@ class _Replayed:
     def __init__(self, local: Local, comm: MPI.Comm, planned: bool, call: Call, keep: object) -> None:
         self._local, self._comm, self._call, self._keep = local, comm, call, keep
         self._engine = setup.start(MPI.Intracomm(comm), local) if planned else None
+        if self._engine:
+            _planned.add(self._engine)
 
     def start(self) -> MPI.Request | Operation:
         if self._engine:
@@ -73,5 +90,6 @@ class _Replayed:
 
     def free(self) -> None:
         if self._engine:
+            _planned.remove(self._engine)
             self._engine.close()
         MPI.Comm.Free(self._comm)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._errors import MismatchError
-from .call import Call
+from .call import UNEVEN, Call
 from .offer import Offer
 
 GRAIN = 256  # Cuts fall on multiples of this, which suits every element size and keeps vectors aligned.
@@ -23,14 +23,15 @@ class Step(NamedTuple):
 
 
 def of(call: Call, offers: list[Offer]) -> list[Step]:
-    """Raises MismatchError, on all ranks alike, if a block is not the same size at both its ends."""
+    """Raises MismatchError, on all ranks alike, if a block does not fit where it goes."""
     steps = []
     for senders, receivers in _pattern(call.family, len(offers), call.root or 0):
         sends = [(rank, *offers[rank].sends[block]) for rank, block in senders]
         recvs = [(rank, *offers[rank].recvs[block]) for rank, block in receivers]
         sender, _, nbytes = sends[0]
         for rank, _, length in sends + recvs:
-            if length != nbytes:
+            # MPI forbids a receive count that is too large as well, but libraries let it pass in these forms.
+            if length < nbytes or (length > nbytes and call.method not in UNEVEN):
                 raise MismatchError(
                     f"the ranks' counts for {call.method} differ: a block has {nbytes} bytes on rank {sender}, "
                     f"which sends it, and {length} on rank {rank}"
@@ -40,6 +41,17 @@ def of(call: Call, offers: list[Offer]) -> list[Step]:
         if nbytes and targets:
             steps.append(Step(nbytes, sources, targets))
     return steps
+
+
+def leaves_room(call: Call, offers: list[Offer]) -> bool:
+    """Whether some block may be shorter than the place for it. Raises as `of` does, where the blocks are known."""
+    if not any(offer.sends for offer in offers):
+        return call.method in UNEVEN
+    of(call, offers)
+    sent, received = (
+        sum(nbytes for offer in offers for _, nbytes in getattr(offer, side)) for side in ("sends", "recvs")
+    )
+    return call.method in UNEVEN and received > sent
 
 
 def _pattern(family: str, size: int, root: int) -> Iterator[tuple[_Ends, _Ends]]:

@@ -21,7 +21,7 @@ _EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started 
 
 # A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
 # lock with a caller that has come straight back to wait, at tens of microseconds a time.
-_DELAY_NS = 30_000
+_DELAY_NS = 15_000
 _libc = ctypes.PyDLL(None, use_errno=True)
 
 _tasks: deque[Callable[[], None]] = deque()
@@ -149,3 +149,5 @@ def _stop(*unused: Any) -> None:
     stopping = True
     with _idle:
         _idle.wait_for(lambda: not _busy, _EXIT_PATIENCE)
+    # An exit handler of the user's may yet start a request.
+    stopping = False

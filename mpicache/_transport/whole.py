@@ -20,8 +20,6 @@ from .team import Team
 class Whole:
     def __init__(self, local: Local, call: Call) -> None:
         self._call = call
-        self.has_an_end = not call.device.is_host or library.widens(call.reduction)
-        """Whether anything remains to be done once the library has finished."""
         self._whole_device = local.settings.sync_device
         self._staging = Staging(local, call.label, call.send, call.recv, keep_layout=call.op is not None)
         try:
@@ -29,6 +27,11 @@ class Whole:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def has_an_end(self) -> bool:
+        """Whether anything remains to be done once the library has finished."""
+        return not self._call.device.is_host or self._invocation.copies is not None
 
     def post(self, comm: MPI.Comm, name: str, *more: Any) -> Any:
         """Call mpi4py's method for one of the three forms."""

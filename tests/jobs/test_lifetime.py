@@ -49,6 +49,27 @@ def test_a_send_that_is_pending_at_exit_arrives(launch, ending):
     assert launch("-c", textwrap.dedent(script) + ending, ranks=2).stdout == "262144.0\n"
 
 
+def test_requests_work_in_an_exit_handler(launch):
+    script = """
+        import atexit, time
+        @atexit.register
+        def last():
+            exchange()
+            print("done")
+        import numpy as np, places
+        from mpi4py import MPI
+        from mpicache import comm
+        def exchange():
+            request = comm.Irecv(array)
+            time.sleep(0.01)
+            comm.Send(np.ones(4), 0)
+            MPI.Request.Waitall([request])
+        array = places.gpu().put(np.zeros(4))
+        exchange()
+    """
+    assert launch("-c", textwrap.dedent(script), ranks=1).stdout == "done\n"
+
+
 def test_importing_starts_neither_mpi_nor_cuda(launch):
     script = """
         import sys, mpicache

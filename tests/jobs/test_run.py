@@ -60,6 +60,20 @@ def test_nothing_to_run_is_one_line(launch, arguments):
     assert re.fullmatch("Error: (there is nothing to run|cannot run missing.py).*\n", result.stderr)
 
 
+def test_a_spawned_program_needs_no_mpicache(launch, tmp_path):
+    (tmp_path / "both.py").write_text("""
+import sys, numpy as np
+from mpi4py import MPI
+link = MPI.Comm.Get_parent() or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 1)
+merged, array = link.Merge(), np.ones(3)
+merged.Allreduce(MPI.IN_PLACE, array)
+print(array)
+merged.Free()
+link.Disconnect()
+""")
+    assert "[2. 2. 2.]" in launch(*RUN, tmp_path / "both.py", ranks=1).stdout
+
+
 def test_a_low_thread_level_is_named_with_its_fix(launch):
     script = """
 import mpi4py

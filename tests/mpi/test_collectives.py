@@ -41,6 +41,19 @@ def test_large_device_calls_go_direct_in_every_form(make_comm, gpu, takes, form)
             Case(method, 3000).prepare(comm, gpu).run(form)
 
 
+@pytest.mark.parametrize("form", cases.FORMS)
+@pytest.mark.parametrize("method", ["Reduce_scatter", "Reduce_scatter_block"])
+def test_reduce_scatter_in_place_keeps_the_rest_of_its_buffer(make_comm, method, form):
+    Case(method, 5, op="MAX", in_place=True).prepare(make_comm(), places.HOST).run(form)
+
+
+@pytest.mark.parametrize("count", [4, 3000])
+def test_a_receive_count_that_is_too_large_is_tolerated_as_libraries_do(route, count):
+    recv = route.place.put(np.full(count, -1))
+    route.comm.Scatterv([route.place.put(np.ones(count * SIZE, int)), [count - rank for rank in range(SIZE)]], recv)
+    assert_array_equal(route.place.get(recv), [1] * (count - RANK) + [-1] * RANK)
+
+
 @pytest.mark.mpi(min_size=2)
 def test_several_nodes(make_comm, gpu, takes):
     comm = make_comm(node_size=1, segment_size=8192)

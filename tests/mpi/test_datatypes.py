@@ -173,6 +173,15 @@ def test_the_padding_of_a_pair_type_is_left_alone(make_comm, gpu, count):
     assert gpu.get(array).view(pairs.dtype).tolist() == [(SIZE - 1, SIZE - 1, 100 + RANK)] * count
 
 
+def test_the_runs_of_a_type_on_the_host_are_never_worked_out(make_comm, monkeypatch):
+    monkeypatch.setattr(runs, "of_datatype", None)
+    transposed = MPI.INT.Create_vector(50, 1, 50).Create_resized(0, 4).Create_contiguous(50).Create_resized(0, 10_000)
+    values = np.arange(2500, dtype="i4").reshape(50, 50)
+    array = values * (RANK == 0)
+    make_comm().Bcast([array, transposed.Commit()] if RANK else array)
+    assert_array_equal(array, values.T if RANK else values)
+
+
 def test_a_freed_types_handle_names_a_new_one(gpu):
     for stride in (2, 3, 4):
         array, datatype = gpu.put(np.zeros(8, "i4")), MPI.INT.Create_vector(2, 1, stride).Commit()

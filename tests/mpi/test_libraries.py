@@ -114,7 +114,7 @@ def test_a_jax_array_is_no_destination(jnp, n):
 
 
 def test_numpy_bfloat16_in_messages(n):
-    array = np.full(n, RANK + 1, ml_dtypes.bfloat16)
+    array = np.full(10_000 * n, RANK + 1, ml_dtypes.bfloat16)
     mpicache.comm.Sendrecv_replace(array, RIGHT)
     request = mpicache.comm.Isend(array + array, RIGHT)
     mpicache.comm.Recv(array)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import operator
 import pickle
 
@@ -12,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
+from mpicache._buffers import pickling
 from mpicache._communicator import objects, parcels
 
 WORLD = MPI.COMM_WORLD
@@ -93,9 +95,9 @@ def test_messages_reach_a_plain_communicator(comm, box):
         receive = plain.irecv(source=left, tag=4)
         request = getattr(comm, name)(box.of(me), right, tag=4)
         assert box.value(MPI.Request.waitall([receive, request or MPI.Request()])[0]) == left
-    assert box.value(comm.sendrecv(box.of(me), right, source=left, recvtag=0)) == left
+    assert box.value(comm.sendrecv(box.of(me), right, source=left)) == left
     request = comm.isend(box.of(me), right)
-    assert box.value(comm.mprobe(left, 0).recv()) == left
+    assert box.value(comm.mprobe(left).recv()) == left
     request.wait()
 
 
@@ -108,6 +110,16 @@ def test_an_intercommunicator(comm, box):
     assert list(map(box.value, inter.allgather(box.of(comm.rank)))) == theirs
     inter.Free()
     local.Free()
+
+
+def test_with_no_private_communicator_a_receive_with_any_tag_gets_the_claim_first(box, monkeypatch):
+    monkeypatch.setattr(parcels, "LIMIT", 100)
+    monkeypatch.setattr(parcels, "existing_engine", lambda comm: None)
+    request = mpicache.comm.isend(box.of(RANK), RIGHT)
+    assert box.value(mpicache.comm.recv()) == LEFT
+    request.wait()
+    assert box.value(mpicache.comm.sendrecv(box.of(RANK), RIGHT)) == LEFT
+    WORLD.Barrier()
 
 
 def test_a_wildcard_receive_never_sees_a_parcel(box, monkeypatch):
@@ -129,10 +141,19 @@ def test_the_producer_is_waited_for(gpu, takes, name):
 
 
 def test_host_objects_are_sent_once_and_not_looked_through(monkeypatch):
-    monkeypatch.setattr(objects, "_carry", None)
+    monkeypatch.setattr(objects, "_collective_again", None)
     monkeypatch.setattr(objects, "_operand", None)
     assert mpicache.comm.bcast({"a": [np.ones(2).sum(), RANK]}) == {"a": [2, 0]}
-    assert mpicache.comm.allreduce(1) == SIZE
+    assert mpicache.comm.allreduce(np.float64(1)) == SIZE
+    assert mpicache.comm.allreduce([1.5]) == [1.5] * SIZE
+
+
+def test_a_device_array_is_noticed_by_the_quick_look(gpu):
+    array = gpu.put(np.ones(1))
+    pickling.watch_libraries()
+    for obj in (array, [array], {1: array}, ((array,),)):
+        gc.collect()
+        assert gc.is_tracked(obj) and pickling.may_hold_device_arrays(obj)
 
 
 class Copies:

@@ -1,8 +1,10 @@
 """Requests: every way to finish one, their lifetime, and never waiting for another rank at the start."""
 
+import contextlib
 import gc
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import Case
+from mpicache._transport import persistent
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -131,6 +134,47 @@ def test_persistent_requests_free_in_any_order_though_peers_have_mapped_their_sc
     assert_array_equal(gpu.get(array), SIZE**2)
 
 
+def test_only_so_many_persistent_collectives_get_communicators_of_their_own(make_comm, gpu, takes, monkeypatch):
+    monkeypatch.setattr(persistent, "_MAX_PLANNED", 1 if RANK == 0 else 9)
+    comm = make_comm()
+    first = Case("Allreduce", 5000).prepare(comm, gpu).call("persistent")
+    with takes("staged", "free some"):
+        Case("Allreduce", 5000).prepare(comm, gpu).run("persistent")
+    first.Free()
+    with takes("direct"):
+        Case("Allreduce", 5000).prepare(comm, gpu).run("persistent")
+
+
+def test_a_persistent_request_outlives_the_stream_that_it_was_made_on(make_comm, gpu, count, monkeypatch):
+    comm, array = make_comm(sync_device=False), gpu.put(np.zeros(count))
+    with gpu.fill_slowly(array, np.ones(count)):
+        requests = [comm.Allreduce_init(MPI.IN_PLACE, array), comm.Recv_init(array, RANK)]
+    for name in ("mark", "wait"):
+        monkeypatch.setattr(gpu.accelerator, name, mock.Mock(wraps=getattr(gpu.accelerator, name)))
+    requests[0].Start()
+    requests[0].Wait()
+    requests[1].Start()
+    comm.Send(b"", RANK)
+    requests[1].Wait()
+    assert not any(call.args[0] for call in gpu.accelerator.mark.mock_calls + gpu.accelerator.wait.mock_calls)
+    assert_array_equal(gpu.get(array), SIZE)
+    for request in requests:
+        request.Free()
+
+
+def test_a_failure_in_the_polling_thread_ends_that_request_alone(make_comm, gpu, monkeypatch):
+    comm, array = make_comm(), gpu.put(np.zeros(4))
+    broken = mock.Mock()
+    type(broken).done = mock.PropertyMock(side_effect=RuntimeError("made to fail"))
+    with mock.patch.object(gpu.accelerator, "mark", return_value=broken):
+        failing = comm.Irecv(array, RANK)
+    for request in (failing, comm.Irecv(array, RANK)):
+        comm.Send(np.ones(4), RANK)
+        with pytest.raises(MPI.Exception) if request is failing else contextlib.nullcontext():
+            MPI.Request.Waitall([request])
+    assert_array_equal(gpu.get(array), 1)
+
+
 def test_a_persistent_message_reads_its_buffer_at_each_start(make_comm, gpu):
     comm, send, recv, host = make_comm(), gpu.put(np.zeros(9)), gpu.put(np.zeros(9)), np.zeros(1)
     requests = [comm.Recv_init(recv, LEFT, 1), comm.Send_init(send, RIGHT, 1)]
@@ -150,7 +194,7 @@ def test_a_persistent_message_reads_its_buffer_at_each_start(make_comm, gpu):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_a_request_keeps_its_buffers_until_it_is_finished_and_dropped(make_comm, gpu, count, on_gpu):
+def test_a_request_keeps_its_buffers_until_it_is_finished(make_comm, gpu, count, on_gpu):
     comm, place = make_comm(), gpu if on_gpu else places.HOST
     spec, recv = [place.put(np.ones(count)), MPI.DOUBLE], place.put(np.zeros(count))
     alive = weakref.ref(spec[0])
@@ -163,7 +207,6 @@ def test_a_request_keeps_its_buffers_until_it_is_finished_and_dropped(make_comm,
         assert alive() is not None
         WORLD.send(None, 1)
     request.Wait()
-    del request
     assert_array_equal(place.get(recv), SIZE)
     until(lambda: alive() is None)
 
