@@ -1,6 +1,6 @@
 """Runs mpi4py's own tests on wrapped communicators. ci/mpi4py-tests fetches them and starts this:
 
-    mpiexec -n N mpicache run tests/mpi4py_suite.py FOLDER [--backends REGEX] [--types CODES] [ARGUMENTS OF ITS main.py]
+mpiexec -n N mpicache run tests/mpi4py_suite.py FOLDER [--backends REGEX] [--types CODES] [ARGUMENTS OF ITS main.py]
 """
 
 import argparse

@@ -3,13 +3,13 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from mpi4py import MPI
 from numpy import ndarray
 
 from .._stats import tally
-from .._transport import library
+from .._transport import library, persistent
 from .._transport.arguments import BUILDERS
 from .._transport.call import UNEVEN
 from . import requests
@@ -63,6 +63,13 @@ class Collectives(Base):
             _bcasts.bytes += nbytes
         else:
             self._run("Bcast", (buf, root), _NONE)
+
+    def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
+        """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
+        try:
+            return cast(MPI.Prequest, library.method("Barrier_init")(self, info))
+        except NotImplementedError:
+            return requests.restartable(persistent.ReplayedBarrier(self), None)
 
 
 def _blocking(method: str) -> Callable[..., None]:
@@ -123,12 +130,12 @@ def _persistent(method: str, label: str) -> Callable[..., MPI.Prequest]:
 def add_collectives(cls: type[Base], theirs: type[MPI.Comm]) -> None:
     """Give `cls` all three forms of each collective that mpi4py's class `theirs` defines."""
     for method in BUILDERS.keys() & vars(theirs).keys():
-        nonblocking, persistent = library.nonblocking_name(method), f"{method}_init"
+        nonblocking, init = library.nonblocking_name(method), f"{method}_init"
         moves = re.search("gather|^scatter|alltoall", method.lower())
         for name, override in {
             method: _moving(method, method) if moves else _blocking(method),
             nonblocking: (_moving if moves else _nonblocking)(method, nonblocking),
-            persistent: _persistent(method, persistent),
+            init: _persistent(method, init),
         }.items():
             if name not in vars(cls):
                 setattr(cls, name, functools.wraps(getattr(theirs, name))(override))

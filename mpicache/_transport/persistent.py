@@ -93,3 +93,9 @@ class _Replayed:
             _planned.remove(self._engine)
             self._engine.close()
         MPI.Comm.Free(self._comm)
+
+
+class ReplayedBarrier:
+    def __init__(self, comm: MPI.Comm) -> None:
+        self._comm = MPI.Comm(comm).Dup()
+        self.start, self.free = self._comm.Ibarrier, self._comm.Free

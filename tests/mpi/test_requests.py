@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import Case
-from mpicache._transport import persistent
+from mpicache._transport import library, persistent
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -132,6 +132,21 @@ def test_persistent_requests_free_in_any_order_though_peers_have_mapped_their_sc
     for request in requests[:: 1 if RANK % 2 else -1]:
         request.Free()
     assert_array_equal(gpu.get(array), SIZE**2)
+
+
+def test_persistent_collectives_on_a_library_that_has_none(make_comm, gpu, monkeypatch):
+    def lacking(name):
+        return mock.Mock(side_effect=NotImplementedError) if name.endswith("_init") else getattr(MPI.Topocomm, name)
+
+    monkeypatch.setattr(library, "method", lacking)
+    comm = make_comm()
+    for method in ("Allreduce", "Allgatherv"):
+        Case(method, 3).prepare(comm, gpu if RANK else places.HOST).run("persistent")
+    barrier = comm.Barrier_init()
+    for _ in range(2):
+        barrier.Start()
+        assert barrier.Wait() and barrier
+    barrier.Free()
 
 
 def test_only_so_many_persistent_collectives_get_communicators_of_their_own(make_comm, gpu, takes, monkeypatch):
