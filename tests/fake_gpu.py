@@ -252,8 +252,13 @@ class FakeArray:
         """Like CuPy's, it does not wait for other streams."""
         return filled, (self.layout.copy(order="K"),)
 
+    def __len__(self):
+        return len(self.layout)
+
     def __getitem__(self, index):
         part = self.layout[index]
+        if not isinstance(part, np.ndarray):
+            return self.values()[index]
         return FakeArray(part, self.address + part.ctypes.data - self.layout.ctypes.data, self, self.stream)
 
     @property

@@ -9,22 +9,44 @@ import re
 import runpy
 import sys
 
+import fake_gpu
 import mpicache
+import places
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("folder", help="the test folder of mpi4py's source distribution")
-parser.add_argument("--backends", default=".*", help="the kinds of array to keep, such as numpy or .*cupy")
+parser.add_argument("--backends", default=".*", help="the kinds of array to keep, such as numpy, .*cupy or fake")
 parser.add_argument("--types", help="the type codes to keep, such as bd")
 parser.add_argument("--must-take", help="fail unless this transport carried some call")
 arguments, rest = parser.parse_known_args()
 
-if "--cupy" not in rest:
-    sys.modules["cupy"] = None
-if "--numba" not in rest:
-    sys.modules["numba"] = None
+for library in ("cupy", "numba"):
+    if f"--{library}" not in rest:
+        sys.modules[library] = None
 sys.path.insert(0, arguments.folder)
-backends = importlib.import_module("arrayimpl").ArrayBackends
-backends[:] = [backend for backend in backends if re.fullmatch(arguments.backends, backend.backend)]
+arrayimpl = importlib.import_module("arrayimpl")
+
+
+class OnTheFakeGpu(arrayimpl.ArrayNumPy):
+    # By this name the tests know to leave out what needs a CUDA-aware library, such as MPI.Attach_buffer.
+    backend = "cupy"
+    address = property(lambda self: self.fake.address)
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.fake = fake_gpu.filled(self.array)
+        self.array = self.fake.layout
+
+    def as_raw(self):
+        return self.fake
+
+
+backends = arrayimpl.ArrayBackends
+if arguments.backends == "fake":
+    places.gpu()
+    backends[:] = [OnTheFakeGpu]
+else:
+    backends[:] = [backend for backend in backends if re.fullmatch(arguments.backends, backend.backend)]
 assert backends, f"no kind of array matches {arguments.backends}"
 for backend in backends if arguments.types else ():
     backend.TypeMap = {code: datatype for code, datatype in backend.TypeMap.items() if code in arguments.types}

@@ -68,6 +68,10 @@ def on_device(spec: Any) -> bool:
         return False
     if _is_instance(array, "cupy", "ndarray"):
         return True
+    if array is MPI.BOTTOM and array is not spec:
+        datatypes = spec[-1] if isinstance(spec[-1], (list, tuple)) else spec[-1:]
+        ends = [end for each in datatypes if isinstance(each, MPI.Datatype) for end in (each.true_lb, each.true_ub - 1)]
+        return any(end > 0 and not _accelerator.locate(end).is_host for end in ends)
     if _is_instance(array, "torch", "Tensor"):
         return bool(array.is_cuda)
     if _is_instance(array, "jax", "Array"):

@@ -73,5 +73,5 @@ def _split_v(spec: Any) -> Sequence[Any]:
 def _checked(array: Any, whole: Buffer, parts: list[Part], typed: bool) -> Blocks:
     if any(part.length < 0 for part in parts):
         raise MPI.Exception(MPI.ERR_COUNT)
-    whole.span = max((specs.checked_reach(array, whole, *part) for part in parts), default=0)
+    specs.settle(array, whole, parts)
     return Blocks(whole, parts, typed)

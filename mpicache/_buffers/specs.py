@@ -1,6 +1,7 @@
 """mpi4py's simple buffer specs: an array, alone or with a count, a displacement and a datatype."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from mpi4py import MPI
 from .. import _accelerator
 from .._errors import UnsupportedError
 from . import arrays, elements
-from .buffer import Buffer
+from .buffer import Buffer, Part
 from .elements import Element
 
 
@@ -36,7 +37,8 @@ def _describe_parts(array: Any, count: Any, displacement: Any, datatype: Any, wr
             raise ValueError(f"message: cannot infer count, the buffer does not divide into {blocks} blocks")
     else:
         count = _natural(count, "count")
-    span = max(0, checked_reach(array, whole, offset, count * blocks, element) - offset)
+    settle(array, whole, [Part(offset, count * blocks, element)])
+    span = max(0, whole.span - offset)
     return Buffer(whole.address + offset, count, span, element, whole.accelerator, whole.stream, blocks)
 
 
@@ -55,31 +57,39 @@ def inferred_count(length: int, element: Element) -> int:
     return length and length // element.extent
 
 
-def checked_reach(array: Any, whole: Buffer, offset: int, count: int, element: Element) -> int:
-    """Where `count` elements that begin `offset` bytes into an array end. Raises if that is outside it."""
-    if not count:
-        return 0
-    on_host = whole.accelerator.is_host
-    if element.predefined:
-        start, stop = offset, offset + count * element.extent
+def settle(array: Any, whole: Buffer, parts: Sequence[Part]) -> None:
+    """Check that the parts are inside the array, and cut the span of `whole` to where the last one ends."""
+    reaches = [(part, *_reach(part)) for part in parts if part.length]
+    if array is MPI.BOTTOM and reaches and all(start > 0 for _, start, _ in reaches):
+        # The datatypes hold absolute addresses.
+        whole.accelerator, *others = {_accelerator.locate(at) for _, start, stop in reaches for at in (start, stop - 1)}
+        if others:
+            raise UnsupportedError("the addresses in a message at MPI.BOTTOM must all be on the host or on one GPU")
     else:
-        first, length = element.datatype.Get_true_extent()
-        last = (count - 1) * element.extent
-        start, stop = offset + first + min(0, last), offset + first + length + max(0, last)
-    if array is MPI.BOTTOM and start > 0:
-        if not _accelerator.locate(start).is_host:
-            raise UnsupportedError("MPI.BOTTOM cannot address device memory: pass the array itself")
-        return stop
-    if array is None or array is MPI.BOTTOM:
-        raise ValueError(f"message: there is no buffer but count is {count}")
-    # On the host a type with gaps goes to the library as it is, and may point anywhere. And
-    # MPI.buffer.fromaddress(address, 0) is how programs pass a bare host pointer.
-    if not (start >= 0 and stop <= whole.span) and not (
-        on_host and ((not whole.span and whole.address and type(array) is MPI.buffer) or not element.plain)
-    ):
-        what = f"{count} elements of {element.name}" + f", from byte {offset}," * bool(offset)
+        for part, start, stop in reaches:
+            if start < 0 or stop > whole.span or not whole.address:
+                _check_outside(array, whole, part)
+    whole.span = max([stop for _, _, stop in reaches], default=0)
+
+
+def _reach(part: Part) -> tuple[int, int]:
+    offset, count, element = part
+    if element.predefined:
+        return offset, offset + count * element.extent
+    first, length = element.datatype.Get_true_extent()
+    last = (count - 1) * element.extent
+    return offset + first + min(0, last), offset + first + length + max(0, last)
+
+
+def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
+    if array is None or (array is MPI.BOTTOM and part.element.predefined):
+        raise ValueError(f"message: there is no buffer but count is {part.length}")
+    # MPI.buffer.fromaddress(address, 0) is how programs pass a bare host pointer. And on the host a type with gaps
+    # goes to the library as it is, and may point anywhere.
+    bare = not whole.span and whole.address and type(array) is MPI.buffer
+    if part.nbytes and not (whole.accelerator.is_host and (bare or not part.element.plain)):
+        what = f"{part.length} elements of {part.element.name}" + f", from byte {part.offset}," * bool(part.offset)
         raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes")
-    return stop
 
 
 def likely_size(spec: Any, blocks: int = 1) -> int | None:

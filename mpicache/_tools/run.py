@@ -54,7 +54,9 @@ def _swap() -> None:
         setattr(MPI, name, wrap(comm))
     # This is how Fortran and C code hands a communicator over.
     for name in {"f2py", "fromhandle", "fromint"} & vars(MPI.Comm).keys():
-        amend(MPI.Comm, name, _wrapping(getattr(MPI.Comm, name)))
+        amend(MPI.Comm, name, staticmethod(_wrapping(getattr(MPI.Comm, name), MPI.Intracomm)))
+    # Programs call this one through the class, which passes an override by.
+    amend(MPI.Intracomm, "Create_intercomm", _wrapping(MPI.Intracomm.Create_intercomm, MPI.Intercomm))
     # MPI is running before the program can ask mpi4py to leave the start to it.
     vars(MPI).update(
         Init=functools.wraps(MPI.Init)(lambda: None),
@@ -62,14 +64,15 @@ def _swap() -> None:
     )
 
 
-def _wrapping(from_handle: Callable[[int], Any]) -> Any:
+def _wrapping(make: Callable[..., Any], kind: type) -> Callable[..., Any]:
     from .._communicator.classes import wrapper
 
-    def convert(handle: int) -> Any:
-        comm = from_handle(handle)
-        return wrapper(comm) if comm and comm.is_intra else comm
+    @functools.wraps(make)
+    def make_wrapped(*arguments: Any, **keywords: Any) -> Any:
+        comm: Any = make(*arguments, **keywords)
+        return wrapper(comm) if issubclass(type(comm), kind) else comm
 
-    return staticmethod(functools.wraps(from_handle)(convert))
+    return make_wrapped
 
 
 def _reduce_copy(comm: Any) -> Any:

@@ -5,7 +5,7 @@ from mpi4py import MPI
 
 from .._accelerator.host import view
 from .._buffers import Buffer, runs
-from .._errors import OutOfMemoryError, describe
+from .._errors import OutOfMemoryError, UnsupportedError, describe
 from .._stats import count_fallback
 from .context import Local
 
@@ -33,6 +33,8 @@ class Mirror:
         size, lead, rows = buffer.nbytes, 0, 0
         if size and not (type(buffer) is Buffer and buffer.element.plain):
             self._runs, rows = _runs_of(buffer, keep_layout)
+            if keep_layout and not buffer.address:
+                raise UnsupportedError("a reduction cannot take device memory at MPI.BOTTOM: pass the array itself")
             if keep_layout:
                 lead = -min(0, int(self._runs[:, 1].min()))
                 size = lead + buffer.span

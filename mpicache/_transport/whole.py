@@ -7,7 +7,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .._errors import OutOfMemoryError, describe
+from .._errors import MismatchError, OutOfMemoryError, describe
 from .._stats import count_call
 from . import library
 from .call import ELEMENTWISE, Call, wait_for_producers
@@ -59,7 +59,7 @@ def transport(call: Call) -> str:
 
 
 def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> None:
-    """The producers must have finished. With a `team`, all ranks raise if one has no memory."""
+    """The producers must have finished. With a `team`, all ranks raise if one cannot take part."""
     whole = problem = None
     try:
         whole = Whole(local, call)
@@ -69,7 +69,8 @@ def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> N
         problem = describe(error)
     try:
         if team and (problem := team.agree(problem)):
-            raise OutOfMemoryError(f"there is no scratch on {problem}")
+            kind = OutOfMemoryError if "MemoryError" in problem else MismatchError
+            raise kind(f"the call cannot be staged on {problem}")
         assert whole is not None
         whole.begin()
         whole.post(comm, call.method)

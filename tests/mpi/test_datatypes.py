@@ -182,6 +182,21 @@ def test_the_runs_of_a_type_on_the_host_are_never_worked_out(make_comm, monkeypa
     assert_array_equal(array, values.T if RANK else values)
 
 
+@pytest.mark.parametrize("count", [2, 2000])
+def test_absolute_addresses(make_comm, gpu, count):
+    comm, arrays, host = make_comm(), [gpu.put(np.full(count, RANK + value)) for value in (1.0, 5.0)], np.ones(count)
+    both, mixed = (
+        MPI.DOUBLE.Create_hindexed_block(count, [gpu.address(arrays[0]), address]).Commit()
+        for address in (gpu.address(arrays[1]), host.ctypes.data)
+    )
+    comm.Bcast([MPI.BOTTOM, 1, both])
+    assert [set(gpu.get(array)) for array in arrays] == [{1}, {5}]
+    with pytest.raises(mpicache.Error, match="on the host or on one GPU"):
+        comm.Send([MPI.BOTTOM, 1, mixed], RIGHT)
+    with pytest.raises(mpicache.Error, match="a reduction cannot"):
+        comm.Allreduce(MPI.IN_PLACE, [MPI.BOTTOM, 1, both])
+
+
 def test_a_freed_types_handle_names_a_new_one(gpu):
     for stride in (2, 3, 4):
         array, datatype = gpu.put(np.zeros(8, "i4")), MPI.INT.Create_vector(2, 1, stride).Commit()
