@@ -28,8 +28,7 @@ arrayimpl = importlib.import_module("arrayimpl")
 
 
 class OnTheFakeGpu(arrayimpl.ArrayNumPy):
-    # By this name the tests know to leave out what needs a CUDA-aware library, such as MPI.Attach_buffer.
-    backend = "cupy"
+    backend = "fake"
     address = property(lambda self: self.fake.address)
 
     def __init__(self, *arguments):
@@ -48,8 +47,14 @@ if arguments.backends == "fake":
 else:
     backends[:] = [backend for backend in backends if re.fullmatch(arguments.backends, backend.backend)]
 assert backends, f"no kind of array matches {arguments.backends}"
+# By their names the tests know to leave out what CUDA-aware libraries get wrong. Here it must work.
+for backend in backends:
+    backend.backend += ", wrapped"
 for backend in backends if arguments.types else ():
     backend.TypeMap = {code: datatype for code, datatype in backend.TypeMap.items() if code in arguments.types}
+
+if arguments.backends == "fake" or {"--cupy", "--numba"} & set(rest):
+    rest += ["-x", "testReduceLocal"]  # No communicator takes part in it.
 
 sys.argv = [f"{arguments.folder}/main.py", "--no-builddir", *rest]
 try:

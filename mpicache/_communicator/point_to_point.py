@@ -84,6 +84,11 @@ def _array(buf: Any) -> Any:
     return buf[0] if isinstance(buf, list) and buf else buf
 
 
+def attachable(buf: Any) -> Any:
+    """Only the library looks into the buffer for buffered sends, so host memory can stand in for a device array."""
+    return bytearray(describe([buf, MPI.BYTE], True).nbytes) if on_device(buf) else buf
+
+
 def _send(label: str) -> Callable[..., Any]:
     native, counter = getattr(MPI.Comm, label), tally(label, "native")
 
@@ -208,8 +213,8 @@ class PointToPoint(Base):
         return self._partitioned("Precv_init", buf, partitions, source, tag, info)
 
     def Attach_buffer(self, buf: Any) -> None:
-        """Attach a buffer for sending in buffered mode. Host memory of the same size stands in for a device array."""
-        super().Attach_buffer(bytearray(describe([buf, MPI.BYTE], True).nbytes) if on_device(buf) else buf)
+        """Attach a buffer for sending in buffered mode."""
+        super().Attach_buffer(attachable(buf))
 
     def _partitioned(self, label: str, buf: Any, partitions: int, peer: int, *rest: Any) -> MPI.Prequest:
         def init(spec: Any) -> MPI.Prequest:

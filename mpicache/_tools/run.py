@@ -45,6 +45,7 @@ def _swap() -> None:
 
     from .._communicator.amend import amend
     from .._communicator.classes import PREDEFINED, wrap
+    from .._communicator.point_to_point import attachable
 
     if not MPI.Is_initialized():
         MPI.Init_thread()
@@ -57,8 +58,10 @@ def _swap() -> None:
         amend(MPI.Comm, name, staticmethod(_wrapping(getattr(MPI.Comm, name), MPI.Intracomm)))
     # Programs call this one through the class, which passes an override by.
     amend(MPI.Intracomm, "Create_intercomm", _wrapping(MPI.Intracomm.Create_intercomm, MPI.Intercomm))
-    # MPI is running before the program can ask mpi4py to leave the start to it.
+    attach = MPI.Attach_buffer
     vars(MPI).update(
+        Attach_buffer=functools.wraps(attach)(lambda buf: attach(attachable(buf))),
+        # MPI is running before the program can ask mpi4py to leave the start to it.
         Init=functools.wraps(MPI.Init)(lambda: None),
         Init_thread=functools.wraps(MPI.Init_thread)(lambda required=None: MPI.Query_thread()),
     )
