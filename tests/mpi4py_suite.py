@@ -4,6 +4,7 @@ mpiexec -n N mpicache run tests/mpi4py_suite.py FOLDER [--backends REGEX] [--typ
 """
 
 import argparse
+import collections
 import importlib
 import re
 import runpy
@@ -29,12 +30,14 @@ arrayimpl = importlib.import_module("arrayimpl")
 
 class OnTheFakeGpu(arrayimpl.ArrayNumPy):
     backend = "fake"
+    recent = collections.deque(maxlen=8)  # A view of the layout does not keep the memory.
     address = property(lambda self: self.fake.address)
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.fake = fake_gpu.filled(self.array)
         self.array = self.fake.layout
+        self.recent.append(self.fake)
 
     def as_raw(self):
         return self.fake

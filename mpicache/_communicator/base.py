@@ -5,7 +5,7 @@ from typing import Any
 from mpi4py import MPI
 
 from .._buffers import on_device
-from .._errors import UnsupportedError
+from .._errors import MismatchError, UnsupportedError, describe
 from .._stats import count_call, count_fallback
 from .._transport import library, persistent, threads, whole
 from .._transport.arguments import BUILDERS, likely_nbytes
@@ -91,11 +91,20 @@ class Base(MPI.Comm):
     def _init(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Prequest:
         engine = self._attach() if method in self._planned else None
         if not threads.possible():
+            if engine:
+                engine.agree(None)
             return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
         info = keywords.pop("info", MPI.INFO_NULL)
         if arguments and isinstance(arguments[-1], MPI.Info):
             arguments, info = arguments[:-1], arguments[-1]
-        call = self._build(None, method, label, arguments, keywords)
+        try:
+            call = self._build(None, method, label, arguments, keywords)
+        except Exception as error:
+            if engine:
+                engine.agree(describe(error))
+            raise
+        if engine and (problem := engine.agree(None)):
+            raise MismatchError(f"{label} was refused on {problem}")
         call.retain()
         keep = owners(arguments, keywords)
         return requests.restartable(persistent.create(self._local(), self, engine, call, info, keep), keep)

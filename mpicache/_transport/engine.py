@@ -94,6 +94,11 @@ class Engine:
             self._backlog.drain()
             announce()
 
+    def agree(self, problem: str | None) -> str | None:
+        """Collective. The first problem that any rank has."""
+        self._backlog.drain()
+        return self.context.team.agree(problem)
+
     def return_scratch(self) -> None:
         """Collective. After it, `close` waits for nobody."""
         links = self.context.links

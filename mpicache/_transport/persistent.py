@@ -31,7 +31,7 @@ def create(
     local = Local(dataclasses.replace(local.settings, sync_device=True), local.pools)
     for buffer in filter(None, (call.send, call.recv)):
         buffer.stream = 0
-    planned = engine is not None and engine.defers(call) and _room_for_another(comm, call)
+    planned = engine is not None and engine.defers(call) and _room_for_another(engine, call)
     if not planned:
         staged = whole.Whole(local, call)
         try:
@@ -46,14 +46,12 @@ def create(
     return _Replayed(local, MPI.Comm.Dup(comm), planned, call, keep)
 
 
-def _room_for_another(comm: MPI.Comm, call: Call) -> bool:
+def _room_for_another(engine: Engine, call: Call) -> bool:
     """Collective."""
-    crowded = bytearray([len(_planned) >= _MAX_PLANNED])
-    MPI.Comm.Allreduce(comm, MPI.IN_PLACE, crowded, MPI.LOR)
-    if crowded[0]:
-        reason = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"
+    crowded = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"
+    if reason := engine.agree(crowded if len(_planned) >= _MAX_PLANNED else None):
         count_fallback(call.label, "direct", reason, trouble=not call.device.is_host)
-    return not crowded[0]
+    return not reason
 
 
 class _Native:

@@ -193,7 +193,7 @@ def test_counts_that_differ_raise_on_all_ranks_and_change_nothing(make_comm, gpu
 
 
 @pytest.mark.mpi(min_size=2)
-@pytest.mark.parametrize("form", ["blocking", "nonblocking"])
+@pytest.mark.parametrize("form", cases.FORMS)
 @pytest.mark.parametrize("method", cases.METHODS)
 def test_bad_input_on_one_rank_leaves_none_waiting(make_comm, gpu, method, form):
     comm = make_comm()
