@@ -35,6 +35,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--thickness", type=int, default=32, help="planes per rank")
     thickness = parser.parse_args().thickness
+    if thickness < 1:
+        parser.error("--thickness must be at least 1")
     n, mine = thickness * comm.size, slice(thickness * comm.rank, thickness * (comm.rank + 1))
 
     whole = np.random.default_rng(0).standard_normal((n, n, 2 * n), np.float32).view(np.complex64)

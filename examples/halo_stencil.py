@@ -55,6 +55,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     n, steps = arguments.tile, arguments.steps
+    if n < 2 or steps < 1:
+        parser.error("--tile must be at least 2, and --steps at least 1")
 
     grid = MPI.COMM_WORLD.Create_cart(MPI.Compute_dims(MPI.COMM_WORLD.size, 2), periods=[True, True])
     waves = [2 * np.pi * 3 / (n * ranks) for ranks in grid.dims]

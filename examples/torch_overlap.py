@@ -35,6 +35,8 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
+    if min(arguments.width, arguments.steps) < 1:
+        parser.error("--width and --steps must be at least 1")
     width, nn = arguments.width, torch.nn
     torch.set_num_threads(1)
 

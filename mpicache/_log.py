@@ -8,6 +8,10 @@ logger = logging.getLogger("mpicache")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 
 
+def is_launched() -> bool:
+    return any(name in os.environ for name in _RANK_VARIABLES)
+
+
 def launch_rank() -> int:
     """This process's rank as the launcher gave it, which is known before MPI starts."""
     for name in _RANK_VARIABLES:

@@ -10,6 +10,8 @@ import re
 import runpy
 import sys
 
+import mpi4py.MPI  # noqa: F401  (Before the private parts of mpicache, which this import loads.)
+
 import fake_gpu
 import mpicache
 import places
@@ -26,18 +28,18 @@ for library in ("cupy", "numba"):
         sys.modules[library] = None
 sys.path.insert(0, arguments.folder)
 arrayimpl = importlib.import_module("arrayimpl")
+recent = collections.deque(maxlen=8)  # A view of a fake array's layout does not keep its memory.
 
 
 class OnTheFakeGpu(arrayimpl.ArrayNumPy):
     backend = "fake"
-    recent = collections.deque(maxlen=8)  # A view of the layout does not keep the memory.
     address = property(lambda self: self.fake.address)
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.fake = fake_gpu.filled(self.array)
         self.array = self.fake.layout
-        self.recent.append(self.fake)
+        recent.append(self.fake)
 
     def as_raw(self):
         return self.fake

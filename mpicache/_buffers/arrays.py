@@ -109,7 +109,7 @@ def _from_torch(tensor: Any, writable: bool) -> Extent:
     """PyTorch's DLPack takes as long as a whole small call, and its array interface names no stream."""
     code = _torch_codes().get(tensor.dtype)
     ordinary = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_sparse)
-    if code and ordinary and tensor.is_contiguous():
+    if code and ordinary and (tensor.is_cuda or tensor.is_cpu) and tensor.is_contiguous():
         address, nbytes = tensor.data_ptr(), tensor.nbytes
     elif tensor.is_neg():
         raise BufferError("the tensor is a negated view: pass tensor.resolve_neg()")

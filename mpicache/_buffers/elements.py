@@ -142,8 +142,8 @@ def _look_up(code: object) -> Element:
         raise BufferError(f"format string {code!r} with non-native byte order")
     bare = code.lstrip("@<>|")
     if bare == "V":
-        # A type that only its own library knows, such as an 8-bit float. As bytes it can be moved but not summed.
-        return of_datatype(MPI.BYTE)
+        # A type that only its own library knows, such as an 8-bit float. Libraries would sum plain bytes.
+        return Element(MPI.BYTE.Create_contiguous(1).Commit())
     if bare in ("e", "f2"):
         return _half("float16")
     try:

@@ -1,105 +1,107 @@
 """Run an unmodified mpi4py program with MPI.COMM_WORLD and MPI.COMM_SELF wrapped. Start it with mpirun."""
 
-import copyreg
-import functools
+import builtins
+import importlib.machinery
+import importlib.util
+import inspect
 import os
-import runpy
 import signal
 import sys
-import types
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .._errors import Error
+from .._log import is_launched
 
 USAGE = "mpicache run SCRIPT [ARGS...] | mpicache run -m MODULE [ARGS...] | mpicache run -c COMMAND [ARGS...]"
 
 
 def main(words: list[str]) -> int:
-    if not words or (words[0].startswith("-") and (words[0] not in ("-m", "-c") or len(words) < 2)):
+    if words and words[0][:2] in ("-m", "-c") and len(words[0]) > 2:
+        words = [words[0][:2], words[0][2:], *words[1:]]
+    if not words or words in (["-m"], ["-c"]):
         raise Error(f"there is nothing to run. Usage: {USAGE}")
+    if words[0].startswith("-") and words[0] not in ("-m", "-c"):
+        raise Error(f"cannot run {words[0]}: give it to the interpreter, as in python {words[0]} -m mpicache run")
     if not words[0].startswith("-") and not os.path.exists(words[0]):
         raise Error(f"cannot run {words[0]}: there is no such file")
-    _swap()
+    sys.meta_path.insert(0, _SwapOnImport())
     try:
         _execute(words)
     except SystemExit as exit:
         if exit.code is not None and not isinstance(exit.code, int):
             print(exit.code, file=sys.stderr)
-        status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        status = exit.code % 256 if isinstance(exit.code, int) else int(exit.code is not None)
     except BaseException as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
     else:
         status = 0
-    if status:
+    if status and (is_launched() or "mpi4py.MPI" in sys.modules):
         _abort_at_exit(status)
     return status
 
 
-def _swap() -> None:
-    from mpi4py import MPI
-
-    from .._communicator.amend import amend
-    from .._communicator.classes import PREDEFINED, wrap
-    from .._communicator.point_to_point import attachable
+def _abort_at_exit(status: int) -> None:
+    """The other ranks may be waiting for this one, even in MPI_Init, and MPI_Finalize would wait for them."""
+    # With no set-up, for which the others may never come.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SwapOnImport)]
+    from mpi4py import MPI, run
 
     if not MPI.Is_initialized():
-        MPI.Init_thread()
-    # mpi4py pickles a copy of a predefined communicator by the name of the original, which is about to be taken.
-    copyreg.pickle(MPI.Intracomm, _reduce_copy)
-    for name, comm in PREDEFINED.items():
-        setattr(MPI, name, wrap(comm))
-    # This is how Fortran and C code hands a communicator over.
-    for name in {"f2py", "fromhandle", "fromint"} & vars(MPI.Comm).keys():
-        amend(MPI.Comm, name, staticmethod(_wrapping(getattr(MPI.Comm, name), MPI.Intracomm)))
-    # Programs call this one through the class, which passes an override by.
-    amend(MPI.Intracomm, "Create_intercomm", _wrapping(MPI.Intracomm.Create_intercomm, MPI.Intercomm))
-    attach = MPI.Attach_buffer
-    vars(MPI).update(
-        Attach_buffer=functools.wraps(attach)(lambda buf: attach(attachable(buf))),
-        # MPI is running before the program can ask mpi4py to leave the start to it.
-        Init=functools.wraps(MPI.Init)(lambda: None),
-        Init_thread=functools.wraps(MPI.Init_thread)(lambda required=None: MPI.Query_thread()),
-    )
+        inspect.unwrap(MPI.Init)()
+    run.set_abort_status(status)
 
 
-def _wrapping(make: Callable[..., Any], kind: type) -> Callable[..., Any]:
-    from .._communicator.classes import wrapper
+class _SwapOnImport:
+    """Until the program imports MPI it may set mpi4py.rc, or the variables that NumPy reads as it loads."""
 
-    @functools.wraps(make)
-    def make_wrapped(*arguments: Any, **keywords: Any) -> Any:
-        comm: Any = make(*arguments, **keywords)
-        return wrapper(comm) if issubclass(type(comm), kind) else comm
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name != "mpi4py.MPI":
+            return None
+        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None:
+            loader: Any = spec.loader
+            load = loader.exec_module
 
-    return make_wrapped
+            def load_and_swap(module: ModuleType) -> None:
+                sys.meta_path.remove(self)
+                # Requests on device arrays need it, and a program cannot be harmed by more than it asked for.
+                sys.modules["mpi4py"].rc(threads=True, thread_level="multiple")
+                load(module)
+                importlib.import_module("mpicache._communicator.takeover").take_over()
 
-
-def _reduce_copy(comm: Any) -> Any:
-    from .._communicator.classes import PREDEFINED
-
-    return next(((type(comm), (ours,)) for ours in PREDEFINED.values() if ours == comm), None) or comm.__reduce__()
+            loader.exec_module = load_and_swap
+        return spec
 
 
 def _execute(words: list[str]) -> None:
-    """As the interpreter would."""
-    if words[0] == "-m":
-        sys.argv, sys.path[0] = words[1:], os.getcwd()
-        runpy.run_module(words[1], run_name="__main__", alter_sys=True)
-    elif words[0] == "-c":
+    """As the interpreter would. runpy would put the old __main__ back while threads and exit handlers still run."""
+    if words[0] == "-c":
         sys.argv, sys.path[0] = ["-c", *words[2:]], ""
-        sys.modules["__main__"] = module = types.ModuleType("__main__")
-        exec(compile(words[1], "<string>", "exec"), vars(module))
+        module, code = ModuleType("__main__"), compile(words[1], "<string>", "exec")
+    elif words[0] == "-m" or os.path.isdir(words[0]):
+        sys.argv, sys.path[0] = (words[1:], os.getcwd()) if words[0] == "-m" else (words, os.path.abspath(words[0]))
+        spec: Any = _main_of(words[1]) if words[0] == "-m" else importlib.machinery.PathFinder.find_spec("__main__")
+        if spec is None:
+            raise SystemExit(f"cannot run {sys.argv[0]}: there is no such module, or it has no __main__")
+        module, code = importlib.util.module_from_spec(spec), spec.loader.get_code(spec.name)
+        sys.argv[0] = spec.origin if words[0] == "-m" else words[0]
     else:
         sys.argv, sys.path[0] = words, os.path.dirname(os.path.realpath(words[0]))
-        runpy.run_path(words[0], run_name="__main__")
+        module, file = ModuleType("__main__"), os.path.abspath(words[0])
+        module.__file__, module.__loader__ = file, importlib.machinery.SourceFileLoader("__main__", file)
+        with open(file, "rb") as source:
+            code = compile(source.read(), file, "exec")
+    vars(module).update(__name__="__main__", __builtins__=builtins)
+    sys.modules["__main__"] = module
+    exec(code, vars(module))
 
 
-def _abort_at_exit(status: int) -> None:
-    """The other ranks may be waiting for this one, and MPI_Finalize would wait for them."""
-    from mpi4py import run
-
-    run.set_abort_status(status)
+def _main_of(name: str) -> importlib.machinery.ModuleSpec | None:
+    spec = importlib.util.find_spec(name)
+    return importlib.util.find_spec(f"{name}.__main__") if spec and spec.submodule_search_locations else spec

@@ -18,8 +18,6 @@ ELEMENTWISE = frozenset({"Allreduce", "Reduce", "Bcast", "Scan", "Exscan"})
 UNEVEN = frozenset({"Gatherv", "Scatterv", "Alltoallv"})
 """No rank knows how much the others pass."""
 
-_NOTHING = describe([None, MPI.BYTE], False)
-
 
 class Call:
     """`send` is what this rank contributes and `recv` what it gets. Either may be None; in place they are one."""
@@ -50,7 +48,7 @@ class Call:
         nbytes: int | None = None,
         counts: Sequence[int] | None = None,
     ) -> None:
-        first = recv or send or _NOTHING
+        first = recv or send or describe([None, MPI.BYTE], False)
         self.method = method
         """The name of the blocking form."""
         self.label = method

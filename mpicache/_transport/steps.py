@@ -33,8 +33,8 @@ def of(call: Call, offers: list[Offer]) -> list[Step]:
             # MPI forbids a receive count that is too large as well, but libraries let it pass in these forms.
             if length < nbytes or (length > nbytes and call.method not in UNEVEN):
                 raise MismatchError(
-                    f"the ranks' counts for {call.method} differ: a block has {nbytes} bytes on rank {sender}, "
-                    f"which sends it, and {length} on rank {rank}"
+                    f"the counts of {call.method} do not match: a block has {nbytes} bytes on rank {sender}, "
+                    f"which sends it, and room for {length} on rank {rank}"
                 )
         sources = [(rank, offset) for rank, offset, _ in sends]
         targets = [(rank, at) for rank, at, _ in recvs if not (offers[rank].in_place and sources == [(rank, at)])]

@@ -90,6 +90,11 @@ def test_a_program_may_block_or_mock_cupy(launch, stand_in):
     assert launch("-c", script, ranks=2).stdout.count("2") == 2
 
 
+def test_comm_may_be_imported_before_the_program_starts_mpi(launch):
+    script = "import mpi4py; mpi4py.rc(initialize=False, finalize=True); from mpicache import comm; mpi4py.MPI.Init()"
+    assert launch("-c", f"{script}{SUM}print(comm.size)", ranks=2).stdout.count("2") == 2
+
+
 def test_one_rank_alone_may_import_comm(launch):
     script = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank:\n from mpicache import comm\n print(comm.rank)"
     assert launch("-c", script, ranks=2).stdout == "1\n"

@@ -12,14 +12,18 @@ import places
 ROOT = Path(__file__).parents[2]
 RUN = ("-m", "mpicache", "run")
 SCRIPT = """
-import sys, numpy as np, places, mpi4py
-mpi4py.rc.initialize = False
+import atexit, pickle, sys, mpi4py
+assert "numpy" not in sys.modules, "too late for the program to set its threads"
+mpi4py.rc(initialize=False, threads=False)
 from mpi4py import MPI
+import numpy as np, places
 MPI.Init()
+class Own: pass
+atexit.register(pickle.dumps, Own())
 gpu = places.gpu()
 for comm in MPI.COMM_WORLD, MPI.COMM_SELF, MPI.Comm.f2py(MPI.COMM_WORLD.py2f()):
     array = gpu.put(np.ones(4))
-    comm.Allreduce(MPI.IN_PLACE, array)
+    comm.Iallreduce(MPI.IN_PLACE, array).Wait()
     assert gpu.get(array)[0] == comm.size
 if comm.rank == 0:
     print(__name__, sys.argv[1:])
@@ -27,10 +31,14 @@ MPI.Finalize()
 """
 
 
-@pytest.mark.parametrize("way", [["script.py"], ["-m", "script"], ["-c", SCRIPT]], ids=["script", "module", "command"])
+WAYS = {"script": ["folder/__main__.py"], "folder": ["folder"], "module": ["-mfolder"], "command": ["-c", SCRIPT]}
+
+
+@pytest.mark.parametrize("way", WAYS)
 def test_a_program_gets_wrapped_communicators_and_its_own_arguments(launch, tmp_path, way):
-    (tmp_path / "script.py").write_text(SCRIPT)
-    result = launch(*RUN, *way, "-m", "--help", "--", "x", ranks=2)
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/__main__.py").write_text(SCRIPT)
+    result = launch(*RUN, *WAYS[way], "-m", "--help", "--", "x", ranks=2)
     assert (result.stdout, result.stderr) == ("__main__ ['-m', '--help', '--', 'x']\n", "")
 
 
@@ -40,9 +48,9 @@ def test_a_program_gets_wrapped_communicators_and_its_own_arguments(launch, tmp_
 )
 def test_one_rank_that_fails_ends_the_job(launch, failure, words):
     script = f"""
-import sys, numpy as np, places
-from mpi4py import MPI
-comm, gpu = MPI.COMM_WORLD, places.gpu()
+from mpicache import comm
+import sys, numpy as np, places, mpi4py.MPI as MPI
+gpu = places.gpu(); assert comm is MPI.COMM_WORLD
 if comm.rank:
     pending = comm.Irecv(gpu.put(np.ones(4)))
     {failure}
@@ -57,7 +65,12 @@ comm.Allreduce(MPI.IN_PLACE, np.ones(1 << 20))
 def test_nothing_to_run_is_one_line(launch, arguments):
     result = launch(*RUN, *arguments, check=False)
     assert result.returncode == 1
-    assert re.fullmatch("Error: (there is nothing to run|cannot run missing.py).*\n", result.stderr)
+    assert re.fullmatch("Error: (there is nothing to run|cannot run (missing.py|--fast)).*\n", result.stderr)
+
+
+def test_a_rank_that_fails_before_it_imports_mpi_ends_the_job(launch):
+    script = "from mpicache._log import launch_rank; 1 / launch_rank(); from mpi4py import MPI"
+    assert "ZeroDivisionError" in launch(*RUN, "-c", script, ranks=2, check=False).stderr
 
 
 def test_a_spawned_program_needs_no_mpicache(launch, tmp_path):

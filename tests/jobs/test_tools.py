@@ -80,7 +80,15 @@ def test_bench_notices_a_wrong_result(launch):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["--sizes 3", "--sizes big", "--contenders mpicache:fast", "--json no/a.json", "--load none.json"]
+    "arguments",
+    [
+        "--methods Send",
+        "--sizes 3",
+        "--sizes big",
+        "--contenders mpicache:fast",
+        "--json no/a.json",
+        "--load none.json",
+    ],
 )
 def test_bench_refuses_bad_arguments(launch, arguments):
     result = launch("-m", "mpicache", "bench", *arguments.split(), check=False)

@@ -186,7 +186,9 @@ def test_a_user_op_and_maxloc_in_the_other_reductions(make_comm, gpu, count, for
 @pytest.mark.parametrize("transport", ["direct", "shared", "staged"])
 def test_counts_that_differ_raise_on_all_ranks_and_change_nothing(make_comm, gpu, transport):
     comm, recv = make_comm(transport), gpu.put(np.zeros(1000 * SIZE))
-    with pytest.raises(mpicache.MismatchError, match="8008 bytes on rank 1, which sends it, and 8000 on rank 0"):
+    with pytest.raises(
+        mpicache.MismatchError, match="8008 bytes on rank 1, which sends it, and room for 8000 on rank 0"
+    ):
         comm.Gatherv(gpu.put(np.ones(1000 + (RANK == 1))), [recv, 1000])
     assert_array_equal(gpu.get(recv), 0)
     Case("Gatherv", 1000).prepare(comm, gpu).run()

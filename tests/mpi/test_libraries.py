@@ -80,6 +80,19 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(torch):
             mpicache.comm.Allreduce(MPI.IN_PLACE, tensor)
 
 
+def test_a_tensor_with_no_memory_is_refused(torch):
+    with pytest.raises((BufferError, ValueError)):
+        mpicache.comm.Allreduce(MPI.IN_PLACE, torch.ones(3, device="meta"))
+
+
+def test_a_type_that_mpi_lacks_is_moved_but_not_summed(torch, n):
+    tensor = torch.full((n, n), RANK + 1.0, device=DEVICE).to(torch.float8_e4m3fn)
+    with pytest.raises(MPI.Exception):
+        mpicache.comm.Allreduce(MPI.IN_PLACE, tensor)
+    mpicache.comm.Bcast(tensor)
+    assert (tensor.float() == 1).all()
+
+
 def test_torch_in_lowercase_calls(torch):
     sent = {"weight": torch.nn.Parameter(torch.full((3,), RANK + 1.0, device=DEVICE))}
     sent["half"] = torch.arange(6, dtype=torch.bfloat16, device=DEVICE)[::2]

@@ -28,6 +28,8 @@ def sweep(arguments: argparse.Namespace) -> Run | None:
     no_gpu = next(filter(None, _world.allgather(no_gpu)), None)
     if no_gpu and arguments.memory == "device":
         raise BenchError(f"cannot measure device memory: {no_gpu}")
+    if "Send" in arguments.methods and _world.size == 1:
+        raise BenchError("Send needs at least 2 ranks")
     try:
         run = _sweep(arguments, [] if no_gpu else gpus)
     except (ParameterError, BenchError):

@@ -1,0 +1,62 @@
+"""What `mpicache run` changes in mpi4py.MPI, so that a program gets wrapped communicators without asking."""
+
+import copyreg
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from .amend import amend
+from .classes import PREDEFINED, wrap, wrapper
+from .point_to_point import attachable
+
+_init_thread, _attach_buffer = MPI.Init_thread, MPI.Attach_buffer
+
+
+def take_over() -> None:
+    vars(MPI).update(PREDEFINED, Init=_init, Init_thread=_init_with_threads, Attach_buffer=_attach)
+    # mpi4py pickles a copy of a predefined communicator by the name of the original, which is now taken.
+    copyreg.pickle(MPI.Intracomm, _reduce_copy)
+    # This is how Fortran and C code hands a communicator over.
+    for name in {"f2py", "fromhandle", "fromint"} & vars(MPI.Comm).keys():
+        amend(MPI.Comm, name, staticmethod(_wrapping(getattr(MPI.Comm, name), MPI.Intracomm)))
+    # Programs call this one through the class, which passes an override by.
+    amend(MPI.Intracomm, "Create_intercomm", _wrapping(MPI.Intracomm.Create_intercomm, MPI.Intercomm))
+    if MPI.Is_initialized():
+        _set_up()
+
+
+def _set_up() -> None:
+    for comm in PREDEFINED.values():
+        wrap(comm)
+
+
+@functools.wraps(MPI.Init)
+def _init() -> None:
+    _init_with_threads()
+
+
+@functools.wraps(MPI.Init_thread)
+def _init_with_threads(required: int = MPI.THREAD_MULTIPLE) -> int:
+    provided = _init_thread(MPI.THREAD_MULTIPLE)
+    _set_up()
+    return provided
+
+
+@functools.wraps(MPI.Attach_buffer)
+def _attach(buf: Any) -> None:
+    _attach_buffer(attachable(buf))
+
+
+def _wrapping(make: Callable[..., Any], kind: type) -> Callable[..., Any]:
+    @functools.wraps(make)
+    def make_wrapped(*arguments: Any, **keywords: Any) -> Any:
+        comm: Any = make(*arguments, **keywords)
+        return wrapper(comm) if issubclass(type(comm), kind) else comm
+
+    return make_wrapped
+
+
+def _reduce_copy(comm: Any) -> Any:
+    return next(((type(comm), (ours,)) for ours in PREDEFINED.values() if ours == comm), None) or comm.__reduce__()
