@@ -98,7 +98,7 @@ class Accelerator(ABC):
         """Block until the user's stream with this handle is idle. None means every stream of this process."""
 
     @abstractmethod
-    def mark(self, stream: int | None, whole_device: bool) -> Event | None:
+    def mark(self, stream: int | None, whole_device: bool, /) -> Event | None:
         """Like `wait`, but may return an event for the unfinished work instead of blocking.
 
         The work is that of the user's stream with this handle, and with `whole_device` of all others too.

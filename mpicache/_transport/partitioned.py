@@ -36,7 +36,7 @@ class Partitioned:
 
     def start(self) -> Watched:
         if self._label == "Precv_init":
-            self._ready = list(filter(None, [self._buffer.accelerator.mark(0, whole_device=True)]))
+            self._ready = list(filter(None, [self._buffer.accelerator.mark(0, True)]))
             self._undelivered = set(range(self._buffer.blocks))
         self._request.Start()
         count_call(self._label, "staged", self._buffer.nbytes)
