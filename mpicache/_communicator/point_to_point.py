@@ -14,7 +14,6 @@ from .._transport import messages, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
 from .._transport.operations import Watched
-from .._transport.partitioned import Partitioned
 from . import requests
 from .amend import amend
 from .base import Base
@@ -22,7 +21,6 @@ from .base import Base
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
 _EXCHANGES = ("Sendrecv", "Sendrecv_replace", "Isendrecv", "Isendrecv_replace")
 _NATIVE = {name: tally(name, "native") for name in ("Recv", *_EXCHANGES)}
-_NO_INFO = MPI.INFO_NULL
 _recv = MPI.Comm.Recv
 _Post = Callable[[Any], MPI.Request]
 
@@ -132,6 +130,22 @@ def _recv_later(label: str) -> Callable[..., Any]:
     return recv
 
 
+def _partitioned(label: str) -> Callable[..., Any]:
+    """Open MPI loses the completion of these if a second thread calls it meanwhile, which an upload would need."""
+    native = getattr(MPI.Comm, label)
+
+    @functools.wraps(native)
+    def init(self: Base, buf: Any, *arguments: Any, **keywords: Any) -> Any:
+        if on_device(buf):
+            raise UnsupportedError(
+                f"{label} does not take a device array. Use a Send_init or Recv_init for each partition, "
+                "or pass a host array."
+            )
+        return native(self, buf, *arguments, **keywords)
+
+    return init
+
+
 class PointToPoint(Base):
     Send, Ssend, Bsend, Rsend = map(_send, ("Send", "Ssend", "Bsend", "Rsend"))
     Isend, Issend, Ibsend, Irsend = (_send_later(name, name) for name in ("Isend", "Issend", "Ibsend", "Irsend"))
@@ -139,6 +153,7 @@ class PointToPoint(Base):
         _send_later(f"{name}_init", f"I{name.lower()}") for name in ("Send", "Ssend", "Bsend", "Rsend")
     )
     Irecv, Recv_init = map(_recv_later, ("Irecv", "Recv_init"))
+    Psend_init, Precv_init = map(_partitioned, ("Psend_init", "Precv_init"))
 
     def Recv(self, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None) -> None:
         """Blocking receive."""
@@ -202,31 +217,9 @@ class PointToPoint(Base):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
 
-    def Psend_init(self, buf: Any, partitions: int, dest: int, tag: int = 0, info: MPI.Info = _NO_INFO) -> MPI.Prequest:
-        """Create a request for a partitioned send."""
-        return self._partitioned("Psend_init", buf, partitions, dest, tag, info)
-
-    def Precv_init(
-        self, buf: Any, partitions: int, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, info: MPI.Info = _NO_INFO
-    ) -> MPI.Prequest:
-        """Create a request for a partitioned receive."""
-        return self._partitioned("Precv_init", buf, partitions, source, tag, info)
-
     def Attach_buffer(self, buf: Any) -> None:
         """Attach a buffer for sending in buffered mode."""
         super().Attach_buffer(attachable(buf))
-
-    def _partitioned(self, label: str, buf: Any, partitions: int, peer: int, *rest: Any) -> MPI.Prequest:
-        def init(spec: Any) -> MPI.Prequest:
-            request: MPI.Prequest = getattr(MPI.Comm, label)(self, spec, partitions, peer, *rest)
-            return request
-
-        if peer == _PROC_NULL or not on_device(buf):
-            return init(buf)
-        if not threads.possible():
-            raise UnsupportedError(threads.why_not(label))
-        buffer = describe(buf, label == "Precv_init", partitions)
-        return requests.PartitionedRequest.of(Partitioned(self._local(), label, buffer, init, _array(buf)))
 
     def _exchange(
         self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int, status: Any

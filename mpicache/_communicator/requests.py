@@ -1,13 +1,11 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from mpi4py import MPI
 
 from .._transport.operations import Operation
-from .._transport.partitioned import Partitioned
 from .._transport.persistent import Restartable
 from .amend import amend
 
@@ -62,12 +60,6 @@ class Prequest(Request, MPI.Prequest):
 
     _source: Restartable | None = None
 
-    @classmethod
-    def of(cls, source: Restartable) -> Self:
-        request = cls()
-        request._source = source
-        return request
-
     def Start(self) -> None:
         if self._source is None or self.handle != _NULL:
             raise MPI.Exception(MPI.ERR_REQUEST)
@@ -99,25 +91,6 @@ class Prequest(Request, MPI.Prequest):
         return self is not other if self._source is not None else super().__ne__(other)
 
 
-class PartitionedRequest(Prequest):
-    def Pready(self, partition: int) -> None:
-        self.Pready_list([partition])
-
-    def Pready_range(self, partition_low: int, partition_high: int) -> None:
-        self.Pready_list(range(partition_low, partition_high + 1))
-
-    def Pready_list(self, partitions: Sequence[int]) -> None:
-        self._message().send(list(partitions))
-
-    def Parrived(self, partition: int) -> bool:
-        return self._message().arrived(partition)
-
-    def _message(self) -> Partitioned:
-        if not isinstance(self._source, Partitioned):
-            raise MPI.Exception(MPI.ERR_REQUEST)
-        return self._source
-
-
 class _NativePrequest(MPI.Prequest):
     _keep: object = None
 
@@ -141,12 +114,14 @@ def restartable(source: MPI.Prequest | Restartable, keep: object) -> MPI.Preques
         native = _NativePrequest(source)
         native._keep = keep
         return native
-    return Prequest.of(source)
+    request = Prequest()
+    request._source = source
+    return request
 
 
 def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
     """Start a collection of persistent requests."""
-    if {Prequest, PartitionedRequest}.isdisjoint(map(type, requests)):
+    if Prequest not in map(type, requests):
         _startall(requests)
         return
     if not all(isinstance(request, MPI.Prequest) for request in requests):

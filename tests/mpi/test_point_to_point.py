@@ -141,34 +141,10 @@ def test_a_bad_rank_leaves_no_receive_and_no_scratch_behind(comm, gpu):
     assert_array_equal(gpu.get(array), 1)
 
 
-@pytest.mark.parametrize("name", ["recv", "irecv"])
-def test_a_device_array_is_no_buffer_for_a_pickle(comm, gpu, name):
+@pytest.mark.parametrize("name", ["Psend_init", "Precv_init", "recv", "irecv"])
+def test_the_few_methods_that_refuse_a_device_array_say_so(comm, gpu, name):
     with pytest.raises(mpicache.Error, match=f"{name} .*device array"):
-        getattr(comm, name)(gpu.put(np.ones(4)))
-
-
-@pytest.mark.mpi(min_size=2)
-def test_each_partition_is_read_when_it_is_ready_and_written_once(comm, gpu):
-    send, recv = gpu.put(np.zeros(30)), gpu.put(np.zeros(30))
-    try:
-        requests = [comm.Precv_init(recv, 3, LEFT, 0), comm.Psend_init(send, 3, RIGHT, 0)]
-    except NotImplementedError:
-        pytest.skip("the MPI library has no partitioned messages")
-    for value in (1.0, 2.0):
-        MPI.Prequest.Startall(requests)
-        gpu.fill_slowly(send, np.full(30, value))
-        requests[1].Pready(1)
-        gpu.fill_slowly(send, np.full(30, -value))
-        requests[1].Pready_list([0, 2])
-        while not requests[0].Parrived(1):
-            pass
-        assert_array_equal(gpu.get(recv)[10:20], value)
-        gpu.fill_slowly(recv[10:11], [9.0])
-        gpu.get(recv)
-        MPI.Request.Waitall(requests)
-        assert_array_equal(gpu.get(recv), [-value] * 10 + [9] + [value] * 9 + [-value] * 10)
-    for request in requests:
-        request.Free()
+        getattr(comm, name)(gpu.put(np.ones(4)), 1, 0)
 
 
 @pytest.mark.skipif(MPI.Get_version() < (4, 1), reason="needs MPI 4.1")
