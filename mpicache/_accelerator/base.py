@@ -111,6 +111,10 @@ class Accelerator(ABC):
         With no reduction each has one source. Raises if this back end cannot do it; nothing has been written then.
         """
 
+    def current_stream(self) -> int | None:
+        """The handle of the stream that this thread's CuPy calls go to."""
+        return None
+
     def adopt_thread(self) -> None:  # noqa: B027
         """Make this the default device of the calling thread, which must be one of mpicache's own."""
 

@@ -234,6 +234,9 @@ class Cuda(Accelerator):
     def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
         return _Launcher(kernels.combine(works, reduction), self.stream).queue
 
+    def current_stream(self) -> int:
+        return int(cupy.cuda.get_current_stream(self.ordinal).ptr)
+
     def adopt_thread(self) -> None:
         _checked(driver.cuCtxSetCurrent(_context(self.ordinal)))
 

@@ -66,20 +66,16 @@ class Base(MPI.Comm):
         engine = self._engine
         if engine is None or engine.closed:
             engine = self._attach()
-        key = (method, *map(id, arguments), *keywords, *map(id, keywords.values()))
-        found = engine.repeats.find(key)
-        if found is None:
-            found = self._build(engine, method, method, arguments, keywords)
-            # A call records the current stream, which matters only if it does not wait for them all.
-            if engine.context.settings.sync_device:
-                engine.repeats.remember(key, (*arguments, *keywords.values()), found)
-        engine.run(found)
+        engine.run(self._described(engine, method, method, arguments, keywords))
 
     def _start(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
         if not threads.possible():
             return self._without_threads(label, arguments, keywords)
         engine = self._find_engine() if method in self._planned else None
-        call = self._build(engine if engine and engine.context.threads else None, method, label, arguments, keywords)
+        if engine and engine.context.threads:
+            call = self._described(engine, method, label, arguments, keywords)
+        else:
+            call = self._build(None, method, label, arguments, keywords)
         keep = owners(arguments, keywords)
         if engine and engine.defers(call):
             call.retain()
@@ -108,6 +104,22 @@ class Base(MPI.Comm):
         call.retain()
         keep = owners(arguments, keywords)
         return requests.restartable(persistent.create(self._local(), self, engine, call, info, keep), keep)
+
+    def _described(
+        self, engine: Engine, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> Call:
+        key = (label, *map(id, arguments), *keywords, *map(id, keywords.values()))
+        call = engine.repeats.find(key)
+        if call is None:
+            call = self._build(engine, method, label, arguments, keywords)
+            # A call records the current stream, which matters only if it does not wait for them all.
+            if engine.context.settings.sync_device:
+                engine.repeats.remember(key, (*arguments, *keywords.values()), call)
+        elif label != method:
+            # A request asks whether that stream is busy, and the recorded one may be gone.
+            for buffer in filter(None, (call.send, call.recv)):
+                buffer.stream = buffer.accelerator.current_stream()
+        return call
 
     def _build(
         self, engine: Engine | None, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]

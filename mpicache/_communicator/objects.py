@@ -6,9 +6,9 @@ the receiver's own, and sends an object that is too long as a parcel.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from gc import is_tracked
 from sys import modules
+from types import MethodType
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -176,7 +176,8 @@ def _apply(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     )
 
 
-_guarded_sum = partial(_apply, _SUM)
+# A bound method is made and called faster than a partial.
+_guarded_sum = MethodType(_apply, _SUM)
 
 
 def _reduction(name: str) -> Callable[..., Any]:
@@ -190,7 +191,7 @@ def _reduction(name: str) -> Callable[..., Any]:
         sends = None
         if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, name, sendobj, root)
-        result = native(self, sendobj, _guarded_sum if op is _SUM else partial(_apply, op), root)
+        result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op), root)
         return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
 
     @pickling.converts
@@ -200,7 +201,7 @@ def _reduction(name: str) -> Callable[..., Any]:
         sends = None
         if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, name, sendobj, 0)
-        result = native(self, sendobj, _guarded_sum if op is _SUM else partial(_apply, op))
+        result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op))
         return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
 
     return functools.wraps(native)(rooted if name == "reduce" else rootless)

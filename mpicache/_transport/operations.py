@@ -200,7 +200,9 @@ class Queued(Operation):
         super().__init__()
         self._backlog = backlog
         self._work: Callable[[], None] | None = work
-        self._ended = threading.Event()
+        # As an event, at a tenth of the cost.
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
 
     def poll(self) -> None:
         """Only the thread can do anything, so give it the core."""
@@ -208,7 +210,8 @@ class Queued(Operation):
 
     def wait(self) -> None:
         self._backlog.run_through(self)
-        self._ended.wait()
+        with self._unfinished:
+            pass
 
     def run(self) -> None:
         work, self._work = self._work, None
@@ -218,7 +221,7 @@ class Queued(Operation):
         except BaseException as error:
             self.error = error
         self._finish()
-        self._ended.set()
+        self._unfinished.release()
 
 
 class Backlog:

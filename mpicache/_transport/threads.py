@@ -21,7 +21,7 @@ _EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started 
 
 # A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
 # lock with a caller that has come straight back to wait, at tens of microseconds a time.
-_DELAY_NS = 15_000
+_DELAY_NS = 30_000
 _libc = ctypes.PyDLL(None, use_errno=True)
 
 _tasks: deque[Callable[[], None]] = deque()

@@ -27,6 +27,9 @@ def launch(tmp_path):
         environ = {
             **os.environ,
             **{f"MPICACHE_MCA_{name}": str(value) for name, value in parameters.items()},
+            # Jobs run side by side, and Open MPI would bind them all to the same cores.
+            "OMPI_MCA_hwloc_base_binding_policy": "none",
+            "PRTE_MCA_hwloc_default_binding_policy": "none",
             "PYTHONPATH": os.pathsep.join([str(path), str(ROOT / "tests"), *inherited]),
         }
         result = subprocess.run(["timeout", "120", *command], cwd=tmp_path, env=environ, capture_output=True, text=True)

@@ -37,6 +37,18 @@ def test_a_repeat_looks_at_no_array_and_keeps_none_alive(make_comm, gpu, count, 
     assert alive() is None
 
 
+def test_a_repeated_request_forgets_the_stream_of_the_first(make_comm, gpu, monkeypatch):
+    comm, array = make_comm(), gpu.put(np.zeros(5000))
+    with gpu.fill_slowly(array, np.ones(5000)):
+        first = comm.Iallreduce(MPI.IN_PLACE, array)
+    monkeypatch.setattr(arrays, "inspect", None)
+    monkeypatch.setattr(gpu.accelerator, "mark", mark := mock.Mock(wraps=gpu.accelerator.mark))
+    first.Wait()
+    comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+    assert not mark.call_args.args[0]
+    assert_array_equal(gpu.get(array), SIZE**2)
+
+
 def test_a_repeat_is_not_planned_again(route):
     array = route.place.put(np.zeros(5000))
     with mock.patch.object(Links, "introduce", autospec=True, side_effect=Links.introduce) as introduce:
