@@ -11,6 +11,7 @@ import runpy
 import sys
 
 import mpi4py.MPI  # noqa: F401  (Before the private parts of mpicache, which this import loads.)
+import numpy as np
 
 import fake_gpu
 import mpicache
@@ -45,6 +46,13 @@ class OnTheFakeGpu(arrayimpl.ArrayNumPy):
         return self.fake
 
 
+def with_values_in_range(make):
+    """The tests fill unsigned arrays with -1. They cast it for NumPy, but not for CuPy, which now refuses it too."""
+    return lambda self, values, code, *rest: make(self, np.array(values).astype(code).tolist(), code, *rest)
+
+
+if "--cupy" in rest:
+    arrayimpl.GPUArrayCuPy.__init__ = with_values_in_range(arrayimpl.GPUArrayCuPy.__init__)
 backends = arrayimpl.ArrayBackends
 if arguments.backends == "fake":
     places.gpu()

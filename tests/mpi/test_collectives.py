@@ -217,6 +217,16 @@ def test_displacements_outside_a_device_array_are_refused(gpu):
             mpicache.comm.Allgatherv(send, [recv, (4, [displacement] * SIZE)])
 
 
+def test_v_forms_that_are_small_or_on_the_host_make_no_plan(make_comm, gpu, takes, monkeypatch):
+    comm = make_comm()
+    monkeypatch.setattr(comm._engine, "_plan", None)
+    for place, count, transport in (gpu, 5, "staged"), (places.HOST, 5000, "native"):
+        recv = place.put(np.zeros(count * SIZE))
+        with takes(transport):
+            comm.Alltoallv(place.put(np.full(count * SIZE, RANK + 1.0)), recv)
+        assert_array_equal(place.get(recv), np.repeat(np.arange(SIZE) + 1, count))
+
+
 def test_small_numpy_copies_bypass_the_engine(make_comm, takes, monkeypatch):
     comm = make_comm(node_size=1 if SIZE > 1 else 0, eager_limit=4096)
     monkeypatch.setattr(type(comm), "_build", None)

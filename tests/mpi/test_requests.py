@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import Case
-from mpicache._transport import library, persistent
+from mpicache._transport import library, persistent, threads
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -99,6 +99,15 @@ def test_waiting_for_one_request_does_not_wait_for_a_later_one(make_comm, gpu, c
         WORLD.send(None, 1)
     second.Wait()
     assert_array_equal([gpu.get(array) for array in arrays], SIZE)
+
+
+def test_a_wait_that_beats_the_thread_leaves_it_the_later_requests(make_comm, gpu, monkeypatch):
+    monkeypatch.setattr(threads, "_DELAY_NS", 50_000_000)
+    comm, array = make_comm(), gpu.put(np.ones(5000))
+    first, second = (comm.Iallreduce(MPI.IN_PLACE, array) for _ in range(2))
+    first.Wait()
+    MPI.Request.Waitall([second])
+    assert_array_equal(gpu.get(array), SIZE**2)
 
 
 def test_communicators_may_be_used_in_different_orders(make_comm, gpu, count):
