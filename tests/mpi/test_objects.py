@@ -35,7 +35,8 @@ def comm(request, monkeypatch):
     yield reverse
     reverse.Free()
     WORLD.Barrier()
-    assert not WORLD.Iprobe()
+    # No rank may go on to the next test's messages before all have looked.
+    assert not any(WORLD.allgather(WORLD.Iprobe()))
 
 
 @pytest.fixture
