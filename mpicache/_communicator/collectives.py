@@ -18,10 +18,25 @@ from .base import OPS, SUMS, Base, owners
 # A small call on plain NumPy arrays goes straight to the library, and may cost only a microsecond more than
 # it. Hence the tables, the unbound methods and the checks written out in each method.
 _PLAIN_TYPES = library.PLAIN_TYPES
+_SPECS = frozenset({list, tuple})
 _NONE: dict[Any, Any] = {}
 _IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
 _allreduce, _reduce, _bcast = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast
 _allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
+
+
+def _bare(spec: Any) -> Any:
+    """The NumPy array alone, if a spec adds only the datatype that it has anyway."""
+    if type(spec) in _SPECS and len(spec) == 2:
+        array, datatype = spec
+        if type(array) is ndarray and array.dtype in _PLAIN_TYPES and datatype is _own_datatype(array.dtype):
+            return array
+    return spec
+
+
+@functools.cache
+def _own_datatype(dtype: Any) -> MPI.Datatype:
+    return MPI.Datatype.fromcode(dtype.char)
 
 
 class Collectives(Base):
@@ -37,6 +52,8 @@ class Collectives(Base):
             _allreduce(self, sendbuf, recvbuf, native)
             _allreduces.count += 1
             _allreduces.bytes += nbytes
+        elif type(recvbuf) in _SPECS and (bare := _bare(recvbuf)) is not recvbuf:
+            self.Allreduce(_bare(sendbuf), bare, op)
         else:
             self._run("Allreduce", (sendbuf, recvbuf, op), _NONE)
 
@@ -52,6 +69,8 @@ class Collectives(Base):
             _reduce(self, sendbuf, recvbuf, native, root)
             _reduces.count += 1
             _reduces.bytes += nbytes
+        elif type(sendbuf) in _SPECS and (bare := _bare(sendbuf)) is not sendbuf:
+            self.Reduce(bare, _bare(recvbuf), op, root)
         else:
             self._run("Reduce", (sendbuf, recvbuf, op, root), _NONE)
 
@@ -61,6 +80,8 @@ class Collectives(Base):
             _bcast(self, buf, root)
             _bcasts.count += 1
             _bcasts.bytes += nbytes
+        elif type(buf) in _SPECS and (bare := _bare(buf)) is not buf:
+            self.Bcast(bare, root)
         else:
             self._run("Bcast", (buf, root), _NONE)
 

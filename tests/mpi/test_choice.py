@@ -81,6 +81,10 @@ def test_small_numpy_calls_bypass_the_engine(make_comm, takes, monkeypatch, op, 
         comm.Allreduce(MPI.IN_PLACE, recv, op)
         comm.Reduce(send, None if RANK else recv, op)
         comm.Bcast(recv)
+        datatype = {"f4": MPI.FLOAT, "i8": MPI.LONG}[dtype]
+        comm.Allreduce([send, datatype], [recv, datatype], op)
+        comm.Reduce((send, datatype), (recv, datatype), op)
+        comm.Bcast([recv, datatype])
     assert not run.called
     assert_array_equal(recv, SIZE if op is MPI.SUM else 1)
 
