@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from mpi4py import MPI
-from numpy import ndarray
+from numpy import may_share_memory, ndarray
 
 from .._stats import tally
 from .._transport import library, persistent
@@ -25,12 +25,16 @@ _allreduce, _reduce, _bcast = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcas
 _allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
 
 
-def _bare(spec: Any) -> Any:
-    """The NumPy array alone, if a spec adds only the datatype that it has anyway."""
+def _bare(spec: Any, other: Any = None) -> Any:
+    """The NumPy array alone, if a spec adds only the datatype that it has anyway.
+
+    A spec that overlaps the call's `other` buffer stays as it is, to be checked in full.
+    """
     if type(spec) in _SPECS and len(spec) == 2:
         array, datatype = spec
         if type(array) is ndarray and array.dtype in _PLAIN_TYPES and datatype is _own_datatype(array.dtype):
-            return array
+            beside = other[0] if type(other) in _SPECS and other else other
+            return spec if type(beside) is ndarray and may_share_memory(array, beside) else array
     return spec
 
 
@@ -52,7 +56,7 @@ class Collectives(Base):
             _allreduce(self, sendbuf, recvbuf, native)
             _allreduces.count += 1
             _allreduces.bytes += nbytes
-        elif type(recvbuf) in _SPECS and (bare := _bare(recvbuf)) is not recvbuf:
+        elif type(recvbuf) in _SPECS and (bare := _bare(recvbuf, sendbuf)) is not recvbuf:
             self.Allreduce(_bare(sendbuf), bare, op)
         else:
             self._run("Allreduce", (sendbuf, recvbuf, op), _NONE)
@@ -69,7 +73,7 @@ class Collectives(Base):
             _reduce(self, sendbuf, recvbuf, native, root)
             _reduces.count += 1
             _reduces.bytes += nbytes
-        elif type(sendbuf) in _SPECS and (bare := _bare(sendbuf)) is not sendbuf:
+        elif type(sendbuf) in _SPECS and (bare := _bare(sendbuf, recvbuf)) is not sendbuf:
             self.Reduce(bare, _bare(recvbuf), op, root)
         else:
             self._run("Reduce", (sendbuf, recvbuf, op, root), _NONE)

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import oracle
+from mpicache._transport import messages
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -107,6 +108,15 @@ def test_replace_waits_for_the_producer(comm, gpu, name):
     gpu.fill_slowly(array, np.full(20_000, RANK + 1.0))
     if request := getattr(comm, name)(array, RIGHT, source=LEFT):
         request.Wait()
+    assert_array_equal(gpu.get(array), LEFT + 1)
+
+
+def test_send_and_recv_of_plain_data_need_no_mirror(comm, gpu, monkeypatch):
+    """stats() says staged either way, but a mirror costs a small message a fifth of its time."""
+    monkeypatch.setattr(messages, "Staging", None)
+    array = gpu.put(np.zeros(4))
+    comm.Bsend(gpu.put(np.full(4, RANK + 1.0)), RIGHT)
+    comm.Recv(array, LEFT)
     assert_array_equal(gpu.get(array), LEFT + 1)
 
 

@@ -218,6 +218,15 @@ def test_a_count_past_the_end_and_overlapping_buffers_are_refused(gpu):
     assert_array_equal(gpu.get(data), 1)
 
 
+@pytest.mark.parametrize("count", [4, LARGE])
+def test_host_specs_that_overlap_are_refused_at_any_size(make_comm, count):
+    comm, data = make_comm(), np.ones(count + 1)
+    for method in (comm.Allreduce, mpicache.wrap(MPI.COMM_SELF).Reduce):
+        with pytest.raises(ValueError, match="overlap"):
+            method([data[1:], MPI.DOUBLE], [data[:-1], MPI.DOUBLE])
+    assert_array_equal(data, 1)
+
+
 @pytest.mark.mpi(min_size=2)
 def test_bad_input_on_one_rank_leaves_none_waiting(route):
     data = route.place.put(np.ones(6000))
