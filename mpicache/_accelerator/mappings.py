@@ -1,12 +1,12 @@
 """Other processes' allocations, mapped into this one."""
 
-import atexit
 import contextlib
 import logging
 import os
 import threading
 import weakref
 
+from .._exit import after_exit_handlers
 from .._log import log
 from .base import Accelerator
 from .exports import Origin, Ticket
@@ -81,8 +81,10 @@ def close_all_idle() -> None:
                 table.lock.release()
 
 
-@atexit.register
 def _close_before_cuda_shuts_down() -> None:
     # After a CUDA error, which the program has already seen, every close fails too.
     with contextlib.suppress(RuntimeError):
         close_all_idle()
+
+
+after_exit_handlers(_close_before_cuda_shuts_down)

@@ -1,5 +1,7 @@
 """What every wrapped communicator has, and how a collective in each of its three forms is run."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from mpi4py import MPI
@@ -70,6 +72,7 @@ class Base(MPI.Comm):
 
     def _start(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
         if not threads.possible():
+            _refuse_device_arrays(label, arguments, keywords)
             return self._without_threads(label, arguments, keywords)
         engine = self._find_engine() if method in self._planned else None
         if engine and engine.context.threads:
@@ -87,20 +90,14 @@ class Base(MPI.Comm):
     def _init(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Prequest:
         engine = self._attach() if method in self._planned else None
         if not threads.possible():
-            if engine:
-                engine.agree(None)
+            with _all_or_none(engine, label):
+                _refuse_device_arrays(label, arguments, keywords)
             return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
         info = keywords.pop("info", MPI.INFO_NULL)
         if arguments and isinstance(arguments[-1], MPI.Info):
             arguments, info = arguments[:-1], arguments[-1]
-        try:
+        with _all_or_none(engine, label):
             call = self._build(None, method, label, arguments, keywords)
-        except Exception as error:
-            if engine:
-                engine.agree(describe(error))
-            raise
-        if engine and (problem := engine.agree(None)):
-            raise MismatchError(f"{label} was refused on {problem}")
         call.retain()
         keep = owners(arguments, keywords)
         return requests.restartable(persistent.create(self._local(), self, engine, call, info, keep), keep)
@@ -135,8 +132,6 @@ class Base(MPI.Comm):
         return call
 
     def _without_threads(self, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
-        if any(map(on_device, (*arguments, *keywords.values()))):
-            raise UnsupportedError(threads.why_not(label))
         request = library.method(label)(self, *arguments, **keywords)
         hold = requests.restartable if isinstance(request, MPI.Prequest) else requests.started
         return hold(request, owners(arguments, keywords))
@@ -155,6 +150,24 @@ class Base(MPI.Comm):
         for name in ("Barrier", "barrier"):
             vars(self).pop(name, None)
         self.Barrier()
+
+
+@contextlib.contextmanager
+def _all_or_none(engine: Engine | None, label: str) -> Iterator[None]:
+    """Collective, given an engine. If the block raises on one rank, the others raise too."""
+    try:
+        yield
+    except Exception as error:
+        if engine:
+            engine.agree(describe(error))
+        raise
+    if engine and (problem := engine.agree(None)):
+        raise MismatchError(f"{label} was refused on {problem}")
+
+
+def _refuse_device_arrays(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    if any(map(on_device, (*arguments, *keywords.values()))):
+        raise UnsupportedError(threads.why_not(label))
 
 
 def owners(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:

@@ -21,26 +21,31 @@ _PLAIN_TYPES = library.PLAIN_TYPES
 _SPECS = frozenset({list, tuple})
 _NONE: dict[Any, Any] = {}
 _IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
+_from_code = functools.cache(MPI.Datatype.fromcode)
 _allreduce, _reduce, _bcast = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast
 _allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
 
 
-def _bare(spec: Any, other: Any = None) -> Any:
-    """The NumPy array alone, if a spec adds only the datatype that it has anyway.
+def _bare(spec: Any) -> Any:
+    """The NumPy array alone, if a spec adds only the datatype that mpi4py would infer.
 
-    A spec that overlaps the call's `other` buffer stays as it is, to be checked in full.
+    It infers none for an unaligned array, and tells long from long long, which NumPy calls equal.
     """
     if type(spec) in _SPECS and len(spec) == 2:
         array, datatype = spec
-        if type(array) is ndarray and array.dtype in _PLAIN_TYPES and datatype is _own_datatype(array.dtype):
-            beside = other[0] if type(other) in _SPECS and other else other
-            return spec if type(beside) is ndarray and may_share_memory(array, beside) else array
+        plain = type(array) is ndarray and array.dtype in _PLAIN_TYPES and array.flags.aligned
+        if plain and datatype is _from_code(array.dtype.char):
+            return array
     return spec
 
 
-@functools.cache
-def _own_datatype(dtype: Any) -> MPI.Datatype:
-    return MPI.Datatype.fromcode(dtype.char)
+def _both_bare(sendbuf: Any, recvbuf: Any) -> tuple[Any, Any] | None:
+    """None if a spec would remain, or if the arrays overlap and so have to be checked in full."""
+    send, recv = _bare(sendbuf), _bare(recvbuf)
+    if type(send) is ndarray and type(recv) is ndarray:
+        return None if may_share_memory(send, recv) else (send, recv)
+    alone = (send is _IN_PLACE and type(recv) is ndarray) or (recv is None and type(send) is ndarray)
+    return (send, recv) if alone else None
 
 
 class Collectives(Base):
@@ -56,8 +61,8 @@ class Collectives(Base):
             _allreduce(self, sendbuf, recvbuf, native)
             _allreduces.count += 1
             _allreduces.bytes += nbytes
-        elif type(recvbuf) in _SPECS and (bare := _bare(recvbuf, sendbuf)) is not recvbuf:
-            self.Allreduce(_bare(sendbuf), bare, op)
+        elif type(recvbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
+            self.Allreduce(*bare, op)
         else:
             self._run("Allreduce", (sendbuf, recvbuf, op), _NONE)
 
@@ -73,8 +78,8 @@ class Collectives(Base):
             _reduce(self, sendbuf, recvbuf, native, root)
             _reduces.count += 1
             _reduces.bytes += nbytes
-        elif type(sendbuf) in _SPECS and (bare := _bare(sendbuf, recvbuf)) is not sendbuf:
-            self.Reduce(bare, _bare(recvbuf), op, root)
+        elif type(sendbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
+            self.Reduce(*bare, op, root)
         else:
             self._run("Reduce", (sendbuf, recvbuf, op, root), _NONE)
 

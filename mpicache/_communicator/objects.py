@@ -16,6 +16,7 @@ from mpi4py import MPI
 from .._buffers import on_device, pickling
 from .._buffers.pickling import HoldsDeviceArray
 from .._errors import UnsupportedError
+from .._exit import outlive_python
 from .._stats import count_call
 from .._transport import library, threads
 from .._transport.operations import Watched
@@ -24,8 +25,9 @@ from .base import Base
 
 _ANY_SOURCE, _ANY_TAG, _SUM = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUM
 _ONE_ITEM_EACH = ("scatter", "alltoall", "neighbor_alltoall")
-_unfinished: list[MPI.Request] = []
 _modules_seen = 0
+_unfinished: list[MPI.Request] = []
+outlive_python(_unfinished)
 
 
 def _look_for_libraries() -> None:
@@ -60,7 +62,7 @@ def _parcel_if_long(comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[
 @pickling.converts
 def _send_again(comm: MPI.Comm, name: str, obj: Any, dest: int, tag: int) -> Any:
     parcel = _parcel_if_long(comm, name, obj, [dest])
-    result = library.method(name)(comm, parcel or obj, dest, tag)
+    result = library.method("isend" if name == "sendrecv" else name)(comm, parcel or obj, dest, tag)
     # After the claim, which a receive with any tag must get first. And the receiver may unpickle much later.
     if parcel and threads.possible():
         MPI.Request(Watched(parcel.post()).watch(None).request).Free()
@@ -270,7 +272,7 @@ class Objects(Base):
             return _sendrecv(self, sendobj, dest, sendtag, recvbuf, source, recvtag, status)
         except HoldsDeviceArray:
             pass
-        request = _send_again(self, "isend", sendobj, dest, sendtag)
+        request = _send_again(self, "sendrecv", sendobj, dest, sendtag)
         received = _recv(self, recvbuf, source, recvtag, status)
         request.Wait()
         return received

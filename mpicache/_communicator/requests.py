@@ -121,7 +121,8 @@ def restartable(source: MPI.Prequest | Restartable, keep: object) -> MPI.Preques
 
 def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
     """Start a collection of persistent requests."""
-    if Prequest not in map(type, requests):
+    # An iterator, which mpi4py refuses, would be used up by looking.
+    if not len(requests) or Prequest not in map(type, requests):
         _startall(requests)
         return
     if not all(isinstance(request, MPI.Prequest) for request in requests):

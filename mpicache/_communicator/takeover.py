@@ -14,7 +14,8 @@ from .point_to_point import attachable
 _init_thread, _attach_buffer = MPI.Init_thread, MPI.Attach_buffer
 
 
-def take_over() -> None:
+def take_over(in_step: bool) -> None:
+    """`in_step` says that all ranks come here if one does, so that set-up may wait for them."""
     vars(MPI).update(PREDEFINED, Init=_init, Init_thread=_init_with_threads, Attach_buffer=_attach)
     # mpi4py pickles a copy of a predefined communicator by the name of the original, which is now taken.
     copyreg.pickle(MPI.Intracomm, _reduce_copy)
@@ -23,7 +24,7 @@ def take_over() -> None:
         amend(MPI.Comm, name, staticmethod(_wrapping(getattr(MPI.Comm, name), MPI.Intracomm)))
     # Programs call this one through the class, which passes an override by.
     amend(MPI.Intracomm, "Create_intercomm", _wrapping(MPI.Intracomm.Create_intercomm, MPI.Intercomm))
-    if MPI.Is_initialized():
+    if in_step and MPI.Is_initialized():
         _set_up()
 
 

@@ -1,10 +1,13 @@
 """Run an unmodified mpi4py program with MPI.COMM_WORLD and MPI.COMM_SELF wrapped. Start it with mpirun."""
 
 import builtins
+import contextlib
+import ctypes
 import importlib.machinery
 import importlib.util
 import inspect
 import os
+import pkgutil
 import signal
 import sys
 from types import ModuleType
@@ -72,11 +75,22 @@ class _SwapOnImport:
                 sys.meta_path.remove(self)
                 # Requests on device arrays need it, and a program cannot be harmed by more than it asked for.
                 sys.modules["mpi4py"].rc(threads=True, thread_level="multiple")
+                # If a C library has started MPI, some ranks may never import this module.
+                in_step = not _mpi_is_running(module.__file__)
                 load(module)
-                importlib.import_module("mpicache._communicator.takeover").take_over()
+                importlib.import_module("mpicache._communicator.takeover").take_over(in_step)
 
             loader.exec_module = load_and_swap
         return spec
+
+
+def _mpi_is_running(extension: str | None) -> bool:
+    """Asks the library that mpi4py's extension is linked to, before the extension has had its chance to start it."""
+    running = ctypes.c_int()
+    # A library that is linked in and hidden has no other user.
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(extension).MPI_Initialized(ctypes.byref(running))
+    return bool(running)
 
 
 def _execute(words: list[str]) -> None:
@@ -84,7 +98,7 @@ def _execute(words: list[str]) -> None:
     if words[0] == "-c":
         sys.argv, sys.path[0] = ["-c", *words[2:]], ""
         module, code = ModuleType("__main__"), compile(words[1], "<string>", "exec")
-    elif words[0] == "-m" or os.path.isdir(words[0]):
+    elif words[0] == "-m" or pkgutil.get_importer(words[0]):
         sys.argv, sys.path[0] = (words[1:], os.getcwd()) if words[0] == "-m" else (words, os.path.abspath(words[0]))
         spec: Any = _main_of(words[1]) if words[0] == "-m" else importlib.machinery.PathFinder.find_spec("__main__")
         if spec is None:
@@ -96,7 +110,8 @@ def _execute(words: list[str]) -> None:
         module, file = ModuleType("__main__"), os.path.abspath(words[0])
         module.__file__, module.__loader__ = file, importlib.machinery.SourceFileLoader("__main__", file)
         with open(file, "rb") as source:
-            code = compile(source.read(), file, "exec")
+            compiled = pkgutil.read_code(source) if file.endswith(".pyc") else None
+            code = compiled or compile(source.read(), file, "exec")
     vars(module).update(__name__="__main__", __builtins__=builtins)
     sys.modules["__main__"] = module
     exec(code, vars(module))

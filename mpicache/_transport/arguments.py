@@ -90,7 +90,7 @@ def _reduce_scatter_block(method: str, comm: MPI.Comm, sendbuf: Any, recvbuf: An
         send = recv = describe(recvbuf, True, comm.size)
     else:
         recv, send = describe(recvbuf, True), describe(sendbuf, False, comm.size)
-        _check_types(send, recv)
+        _match_types(send, recv)
         _check_counts("send count", send.count, "receive count", recv.count)
     call = Call(method, send, recv, _checked_op(op))
     call.receives = recv.count * recv.element.size
@@ -108,7 +108,7 @@ def _reduce_scatter(
     counts = integers(recvcounts, comm.size)
     if min(counts) < 0:
         raise MPI.Exception(MPI.ERR_COUNT)
-    _check_types(send, recv)
+    _match_types(send, recv)
     _check_counts("send count", send.count, "sum(counts)", sum(counts))
     if send is not recv:
         _check_counts("receive count", recv.count, f"counts[{comm.rank}]", counts[comm.rank])
@@ -180,10 +180,13 @@ def _checked_op(op: object) -> MPI.Op:
     return op
 
 
-def _check_types(send: Buffer, recv: Buffer) -> None:
+def _match_types(send: Buffer, recv: Buffer) -> None:
     ours, theirs = send.element, recv.element
-    if ours is not theirs and ours.datatype != theirs.datatype and (ours.dtype is None or ours.name != theirs.name):
-        raise ValueError(f"mismatch in send and receive MPI datatypes: {ours.name} and {theirs.name}")
+    if ours is not theirs and ours.datatype != theirs.datatype:
+        if ours.dtype is None or ours.name != theirs.name:
+            raise ValueError(f"mismatch in send and receive MPI datatypes: {ours.name} and {theirs.name}")
+        # Such as long and long long, which mpi4py would refuse.
+        send.element = theirs
 
 
 def _check_counts(name: str, count: int, other_name: str, other: int) -> None:
@@ -196,7 +199,7 @@ def _pair(comm: MPI.Comm, sendbuf: Any, recvbuf: Any) -> tuple[Buffer, Buffer]:
     if _in_place(comm, sendbuf):
         return recv, recv
     send = describe(sendbuf, False)
-    _check_types(send, recv)
+    _match_types(send, recv)
     _check_counts("send count", send.count, "receive count", recv.count)
     if send.address == recv.address and not comm.is_inter:
         return recv, recv

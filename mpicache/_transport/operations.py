@@ -4,9 +4,7 @@ MPI.Request.Waitall and its kin call nothing of ours, so an operation is a gener
 completes. A caller that waits through our own Wait or Test does the work itself, and saves the handover.
 """
 
-import atexit
 import contextlib
-import ctypes
 import os
 import queue
 import threading
@@ -19,6 +17,7 @@ from typing import Self
 from mpi4py import MPI
 
 from .._accelerator.base import Event
+from .._exit import outlive_python
 from . import threads
 from .team import POLLS_BEFORE_YIELD
 
@@ -159,8 +158,6 @@ class _Poller:
         self._running = False
         self._watched: list[Watched] = []
         self._arrivals: queue.SimpleQueue[Watched] = queue.SimpleQueue()
-        # The library may use the buffers of a pending request until it is finalized, after Python has shut down.
-        atexit.register(ctypes.pythonapi.Py_IncRef, ctypes.py_object(self))
 
     def add(self, operation: Watched) -> None:
         with self._lock:
@@ -191,6 +188,7 @@ class _Poller:
 
 
 _poller = _Poller()
+outlive_python(_poller)
 
 
 class Queued(Operation):

@@ -31,7 +31,8 @@ def of(call: Call, offers: list[Offer]) -> list[Step]:
         sender, _, nbytes = sends[0]
         for rank, _, length in sends + recvs:
             # MPI forbids a receive count that is too large as well, but libraries let it pass in these forms.
-            if length < nbytes or (length > nbytes and call.method not in UNEVEN):
+            # Unless the block is empty: that they do not send, and its receiver waits for ever.
+            if length < nbytes or (length > nbytes and not (call.method in UNEVEN and (nbytes or rank == sender))):
                 raise MismatchError(
                     f"the counts of {call.method} do not match: a block has {nbytes} bytes on rank {sender}, "
                     f"which sends it, and room for {length} on rank {rank}"

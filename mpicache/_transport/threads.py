@@ -1,6 +1,5 @@
 """The threads that move requests on while the user's thread does something else, or spins inside MPI."""
 
-import atexit
 import contextlib
 import ctypes
 import functools
@@ -15,6 +14,7 @@ from typing import Any
 from mpi4py import MPI
 
 from .._accelerator import Accelerator
+from .._exit import after_exit_handlers
 
 _NAME = "mpicache"
 _EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started takes longer.
@@ -141,7 +141,7 @@ def _yield_when_idle() -> Callable[[bool], bool]:
 def _stop_at_finalize() -> None:
     # MPI_Finalize deletes the attributes of COMM_SELF first. At exit mpi4py calls it when Python has gone.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_stop), None)
-    atexit.register(_stop)
+    after_exit_handlers(_stop)
 
 
 def _stop(*unused: Any) -> None:
@@ -149,5 +149,5 @@ def _stop(*unused: Any) -> None:
     stopping = True
     with _idle:
         _idle.wait_for(lambda: not _busy, _EXIT_PATIENCE)
-    # An exit handler of the user's may yet start a request.
+    # A program can run its exit handlers early, and go on.
     stopping = False

@@ -60,24 +60,21 @@ def transport(call: Call) -> str:
 
 def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> None:
     """The producers must have finished. With a `team`, all ranks raise if one cannot take part."""
-    whole = problem = None
     try:
         whole = Whole(local, call)
     except Exception as error:
-        if team is None:
-            raise
-        problem = describe(error)
+        if team:
+            team.agree(describe(error))
+        raise
     try:
-        if team and (problem := team.agree(problem)):
+        if team and (problem := team.agree(None)):
             kind = OutOfMemoryError if "MemoryError" in problem else MismatchError
             raise kind(f"the call cannot be staged on {problem}")
-        assert whole is not None
         whole.begin()
         whole.post(comm, call.method)
         whole.end()
     finally:
-        if whole:
-            whole.close()
+        whole.close()
 
 
 def start(local: Local, comm: MPI.Comm, call: Call, keep: object) -> MPI.Request | Watched:

@@ -49,25 +49,59 @@ def test_a_send_that_is_pending_at_exit_arrives(launch, ending):
     assert launch("-c", textwrap.dedent(script) + ending, ranks=2).stdout == "262144.0\n"
 
 
-def test_requests_work_in_an_exit_handler(launch):
+@pytest.mark.parametrize("level", ["funneled", "multiple"])
+def test_a_parcel_that_is_pending_at_exit_arrives(launch, level):
+    script = f"""
+        import mpi4py; mpi4py.rc.thread_level = "{level}"
+        import time, numpy as np, places, mpicache._communicator.parcels
+        mpicache._communicator.parcels.LIMIT = 100
+        gpu = places.gpu()
+        comm = mpicache.wrap(mpicache.comm)
+        if comm.rank:
+            time.sleep(1)
+            print(gpu.get(comm.recv()).sum())
+        else:
+            comm.send(gpu.put(np.ones(5 << 20)), 1)
+    """
+    assert launch("-c", textwrap.dedent(script), ranks=2).stdout == "5242880.0\n"
+
+
+def test_an_exit_handler_may_finish_requests_and_start_more(launch):
     script = """
         import atexit, time
         @atexit.register
         def last():
-            exchange()
-            print("done")
+            finish(pending)
+            finish(comm.Irecv(array))
+            print(places.gpu().get(array))
         import numpy as np, places
         from mpi4py import MPI
         from mpicache import comm
-        def exchange():
-            request = comm.Irecv(array)
+        def finish(request):
             time.sleep(0.01)
-            comm.Send(np.ones(4), 0)
+            comm.Send(np.ones(2), 0)
             MPI.Request.Waitall([request])
-        array = places.gpu().put(np.zeros(4))
-        exchange()
+        array = places.gpu().put(np.zeros(2))
+        pending = comm.Irecv(array)
     """
-    assert launch("-c", textwrap.dedent(script), ranks=1).stdout == "done\n"
+    assert launch("-c", textwrap.dedent(script), ranks=1).stdout == "[1. 1.]\n"
+
+
+def test_our_exit_actions_follow_all_handlers_while_threads_still_run(launch):
+    script = """
+        import atexit, os, queue, threading
+        atexit.register(print, "early")
+        from mpicache._exit import after_exit_handlers
+        asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
+        after_exit_handlers(lambda: (asked.put("ours"), print(answered.get(timeout=10))))
+        if not os.fork():
+            raise SystemExit
+        os.wait()
+        threading.Thread(target=lambda: answered.put(asked.get()), daemon=True).start()
+        atexit.register(print, "late")
+    """
+    result = launch("-c", textwrap.dedent(script))
+    assert (result.stdout.split(), result.stderr) == (["early", "late", "early", "ours"], "")
 
 
 def test_importing_starts_neither_mpi_nor_cuda(launch):

@@ -2,7 +2,9 @@
 
 import ast
 import importlib.util
+import py_compile
 import re
+import zipapp
 from pathlib import Path
 
 import pytest
@@ -31,13 +33,22 @@ MPI.Finalize()
 """
 
 
-WAYS = {"script": ["folder/__main__.py"], "folder": ["folder"], "module": ["-mfolder"], "command": ["-c", SCRIPT]}
+WAYS = {
+    "script": ["folder/__main__.py"],
+    "folder": ["folder"],
+    "archive": ["folder.pyz"],
+    "compiled": ["compiled.pyc"],
+    "module": ["-mfolder"],
+    "command": ["-c", SCRIPT],
+}
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_program_gets_wrapped_communicators_and_its_own_arguments(launch, tmp_path, way):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/__main__.py").write_text(SCRIPT)
+    zipapp.create_archive(tmp_path / "folder")
+    py_compile.compile(tmp_path / "folder/__main__.py", tmp_path / "compiled.pyc")
     result = launch(*RUN, *WAYS[way], "-m", "--help", "--", "x", ranks=2)
     assert (result.stdout, result.stderr) == ("__main__ ['-m', '--help', '--', 'x']\n", "")
 
@@ -73,6 +84,24 @@ def test_a_rank_that_fails_before_it_imports_mpi_ends_the_job(launch):
     assert "ZeroDivisionError" in launch(*RUN, "-c", script, ranks=2, check=False).stderr
 
 
+def test_the_import_that_starts_mpi_sets_the_world_up(launch):
+    assert launch(*RUN, "-c", "from mpi4py import MPI; print(bool(MPI.COMM_WORLD._engine))", ranks=1).stdout == "True\n"
+
+
+def test_one_rank_alone_may_import_mpi_if_a_c_library_has_started_it(launch):
+    script = """
+import ctypes, importlib.util
+from mpicache._log import launch_rank
+library = ctypes.CDLL(importlib.util.find_spec("mpi4py.MPI").origin, ctypes.RTLD_GLOBAL)
+library.MPI_Init(None, None)
+if launch_rank():
+    from mpi4py import MPI
+    print(type(MPI.COMM_WORLD).__module__)
+library.MPI_Finalize()
+"""
+    assert launch(*RUN, "-c", script, ranks=2).stdout.startswith("mpicache")
+
+
 def test_a_spawned_program_needs_no_mpicache(launch, tmp_path):
     (tmp_path / "both.py").write_text("""
 import sys, numpy as np
@@ -103,8 +132,12 @@ for call in lambda: comm.Iallreduce(MPI.IN_PLACE, array), lambda: comm.Irecv(arr
         call()
     except mpicache.Error as error:
         print(error)
+try:
+    comm.Bcast_init(array if comm.rank else host[:4])
+except mpicache.Error as error:
+    print(error)
 """
-    assert len(re.findall("THREAD_FUNNELED. Leave mpi4py.rc", launch("-c", script, ranks=2).stdout)) == 6
+    assert len(re.findall("THREAD_FUNNELED. Leave mpi4py.rc", launch("-c", script, ranks=2).stdout)) == 8
 
 
 @pytest.mark.parametrize("example", ["halo_stencil.py --tile 40", "fft_alltoall.py", "torch_overlap.py --steps 9"])

@@ -1,5 +1,7 @@
 """Every collective, in each form, on each transport."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -192,6 +194,25 @@ def test_counts_that_differ_raise_on_all_ranks_and_change_nothing(make_comm, gpu
         comm.Gatherv(gpu.put(np.ones(1000 + (RANK == 1))), [recv, 1000])
     assert_array_equal(gpu.get(recv), 0)
     Case("Gatherv", 1000).prepare(comm, gpu).run()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("sent", [0, 1, 999])
+@pytest.mark.parametrize("method", ["Gatherv", "Scatterv", "Alltoallv"])
+def test_a_block_may_be_short_of_its_place_but_not_empty(route, method, sent):
+    """Rank 1 sends `sent` elements to rank 0, which has room for 1000."""
+    place, counts = route.place, [sent if RANK == 1 else 1000] + [1000] * (SIZE - 1)
+    send, recv = place.put(np.ones(1000 * SIZE)), place.put(np.zeros(1000 * SIZE))
+    arguments, start = {
+        "Gatherv": (([send, counts[0]], [recv, 1000], 0), 1000),
+        "Scatterv": (([send, counts], [recv, 1000], 1), 0),
+        "Alltoallv": (([send, counts], [recv, 1000]), 1000),
+    }[method]
+    if route.transport == "native" and not sent:
+        pytest.skip("the library gets the call unseen")
+    with contextlib.nullcontext() if sent else pytest.raises(mpicache.MismatchError, match="0 bytes on rank 1"):
+        getattr(route.comm, method)(*arguments)
+    assert RANK or place.get(recv)[start : start + 1000].tolist() == [1] * sent + [0] * (1000 - sent)
 
 
 @pytest.mark.mpi(min_size=2)

@@ -193,7 +193,7 @@ def test_absolute_addresses(make_comm, gpu, count):
     assert [set(gpu.get(array)) for array in arrays] == [{1}, {5}]
     with pytest.raises(mpicache.Error, match="on the host or on one GPU"):
         comm.Send([MPI.BOTTOM, 1, mixed], RIGHT)
-    with pytest.raises(mpicache.Error, match="a reduction cannot"):
+    with pytest.raises(NotImplementedError, match="a reduction cannot"):
         comm.Allreduce(MPI.IN_PLACE, [MPI.BOTTOM, 1, both])
 
 

@@ -123,6 +123,15 @@ def test_with_no_private_communicator_a_receive_with_any_tag_gets_the_claim_firs
     WORLD.Barrier()
 
 
+def test_sendrecv_is_counted_under_its_own_name(box):
+    def count():
+        return mpicache.stats()["calls"].get("sendrecv", {}).get("staged", {}).get("count", 0)
+
+    before = count()
+    mpicache.comm.sendrecv(box.of(RANK), RIGHT, source=LEFT)
+    assert count() == before + 1
+
+
 def test_a_wildcard_receive_never_sees_a_parcel(box, monkeypatch):
     monkeypatch.setattr(parcels, "LIMIT", 100)
     comm = mpicache.wrap(mpicache.comm)

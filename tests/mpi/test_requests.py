@@ -204,6 +204,8 @@ def test_a_persistent_message_reads_its_buffer_at_each_start(make_comm, gpu):
     requests = [comm.Recv_init(recv, LEFT, 1), comm.Send_init(send, RIGHT, 1)]
     requests += [WORLD.Recv_init(host, LEFT), WORLD.Send_init(np.ones(1), RIGHT)]
     assert MPI.Request.Testall(requests)
+    with pytest.raises(TypeError):
+        MPI.Prequest.Startall(iter(requests))
     for value in (1.0, 2.0):
         gpu.fill_slowly(send, np.full(9, value))
         MPI.Prequest.Startall(requests)

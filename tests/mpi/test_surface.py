@@ -48,6 +48,32 @@ def test_every_simple_spec(route, takes):
         assert_array_equal(route.place.get(recv), expected, name)
 
 
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "unaligned"])
+@pytest.mark.parametrize("codes", ["lq", "ql", "LQ", "ll", "qq", "dd", "fi", "DD", "hh"])
+def test_a_spec_means_its_datatype_whatever_mpi4py_would_infer(codes, offset):
+    def spec(code, value):
+        data = np.ndarray(4, code, bytearray(80), offset)
+        data.view(codes[0])[:] = value
+        return [data, MPI.Datatype.fromcode(codes[0])]
+
+    total, at_root, copy = spec(codes[1], 0), spec(codes[1], 0), spec(codes[1], RANK + 1)
+    mpicache.comm.Allreduce(spec(codes[0], 1), total)
+    mpicache.comm.Reduce(spec(codes[0], 1), at_root)
+    mpicache.comm.Bcast(copy)
+    for (data, _), expected in (total, SIZE), (at_root, SIZE * (RANK == 0)), (copy, 1):
+        assert_array_equal(data.view(codes[0]), expected)
+
+
+@pytest.mark.parametrize("count", [2, 2000])
+@pytest.mark.parametrize("method", ["Allreduce", "Scan", "Reduce_scatter_block", "Reduce_scatter"])
+def test_an_inferred_type_meets_any_name_for_it(route, method, count):
+    for datatype in MPI.LONG, MPI.LONG_LONG, MPI.INT64_T:
+        send = route.place.put(np.ones(count * (SIZE if "scatter" in method else 1), "q"))
+        recv = route.place.put(np.zeros(count, "q"))
+        getattr(route.comm, method)(send, [recv, count, datatype])
+        assert_array_equal(route.place.get(recv), RANK + 1 if method == "Scan" else SIZE)
+
+
 @pytest.mark.parametrize("count", [4, LARGE])
 def test_half_types_however_they_are_spelled(count):
     for datatype in ("e", "f2", getattr(MPI, "FLOAT16_T", None)):
