@@ -5,6 +5,7 @@ only its owner's user can read it, and it does not count against the size of /de
 """
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
@@ -18,15 +19,17 @@ from .base import Allocation, Memory
 _HANDLE = struct.Struct("<5Q")
 _identities = itertools.count(1)
 
+# Before Python 3.13 an mmap object holds a file descriptor, and every communicator maps a block of each peer.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
 
 def unavailable() -> str | None:
     if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
         return None
     return "sharing host memory needs Linux's memfd_create and /proc"
-
-
-def _address(mapping: mmap.mmap) -> int:
-    return int(np.frombuffer(mapping, np.uint8).ctypes.data)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class SharedMemory(Memory):
 
     def __init__(self) -> None:
         self._blocks: dict[int, _Block] = {}
-        self._opened: dict[int, mmap.mmap] = {}
+        self._opened_sizes: dict[int, int] = {}
 
     def allocate(self, nbytes: int) -> int:
         descriptor = None
@@ -58,7 +61,7 @@ class SharedMemory(Memory):
             if descriptor is not None:
                 os.close(descriptor)
             raise MemoryError(error.strerror) from error
-        address = _address(mapping)
+        address = int(np.frombuffer(mapping, np.uint8).ctypes.data)
         self._blocks[address] = _Block(mapping, descriptor, next(_identities))
         return address
 
@@ -91,10 +94,11 @@ class SharedMemory(Memory):
         if (status.st_dev, status.st_ino) != (device, inode):
             raise OSError(f"{path} is not the peer's block: the ranks are in different PID namespaces")
         with open(path, "r+b", buffering=0) as file:
-            mapping = mmap.mmap(file.fileno(), size)
-        address = _address(mapping)
-        self._opened[address] = mapping
+            address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
+            if address == -1:
+                raise OSError(ctypes.get_errno(), f"cannot map {path}: {os.strerror(ctypes.get_errno())}")
+        self._opened_sizes[address] = size
         return address
 
     def close(self, base: int) -> None:
-        self._opened.pop(base).close()
+        _libc.munmap(base, self._opened_sizes.pop(base))

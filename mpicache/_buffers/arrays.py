@@ -85,6 +85,14 @@ def on_device(spec: Any) -> bool:
     return bool(address) and not _accelerator.locate(address).is_host
 
 
+def misread_by_mpi4py(spec: Any) -> bool:
+    """For host arrays. mpi4py infers no type for JAX's, and takes the memory of a negated tensor for its value."""
+    array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+    if type(array) in _HOST_TYPES:
+        return False
+    return _is_instance(spec, "jax", "Array") or (_is_instance(array, "torch", "Tensor") and array.is_neg())
+
+
 def is_fixed(array: Any) -> bool:
     """Whether this object names the same bytes of one allocation, as the same type, for as long as it lives."""
     cupy = sys.modules.get("cupy")

@@ -8,6 +8,7 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._buffers import Buffer, describe, likely_size, on_device
+from .._buffers.arrays import misread_by_mpi4py
 from .._errors import UnsupportedError
 from .._stats import Tally, tally
 from .._transport import messages, threads
@@ -54,7 +55,7 @@ class _Transfer(NamedTuple):
 
 
 def _needs_us(buf: Any) -> bool:
-    return _is_bfloat16(buf) or on_device(buf)
+    return _is_bfloat16(buf) or on_device(buf) or misread_by_mpi4py(buf)
 
 
 def _is_bfloat16(buf: Any) -> bool:
@@ -189,7 +190,7 @@ class PointToPoint(Base):
     ) -> None:
         """Send and receive a message in one buffer."""
         buf = buf.view("u2") if _is_bfloat16(buf) else buf
-        if not on_device(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
+        if not _needs_us(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
             MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
         else:
             self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
@@ -213,7 +214,7 @@ class PointToPoint(Base):
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
         buf = buf.view("u2") if _is_bfloat16(buf) else buf
-        if not on_device(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
+        if not _needs_us(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
 

@@ -78,6 +78,9 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(torch):
     for tensor in (ones[::2], ones.conj(), ones[:1].conj().imag, ones.clone().requires_grad_(), ones.to_sparse()):
         with pytest.raises(BufferError):
             mpicache.comm.Allreduce(MPI.IN_PLACE, tensor)
+        for method in ("Send", "Isend", "Recv_init", "Sendrecv_replace") if tensor.is_neg() else ():
+            with pytest.raises(BufferError, match="negated"):
+                getattr(mpicache.comm, method)(tensor, RIGHT)
 
 
 def test_a_tensor_with_no_memory_is_refused(torch):
@@ -115,6 +118,23 @@ def test_a_jax_array_is_a_source(jnp, gpu, n, dtype):
     np.testing.assert_allclose((recv if dtype == "bfloat16" else place.get(recv)).astype("f4"), TOTAL, rtol=1e-6)
     received = mpicache.comm.sendrecv({"x": send[:2]}, RIGHT)["x"]
     assert (type(received), received.devices(), round(float(received[0, 0]))) == (type(send), send.devices(), LEFT + 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint8"])
+def test_a_jax_array_is_a_source_of_messages_and_scans(jnp, n, dtype):
+    comm, send = mpicache.comm, jnp.full((n, n), RANK + 1, dtype)
+    recv = np.zeros((5, n, n), dtype)
+    receives = [comm.Irecv(each, LEFT) for each in recv[:3]]
+    comm.Send(send, RIGHT)
+    comm.Isend(send, RIGHT).Wait()
+    persistent = comm.Send_init(send, RIGHT)
+    persistent.Start()
+    MPI.Request.Waitall([persistent, *receives])
+    persistent.Free()
+    comm.Sendrecv(send, RIGHT, recvbuf=recv[3], source=LEFT)
+    assert_array_equal(recv[:4], LEFT + 1)
+    comm.Scan(send, recv[4])
+    assert_array_equal(recv[4], sum(range(RANK + 2)))
 
 
 def test_a_jax_array_is_no_destination(jnp, n):

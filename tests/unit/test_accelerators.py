@@ -1,8 +1,10 @@
 """One contract for every back end, and the kernel's compilation and geometry, which need no GPU."""
 
+import ctypes
 import os
 import stat
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,3 +85,18 @@ def test_shared_memory_is_private_nameless_and_checked_when_opened():
         memory.open(handle)
     memory.free(other)
     assert set(os.listdir("/proc/self/fd")) <= descriptors
+
+
+def test_a_peers_block_is_mapped_without_a_file_descriptor():
+    memory = SharedMemory()
+    address = memory.allocate(4096)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    mapped = [memory.open(memory.export(address).handle) for _ in range(20)]
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    ctypes.memset(mapped[0], 7, 4096)
+    assert {ctypes.string_at(each + 4095, 1) for each in (address, *mapped)} == {b"\7"}
+    for each in mapped:
+        memory.close(each)
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    assert not {int(line.split("-")[0], 16) for line in maps if "mpicache" in line} & set(mapped)
+    memory.free(address)
