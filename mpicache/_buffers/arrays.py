@@ -90,7 +90,15 @@ def misread_by_mpi4py(spec: Any) -> bool:
     array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
     if type(array) in _HOST_TYPES:
         return False
-    return _is_instance(spec, "jax", "Array") or (_is_instance(array, "torch", "Tensor") and array.is_neg())
+    return _is_instance(array, "jax", "Array") or (_is_instance(array, "torch", "Tensor") and array.is_neg())
+
+
+def without_host_jax(spec: Any) -> Any:
+    """The spec with NumPy's view in place of a host JAX array. While that lives, JAX cannot reuse the memory."""
+    array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+    if not _is_instance(array, "jax", "Array") or on_device(array):
+        return spec
+    return np.asarray(array) if array is spec else [np.asarray(array), *spec[1:]]
 
 
 def is_fixed(array: Any) -> bool:

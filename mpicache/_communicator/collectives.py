@@ -40,10 +40,10 @@ def _bare(spec: Any) -> Any:
 
 
 def _both_bare(sendbuf: Any, recvbuf: Any) -> tuple[Any, Any] | None:
-    """None if a spec would remain, or if the arrays overlap and so have to be checked in full."""
+    """None if a spec would remain, or if the arrays differ in type or overlap, and so have to be read in full."""
     send, recv = _bare(sendbuf), _bare(recvbuf)
     if type(send) is ndarray and type(recv) is ndarray:
-        return None if may_share_memory(send, recv) else (send, recv)
+        return None if send.dtype.char != recv.dtype.char or may_share_memory(send, recv) else (send, recv)
     alone = (send is _IN_PLACE and type(recv) is ndarray) or (recv is None and type(send) is ndarray)
     return (send, recv) if alone else None
 

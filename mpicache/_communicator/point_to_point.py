@@ -8,7 +8,7 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._buffers import Buffer, describe, likely_size, on_device
-from .._buffers.arrays import misread_by_mpi4py
+from .._buffers.arrays import misread_by_mpi4py, without_host_jax
 from .._errors import UnsupportedError
 from .._stats import Tally, tally
 from .._transport import messages, threads
@@ -95,6 +95,8 @@ def _send(label: str) -> Callable[..., Any]:
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
         if _for_library(counter, buf, dest):
             native(self, buf, dest, tag)
+        elif (view := without_host_jax(buf)) is not buf:
+            send(self, view, dest, tag)
         else:
             messages.send(self._local(), label, describe(buf, False), native, self, dest, tag)
 
@@ -108,6 +110,8 @@ def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
         if _for_library(counter, buf, dest):
             return native(self, buf, dest, tag)
+        if (view := without_host_jax(buf)) is not buf:
+            return send(self, view, dest, tag)
         buffer = describe(buf, False)
         return _Transfer(
             self._local(), label, buffer, None, lambda spec: post(self, spec, dest, tag), None, _array(buf)
@@ -205,6 +209,7 @@ class PointToPoint(Base):
         recvtag: int = _ANY_TAG,
     ) -> MPI.Request:
         """Nonblocking send and receive."""
+        sendbuf = without_host_jax(sendbuf)
         if not _needs_us(recvbuf) and _for_library(_NATIVE["Isendrecv"], sendbuf, dest):
             return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
         return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
@@ -251,7 +256,7 @@ def _amend_matched_receives() -> None:
 
     @functools.wraps(recv)
     def Recv(self: MPI.Message, buf: Any, status: MPI.Status | None = None) -> None:
-        if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
+        if self == MPI.MESSAGE_NO_PROC or not _needs_us(buf):
             recv(self, buf, status)
             return
         buffer = describe(buf, True)
@@ -261,7 +266,7 @@ def _amend_matched_receives() -> None:
 
     @functools.wraps(irecv)
     def Irecv(self: MPI.Message, buf: Any) -> MPI.Request:
-        if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
+        if self == MPI.MESSAGE_NO_PROC or not _needs_us(buf):
             return irecv(self, buf)
         post = functools.partial(irecv, self)
         return _Transfer(process_defaults(), "Imrecv", None, describe(buf, True), None, post, _array(buf)).request()

@@ -110,8 +110,10 @@ def _execute(words: list[str]) -> None:
         module, file = ModuleType("__main__"), os.path.abspath(words[0])
         module.__file__, module.__loader__ = file, importlib.machinery.SourceFileLoader("__main__", file)
         with open(file, "rb") as source:
-            compiled = pkgutil.read_code(source) if file.endswith(".pyc") else None
-            code = compiled or compile(source.read(), file, "exec")
+            found = pkgutil.read_code(source) if file.endswith(".pyc") else compile(source.read(), file, "exec")
+        if found is None:
+            raise SystemExit(f"cannot run {words[0]}: it was not compiled by this version of Python")
+        code = found
     vars(module).update(__name__="__main__", __builtins__=builtins)
     sys.modules["__main__"] = module
     exec(code, vars(module))

@@ -185,8 +185,8 @@ def _match_types(send: Buffer, recv: Buffer) -> None:
     if ours is not theirs and ours.datatype != theirs.datatype:
         if ours.dtype is None or ours.name != theirs.name:
             raise ValueError(f"mismatch in send and receive MPI datatypes: {ours.name} and {theirs.name}")
-        # Such as long and long long, which mpi4py would refuse.
-        send.element = theirs
+        # Such as long and long long, which mpi4py would refuse. Libraries saturate a sum of plain bytes.
+        send.element = recv.element = ours if theirs.datatype == MPI.BYTE else theirs
 
 
 def _check_counts(name: str, count: int, other_name: str, other: int) -> None:

@@ -79,6 +79,11 @@ def test_nothing_to_run_is_one_line(launch, arguments):
     assert re.fullmatch("Error: (there is nothing to run|cannot run (missing.py|--fast)).*\n", result.stderr)
 
 
+def test_a_file_compiled_by_another_python_is_named(launch, tmp_path):
+    (tmp_path / "old.pyc").write_bytes(bytes(32))
+    assert "old.pyc: it was not compiled by" in launch(*RUN, "old.pyc", check=False).stderr
+
+
 def test_a_rank_that_fails_before_it_imports_mpi_ends_the_job(launch):
     script = "from mpicache._log import launch_rank; 1 / launch_rank(); from mpi4py import MPI"
     assert "ZeroDivisionError" in launch(*RUN, "-c", script, ranks=2, check=False).stderr

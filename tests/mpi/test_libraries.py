@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -135,6 +136,17 @@ def test_a_jax_array_is_a_source_of_messages_and_scans(jnp, n, dtype):
     assert_array_equal(recv[:4], LEFT + 1)
     comm.Scan(send, recv[4])
     assert_array_equal(recv[4], sum(range(RANK + 2)))
+
+
+@pytest.mark.parametrize("spec", [lambda array: array, lambda array: [array, array.size]], ids=["bare", "counted"])
+def test_jax_may_reuse_an_array_that_is_being_sent(jnp, spec):
+    array, recv = jnp.ones(1 << 20), np.zeros(1 << 20, "f4")
+    request = mpicache.comm.Isend(spec(array), RIGHT)
+    sys.modules["jax"].jit(lambda x: x + 1, donate_argnums=0)(array).block_until_ready()
+    mpicache.comm.Barrier()
+    mpicache.comm.Recv(recv, LEFT)
+    request.Wait()
+    assert_array_equal(recv, 1)
 
 
 def test_a_jax_array_is_no_destination(jnp, n):

@@ -75,6 +75,15 @@ def test_an_inferred_type_meets_any_name_for_it(route, method, count):
 
 
 @pytest.mark.parametrize("count", [4, LARGE])
+@pytest.mark.parametrize(("code", "other", "datatype"), [("q", "l", MPI.LONG), ("B", "B", MPI.BYTE)], ids=["q", "B"])
+def test_two_names_for_a_type_give_numpys_sum_at_any_size(make_comm, count, code, other, datatype):
+    comm, bare, named = make_comm(), np.full(count, 200, code), np.full(count, 200, other)
+    comm.Allreduce(bare.copy(), [named, datatype])
+    comm.Allreduce([np.full(count, 200, other), datatype], bare)
+    assert_array_equal([bare, named], np.array(200 * SIZE).astype(code))
+
+
+@pytest.mark.parametrize("count", [4, LARGE])
 def test_half_types_however_they_are_spelled(count):
     for datatype in ("e", "f2", getattr(MPI, "FLOAT16_T", None)):
         data = np.ones(count, "f2")
