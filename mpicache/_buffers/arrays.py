@@ -61,9 +61,14 @@ def inspect(array: Any, writable: bool) -> Extent:
     return flat.address, flat.nbytes, view.format, _accelerator.locate(flat.address), None
 
 
+def array_of(spec: Any) -> Any:
+    """The array that a buffer spec of any form names. Anything else is returned as it is."""
+    return spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+
+
 def on_device(spec: Any) -> bool:
     """Whether a buffer spec, of any form, points into a GPU's memory."""
-    array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+    array = array_of(spec)
     if type(array) in _HOST_TYPES:
         return False
     if _is_instance(array, "cupy", "ndarray"):
@@ -87,7 +92,7 @@ def on_device(spec: Any) -> bool:
 
 def misread_by_mpi4py(spec: Any) -> bool:
     """For host arrays. mpi4py infers no type for JAX's, and takes the memory of a negated tensor for its value."""
-    array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+    array = array_of(spec)
     if type(array) in _HOST_TYPES:
         return False
     return _is_instance(array, "jax", "Array") or (_is_instance(array, "torch", "Tensor") and array.is_neg())
@@ -95,7 +100,7 @@ def misread_by_mpi4py(spec: Any) -> bool:
 
 def without_host_jax(spec: Any) -> Any:
     """The spec with NumPy's view in place of a host JAX array. While that lives, JAX cannot reuse the memory."""
-    array = spec[0] if isinstance(spec, (list, tuple)) and spec else spec
+    array = array_of(spec)
     if not _is_instance(array, "jax", "Array") or on_device(array):
         return spec
     return np.asarray(array) if array is spec else [np.asarray(array), *spec[1:]]

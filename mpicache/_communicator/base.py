@@ -6,7 +6,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .._buffers import on_device
+from .._buffers.arrays import array_of, on_device
 from .._errors import MismatchError, UnsupportedError, describe
 from .._stats import count_call, count_fallback
 from .._transport import library, persistent, threads, whole
@@ -172,4 +172,4 @@ def _refuse_device_arrays(label: str, arguments: tuple[Any, ...], keywords: dict
 
 def owners(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
     """The arrays themselves, as the user may reuse a spec's list."""
-    return [each[0] if isinstance(each, list) and each else each for each in (*arguments, *keywords.values())]
+    return [array_of(each) for each in (*arguments, *keywords.values())]

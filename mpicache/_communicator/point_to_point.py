@@ -1,4 +1,4 @@
-"""Point to point on buffers. A call with no device array goes to mpi4py as it is."""
+"""Point to point on buffers. A call whose arrays mpi4py can take goes to it as it is."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._buffers import Buffer, describe, likely_size, on_device
-from .._buffers.arrays import misread_by_mpi4py, without_host_jax
+from .._buffers.arrays import array_of, misread_by_mpi4py, without_host_jax
 from .._errors import UnsupportedError
 from .._stats import Tally, tally
 from .._transport import messages, threads
@@ -79,10 +79,6 @@ def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
     return None if peer == _PROC_NULL else describe(buf, writable)
 
 
-def _array(buf: Any) -> Any:
-    return buf[0] if isinstance(buf, list) and buf else buf
-
-
 def attachable(buf: Any) -> Any:
     """Only the library looks into the buffer for buffered sends, so host memory can stand in for a device array."""
     return bytearray(describe([buf, MPI.BYTE], True).nbytes) if on_device(buf) else buf
@@ -114,7 +110,7 @@ def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
             return send(self, view, dest, tag)
         buffer = describe(buf, False)
         return _Transfer(
-            self._local(), label, buffer, None, lambda spec: post(self, spec, dest, tag), None, _array(buf)
+            self._local(), label, buffer, None, lambda spec: post(self, spec, dest, tag), None, array_of(buf)
         ).request()
 
     return send
@@ -129,7 +125,7 @@ def _recv_later(label: str) -> Callable[..., Any]:
             return native(self, buf, source, tag)
         buffer = describe(buf, True)
         return _Transfer(
-            self._local(), label, None, buffer, None, lambda spec: post(self, spec, source, tag), _array(buf)
+            self._local(), label, None, buffer, None, lambda spec: post(self, spec, source, tag), array_of(buf)
         ).request()
 
     return recv
@@ -246,7 +242,7 @@ class PointToPoint(Base):
             _described(recvbuf, source, True),
             lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
             lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
-            (_array(sendbuf), _array(recvbuf)),
+            (array_of(sendbuf), array_of(recvbuf)),
         ).request()
 
 
@@ -269,7 +265,7 @@ def _amend_matched_receives() -> None:
         if self == MPI.MESSAGE_NO_PROC or not _needs_us(buf):
             return irecv(self, buf)
         post = functools.partial(irecv, self)
-        return _Transfer(process_defaults(), "Imrecv", None, describe(buf, True), None, post, _array(buf)).request()
+        return _Transfer(process_defaults(), "Imrecv", None, describe(buf, True), None, post, array_of(buf)).request()
 
     amend(MPI.Message, "Recv", Recv)
     amend(MPI.Message, "Irecv", Irecv)

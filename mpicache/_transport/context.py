@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .. import _params
 from .._memory import pools
 from .links import Links
-from .steps import GRAIN
+from .steps import round_down
 from .team import Team
 
 
@@ -35,8 +35,7 @@ class Context(Local):
 
     def segment_size(self, on_host: bool) -> int:
         settings = self.settings
-        size = min(settings.segment_size, settings.host_segment_size) if on_host else settings.segment_size
-        return size - size % GRAIN
+        return round_down(min(settings.segment_size, settings.host_segment_size) if on_host else settings.segment_size)
 
 
 class Unavailable(Exception):

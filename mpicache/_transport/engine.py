@@ -164,7 +164,7 @@ class Engine:
 
     def _run_eager(self, comm: MPI.Intracomm, call: Call) -> None:
         allowed = self.context.settings.transport
-        transport = whole.transport(call) if call.nbytes else "native"
+        transport = whole.transport(call)
         if call.device.is_host:
             library.run_native(comm, call)
         else:
