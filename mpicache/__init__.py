@@ -12,6 +12,10 @@ from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError
 if _typing.TYPE_CHECKING:
     from ._api import empty_cache, stats
     from ._communicator import comm, wrap
+    from ._memory.arrays import empty
+    from ._memory.managed import to_managed
+    from ._memory.scopes import cached, uncached
+    from ._memory.workspace import workspace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,23 +23,36 @@ __all__ = [
     "MismatchError",
     "OutOfMemoryError",
     "ParameterError",
+    "cached",
     "comm",
+    "empty",
     "empty_cache",
     "stats",
+    "to_managed",
+    "uncached",
+    "workspace",
     "wrap",
 ]
+_HOMES = {
+    "cached": "._memory.scopes",
+    "comm": "._communicator",
+    "empty": "._memory.arrays",
+    "empty_cache": "._api",
+    "stats": "._api",
+    "to_managed": "._memory.managed",
+    "uncached": "._memory.scopes",
+    "workspace": "._memory.workspace",
+    "wrap": "._communicator",
+}
 
 
 def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("comm", "wrap"):
         # First by itself: under `mpicache run` this import goes on to import ours, which must not be half done.
         _importlib.import_module("mpi4py.MPI")
-        home = "._communicator"
-    elif name in ("empty_cache", "stats"):
-        home = "._api"
-    else:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(_importlib.import_module(home, __name__), name)
+    value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
     return value
 
 

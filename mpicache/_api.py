@@ -26,8 +26,9 @@ def stats() -> dict[str, Any]:
 def empty_cache() -> None:
     """Give back all the memory that this rank can without waiting for another.
 
-    That is its idle blocks and its mappings of other ranks' memory. Device scratch that another rank still
-    has mapped follows at the next large collective on the communicator that used it, or when that is freed.
+    That is its idle blocks, those of its scopes and workspaces, and its mappings of other ranks' memory. Device
+    scratch that another rank still has mapped follows at the next large collective on the communicator that used it,
+    or when that is freed.
     """
     mappings.close_all_idle()
     pools.default().empty()

@@ -21,6 +21,10 @@ class UnsupportedError(Error, NotImplementedError):
     """mpicache cannot do this with a device array."""
 
 
+class ClosedError(Error, ValueError):
+    """A scope or a workspace was used after it had been closed."""
+
+
 class InvalidFreeError(Error, ValueError):
     """The cache was given an address that it does not hold as a live block."""
 

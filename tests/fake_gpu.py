@@ -4,12 +4,15 @@ Its addresses fault when the host touches them, its streams run work only when s
 it refuses to free scratch that another process still has mapped. Like a real one, it reuses addresses.
 """
 
+import contextlib
 import ctypes
 import itertools
+import math
 import mmap
 import os
 import pickle
 import threading
+import types
 import weakref
 from collections import deque
 from typing import NamedTuple
@@ -18,7 +21,7 @@ import numpy as np
 
 from mpicache import _accelerator
 from mpicache._accelerator import HOST, kernels
-from mpicache._accelerator.base import Accelerator, Allocation, Memory, Stream, Work
+from mpicache._accelerator.base import Accelerator, AddressRange, Allocation, Memory, Stream, Work
 from mpicache._accelerator.host import view
 from mpicache._accelerator.shared_memory import SharedMemory
 from mpicache._buffers import arrays, pickling
@@ -53,6 +56,7 @@ class Region(NamedTuple):
 
 
 _regions = {}
+_held_arrays = set()  # The identities of regions that have been the user's, which may be freed under a mapping.
 
 
 def _add_region(size, storage, ordinal, exportable):
@@ -84,10 +88,18 @@ def _allocate(nbytes, ordinal, exportable=True):
     return _add_region(nbytes, _storage.allocate(HEADER + nbytes), ordinal, exportable)
 
 
+def _words(addresses, word):
+    """An array that holds the words at these addresses, and their indices in it."""
+    low, nbytes = int(addresses.min()), int(np.ptp(addresses)) + word
+    assert not (addresses % word).any(), "a word is not aligned"
+    assert _region(low) or PinnedMemory.holds(low), "a kernel was given ordinary host memory"
+    return view(_reach(low, nbytes), nbytes, np.dtype(f"V{word}")), (addresses - low) // word
+
+
 class LateStream(Stream):
     def __init__(self):
         self.pending = deque()
-        self.finished = 0
+        self.finished = self.launches = 0
 
     def queue(self, work):
         self.pending.append(work)
@@ -101,6 +113,19 @@ class LateStream(Stream):
                 assert PinnedMemory.holds(table) and (PinnedMemory.holds(target) or PinnedMemory.holds(source))
                 ctypes.memmove(_reach(target, nbytes), _reach(source, nbytes), nbytes)
 
+        self.queue(kernel)
+
+    def copy_boxes(self, table, rows, axes):
+        def kernel():
+            assert PinnedMemory.holds(table)
+            for row in view(table, 8 * rows * (5 + 3 * axes), np.dtype("i8")).reshape(rows, -1).tolist():
+                first, count, word = row[2:5]
+                lengths, *strides = np.reshape(row[5:], (axes, 3)).T
+                indices = np.unravel_index(np.arange(first, first + count), lengths, order="F")
+                target, source = (_words(base + each @ indices, word) for base, each in zip(row, strides, strict=False))
+                target[0][target[1]] = source[0][source[1]]
+
+        self.launches += 1
         self.queue(kernel)
 
     def run_to(self, mark):
@@ -143,16 +168,39 @@ class AllOf(tuple):
 
 
 class DeviceMemory(Memory):
-    def __init__(self, ordinal):
-        self.ordinal = ordinal
-        self.pool = f"device:{ordinal}"
+    def __init__(self, gpu, kind="device"):
+        self.gpu, self.exportable = gpu, kind == "device"
+        self.pool = f"{kind}:{gpu.ordinal}"
 
     def allocate(self, nbytes):
-        return _allocate(nbytes, self.ordinal)
+        return _allocate(nbytes, self.gpu.ordinal, self.exportable)
 
     def free(self, address):
-        assert not view(_regions[address].storage, HEADER, BYTE).any(), "scratch freed while a peer has it mapped"
+        mapped = view(_regions[address].storage, HEADER, BYTE).any()
+        assert _regions[address].identity in _held_arrays or not mapped, "scratch freed while a peer has it mapped"
         _storage.free(_remove_region(address))
+        self.gpu.exports.sweep_soon()
+
+    def reserve(self):
+        return Reserved(self.gpu.ordinal)
+
+
+class Reserved(AddressRange):
+    page, size = 2 << 20, 1 << 30
+
+    def __init__(self, ordinal):
+        self.real = _storage.reserve()
+        self.base = _add_region(self.size, self.real.base - HEADER, ordinal, False)
+
+    def map(self, address, nbytes):
+        self.real.map(_reach(address, nbytes), nbytes)
+
+    def unmap(self, address, nbytes):
+        self.real.unmap(_reach(address, nbytes), nbytes)
+
+    def close(self):
+        _remove_region(self.base)
+        self.real.close()
 
 
 class PinnedMemory(SharedMemory):
@@ -160,15 +208,15 @@ class PinnedMemory(SharedMemory):
 
     @staticmethod
     def holds(address):
-        blocks = list(_accelerator.gpu(0).staging._blocks.items())
-        return any(0 <= address - base < len(block.mapping) for base, block in blocks)
+        return bool(_accelerator.gpu(0).staging.identify(address))
 
 
 class FakeGpu(Accelerator):
     def __init__(self, ordinal, uuid, staging):
         super().__init__()
         self.ordinal, self.uuid = ordinal, uuid
-        self.memory, self.staging = DeviceMemory(ordinal), staging
+        self.memory, self.managed, self.staging = DeviceMemory(self), DeviceMemory(self, "managed"), staging
+        self.read_mostly, self.prefetched = {}, []
         self.stream = LateStream()
         self.user_streams = {}
         self.mapped = set()
@@ -187,19 +235,36 @@ class FakeGpu(Accelerator):
 
         def kernel():
             for *sides, nbytes in works:
-                assert all(map(_region, itertools.chain(*sides))), "a kernel was given an address that is not mapped"
+                assert all(map(self.reaches, itertools.chain(*sides))), (
+                    "a kernel was given an address that is not mapped"
+                )
                 reached = ([_reach(address, nbytes) for address in side] for side in sides)
                 HOST.prepare([Work(*reached, nbytes)], reduction)()
 
         return lambda: self.stream.queue(kernel)
 
+    def follow_all(self, stream):
+        self.user_streams.setdefault(stream, LateStream()).queue(self.mark(None, True).synchronize)
+
+    def free_and_total(self):
+        return 15 << 30, 16 << 30
+
+    def advise(self, address, nbytes, read_mostly):
+        self.read_mostly[address] = read_mostly
+
+    def prefetch(self, address, nbytes):
+        self.prefetched.append(address)
+
     def identify(self, address):
         region = _region(address)
         return region.identity if region else 0
 
+    def reaches(self, address):
+        return bool(_region(address)) or PinnedMemory.holds(address)
+
     def export(self, address):
         region = _region(address)
-        if not region.exportable:
+        if not (region and region.exportable):
             raise RuntimeError("memory of this kind cannot be shared")
         return Allocation(region.base, region.size, pickle.dumps((_storage.export(region.storage), region.size)))
 
@@ -238,6 +303,8 @@ class FakeArray:
 
     nbytes = property(lambda self: self.layout.nbytes)
     dtype = property(lambda self: self.layout.dtype)
+    shape = property(lambda self: self.layout.shape)
+    flags = property(lambda self: self.layout.flags)
 
     def values(self):
         _accelerator.gpu(0).wait(None)
@@ -261,6 +328,9 @@ class FakeArray:
             return self.values()[index]
         return FakeArray(part, self.address + part.ctypes.data - self.layout.ctypes.data, self, self.stream)
 
+    def transpose(self, *axes):
+        return FakeArray(self.layout.transpose(*axes), self.address, self, self.stream)
+
     @property
     def __cuda_array_interface__(self):
         return {**self.layout.__array_interface__, "data": (self.address, False), "stream": self.stream}
@@ -272,11 +342,63 @@ def filled(values):
     return array
 
 
+class Frontend(threading.local):
+    """In CuPy's place. A stream is its number in `user_streams`."""
+
+    stream, chosen = 7, None
+
+    def current(self):
+        return _accelerator.gpu(0), self.stream
+
+    def identify(self, stream):
+        if not isinstance(stream, int | None):
+            raise TypeError("stream must be a CUDA stream")
+        return _accelerator.gpu(0), stream or self.stream
+
+    def allocator(self):
+        return self.chosen or self._own_memory
+
+    def _own_memory(self, nbytes):
+        array = FakeArray.like(np.empty(nbytes, BYTE), 0, self.stream)
+        return array.address, array
+
+    @contextlib.contextmanager
+    def using(self, allocator):
+        before, self.chosen = self.chosen, allocator
+        yield
+        self.chosen = before
+
+    def pointer(self, owner, lease, nbytes):
+        _held_arrays.add(owner.identify(lease.address))
+        return lease.address, lease
+
+    def check_type(self, dtype):
+        if dtype.kind in "SUM":
+            raise ValueError(f"Unsupported dtype {dtype}")
+
+    def array(self, shape, dtype, pointer, order):
+        nbytes = math.prod(shape) * dtype.itemsize
+        address, owner = pointer or self.allocator()(nbytes)
+        values = view(_reach(address, nbytes), nbytes, dtype) if nbytes else np.empty(0, dtype)
+        return FakeArray(values.reshape(shape, order=order), address, owner, self.stream)
+
+    def is_array(self, data):
+        return isinstance(data, np.ndarray | FakeArray)
+
+    def fill(self, target, source):
+        np.copyto(target.layout, source.values() if isinstance(source, FakeArray) else source, "same_kind")
+
+    def sparse_like(self, matrix):
+        return types.SimpleNamespace(format=matrix.format, shape=matrix.shape)
+
+
 def install():
     """GPU 0 is shared by all ranks, and each rank has a GPU 1 of its own."""
     pinned = PinnedMemory()
     _accelerator._gpus.update({0: FakeGpu(0, b"shared", pinned), 1: FakeGpu(1, b"%d" % os.getpid(), pinned)})
-    _accelerator.gpus_possible = lambda: True
+    frontend = Frontend()
+    _accelerator.gpus_possible = _accelerator.has_gpu = lambda: True
+    _accelerator.frontend = lambda: frontend
     arrays.is_fixed = lambda array: type(array) is FakeArray
     _accelerator.driver.ordinal_of = lambda address: getattr(_region(address), "ordinal", None)
     pickling.LIBRARIES.append(pickling._Library(__name__, "FakeArray", lambda array: (filled, (array.values(),))))

@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 import fake_gpu
+import mpicache
 from mpicache import _accelerator
 from mpicache._tools import machine
 
@@ -19,6 +20,16 @@ class Host:
         return np.array(values, order="K")
 
     def get(self, array):
+        return array
+
+
+class HostCache(Host):
+    """Host arrays that other ranks can map."""
+
+    def put(self, values):
+        values = np.asarray(values)
+        array = mpicache.empty(values.size, values.dtype, "host").reshape(values.shape, order="CF"[values.flags.fnc])
+        array[...] = values
         return array
 
 
@@ -62,6 +73,30 @@ class Fake:
 
     def release_memory(self):
         self.stream.synchronize()
+
+    def empty(self, shape, dtype="u1"):
+        """From whichever allocator is in force."""
+        return _accelerator.frontend().array(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype), None, "C")
+
+    def new_stream(self):
+        number = max(100, *self.accelerator.user_streams) + 1
+        self.accelerator.user_streams[number] = fake_gpu.LateStream()
+        return number
+
+    @contextlib.contextmanager
+    def on(self, stream):
+        frontend = _accelerator.frontend()
+        before, frontend.stream = frontend.stream, stream
+        yield
+        frontend.stream = before
+
+    def fill(self, array, value, slowly=False):
+        """On the current stream, and without keeping the array alive."""
+        layout = array.layout
+        self.accelerator.user_streams[_accelerator.frontend().stream].queue(lambda: np.copyto(layout, value, "unsafe"))
+
+    def finish(self, stream):
+        self.accelerator.wait(stream)
 
 
 class Cuda:
@@ -119,6 +154,26 @@ class Cuda:
     def release_memory(self):
         self.cupy.get_default_memory_pool().free_all_blocks()
 
+    def empty(self, shape, dtype="u1"):
+        return self.cupy.empty(shape, dtype)
+
+    def new_stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def on(self, stream):
+        return stream
+
+    def fill(self, array, value, slowly=False):
+        if slowly:
+            self.spin((1,), (1,), (np.int64(100_000_000),))
+        if np.ndim(value):
+            array.set(np.asarray(value, array.dtype))
+        else:
+            array.fill(value)
+
+    def finish(self, stream):
+        stream.synchronize()
+
 
 class OfKind:
     """A GPU whose arrays all come from one kind of allocator."""
@@ -140,4 +195,4 @@ def _gpu(ordinal):
     return Fake(ordinal)
 
 
-HOST = Host()
+HOST, HOST_CACHE = Host(), HostCache()

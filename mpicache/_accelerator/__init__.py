@@ -1,15 +1,20 @@
 """Allocate, copy, combine, order, and share with another process: on a GPU or on the host."""
 
+import functools
 import importlib.util
 import sys
 import threading
+from typing import TYPE_CHECKING
 
 from .._errors import UnsupportedError
 from . import driver
 from .base import Accelerator
 from .host import HOST
 
-__all__ = ["HOST", "Accelerator", "gpu", "gpus_possible", "locate"]
+if TYPE_CHECKING:
+    from .cupy_frontend import Frontend
+
+__all__ = ["HOST", "Accelerator", "frontend", "gpu", "gpus_possible", "has_gpu", "locate"]
 
 _gpus: dict[int, Accelerator] = {}
 _lock = threading.Lock()
@@ -35,6 +40,30 @@ def gpus_possible() -> bool:
     """Whether this process could come to hold device arrays. Starts neither CuPy nor CUDA."""
     # find_spec raises for a stand-in that a program has put in sys.modules.
     return bool(sys.modules.get("cupy") or importlib.util.find_spec("cupy")) and driver.installed()
+
+
+@functools.cache
+def _why_no_gpu() -> str | None:
+    try:
+        if not driver.survey()[1]:
+            return "the NVIDIA driver sees no GPU"
+    except OSError as error:
+        return str(error)
+    return None if gpus_possible() else "CuPy is not installed (see mpicache's cuda12 and cuda13 extras)"
+
+
+def has_gpu() -> bool:
+    """Whether CuPy could make an array here. Starts CUDA."""
+    return _why_no_gpu() is None
+
+
+@functools.cache
+def frontend() -> "Frontend":
+    if reason := _why_no_gpu():
+        raise UnsupportedError(f'this memory needs a GPU: {reason}. Only memory="host" works without one.')
+    from .cupy_frontend import Frontend
+
+    return Frontend()
 
 
 def locate(address: int) -> Accelerator:

@@ -43,12 +43,38 @@ class Stream(ABC):
         The table, and whichever end is on the host, must be in the back end's `staging` memory.
         """
 
+    def copy_boxes(self, table: int, rows: int, axes: int, /) -> None:
+        """On a GPU, queue strided copies as one. The table is boxes.table's, in `staging` memory."""
+        raise NotImplementedError
+
     @abstractmethod
     def record(self) -> Event:
         """An event that stands for all the work queued so far."""
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+
+class AddressRange(ABC):
+    """Addresses that have memory behind them only where it has been mapped, in whole pages."""
+
+    base: int
+    size: int
+    page: int
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.base < self.size
+
+    @abstractmethod
+    def map(self, address: int, nbytes: int) -> None:
+        """Raises MemoryError when there is none."""
+
+    @abstractmethod
+    def unmap(self, address: int, nbytes: int) -> None:
+        """Undo one whole `map`. No work may still use it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class Memory(ABC):
@@ -66,6 +92,10 @@ class Memory(ABC):
 
     def reclaim(self) -> None:  # noqa: B027
         """Make other libraries give back their idle memory of this kind."""
+
+    def reserve(self) -> AddressRange:
+        """More addresses than there is memory of this kind. Raises RuntimeError or OSError if that cannot be done."""
+        raise NotImplementedError(f"pool {self.pool} cannot reserve addresses")
 
 
 class Allocation(NamedTuple):
@@ -87,6 +117,8 @@ class Accelerator(ABC):
     """Its own memory, which can be exported."""
     staging: Memory
     """Host memory that it copies to and from quickly."""
+    managed: Memory
+    """On a GPU, memory whose pages move between it and the host."""
     stream: Stream
     """The stream that collectives use."""
 
@@ -103,6 +135,22 @@ class Accelerator(ABC):
 
         The work is that of the user's stream with this handle, and with `whole_device` of all others too.
         """
+
+    def follow_all(self, stream: int, /) -> None:
+        """Make later work on the user's stream with this key follow all the work queued so far. May block instead."""
+        self.wait(None)
+
+    def free_and_total(self) -> tuple[int, int]:
+        """A GPU's memory in bytes, as the driver sees it."""
+        raise NotImplementedError
+
+    def advise(self, address: int, nbytes: int, read_mostly: bool, /) -> None:
+        """For managed memory."""
+        raise NotImplementedError
+
+    def prefetch(self, address: int, nbytes: int, /) -> None:
+        """Queue a move of managed memory to this GPU, on the user's current stream."""
+        raise NotImplementedError
 
     @abstractmethod
     def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
@@ -121,6 +169,10 @@ class Accelerator(ABC):
     @abstractmethod
     def identify(self, address: int) -> int:
         """A number for the allocation that holds `address`, never used again in this process; 0 if none does."""
+
+    def reaches(self, address: int) -> bool:
+        """Whether a kernel can use this address."""
+        return bool(self.identify(address))
 
     @abstractmethod
     def export(self, address: int) -> Allocation:

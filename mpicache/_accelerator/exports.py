@@ -36,6 +36,7 @@ class Exports:
         self._lock = threading.Lock()
         self._deaths = 0
         self._next_sweep = 0.0
+        self._hinted = False
 
     def ticket(self, address: int) -> Ticket:
         """Raises RuntimeError or OSError if the memory cannot be shared."""
@@ -44,8 +45,9 @@ class Exports:
         if allocation is None:
             allocation = self._accelerator.export(address)
             with self._lock:
-                self._sweep()
                 self._known[identity] = allocation
+            # It may have the addresses of one that was freed.
+            self.sweep_soon()
         origin = Origin(self._accelerator.uuid, identity)
         return Ticket(origin, address - allocation.base, allocation.size, allocation.handle)
 
@@ -54,12 +56,17 @@ class Exports:
 
     def deaths(self) -> int:
         """How many exported allocations are known to have been freed."""
-        if time.monotonic() >= self._next_sweep:
+        if self._hinted or time.monotonic() >= self._next_sweep:
             with self._lock:
                 self._sweep()
         return self._deaths
 
+    def sweep_soon(self) -> None:
+        """Have the next `deaths` look. Takes no lock, as a finalizer may call it."""
+        self._hinted = True
+
     def _sweep(self) -> None:
+        self._hinted = False
         for identity, allocation in list(self._known.items()):
             if self._accelerator.identify(allocation.base) != identity:
                 del self._known[identity]

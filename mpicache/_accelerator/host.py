@@ -27,6 +27,10 @@ def view(address: int, nbytes: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     return np.frombuffer(_ADDRESS_SPACE, dtype, nbytes // dtype.itemsize, address - _ORIGIN)
 
 
+def strided(address: int, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, _ADDRESS_SPACE, address - _ORIGIN, strides)
+
+
 class _Partial(threading.local):
     """Where a thread keeps a chunk's running result. Half types need twice the chunk."""
 
@@ -78,7 +82,7 @@ class Host(Accelerator):
 
     def __init__(self) -> None:
         super().__init__()
-        self.memory = self.staging = SharedMemory()
+        self.memory = self.staging = SharedMemory(self.exports.sweep_soon)
         self.stream = HostStream()
 
     def wait(self, stream: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Source text and arguments for the kernels in combine.cu and runs.cu. Nothing here needs a GPU."""
+"""Source text and arguments for the kernels in the .cu files. Nothing here needs a GPU."""
 
 import math
 import struct
@@ -67,6 +67,10 @@ class _Shape(NamedTuple):
 
 def copy_runs(table: int, count: int) -> Launch:
     return Launch(Variant("runs.cu", b"copy_runs"), -(-count * _WARP // BLOCK), 1, struct.pack("=QQ", table, count))
+
+
+def copy_boxes(table: int, rows: int, axes: int) -> Launch:
+    return Launch(Variant("boxes.cu", b"copy_boxes", f"#define AXES {axes}\n"), rows, 1, struct.pack("=Q", table))
 
 
 def combine(works: Sequence[Work], reduction: Reduction | None) -> Iterator[Launch]:

@@ -11,7 +11,7 @@ from .._log import log
 from .base import Accelerator
 from .exports import Origin, Ticket
 
-_MAX_COUNT = 1024
+MAX_COUNT = 4096
 _Key = tuple[Accelerator, int, Origin]
 
 _tables: "weakref.WeakSet[Mappings]" = weakref.WeakSet()
@@ -54,7 +54,7 @@ class Mappings:
 
     def trim(self) -> None:
         """Close everything if too much is open."""
-        if self._bytes > self._max_bytes or len(self._open) > _MAX_COUNT:
+        if self._bytes > self._max_bytes or len(self._open) > MAX_COUNT:
             self.close()
 
     def close(self) -> None:

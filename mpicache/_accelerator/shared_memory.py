@@ -4,17 +4,19 @@ A block is an anonymous file, which peers open through /proc. It has no name to 
 only its owner's user can read it, and it does not count against the size of /dev/shm.
 """
 
-import contextlib
+import bisect
 import ctypes
+import errno
 import itertools
 import mmap
 import os
+import resource
 import struct
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-
-from .base import Allocation, Memory
+from .base import AddressRange, Allocation, Memory
 
 _HANDLE = struct.Struct("<5Q")
 _identities = itertools.count(1)
@@ -24,6 +26,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 def unavailable() -> str | None:
@@ -32,9 +36,21 @@ def unavailable() -> str | None:
     return "sharing host memory needs Linux's memfd_create and /proc"
 
 
-@dataclass(frozen=True)
-class _Block:
-    mapping: mmap.mmap
+def _physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def _map(size: int, protection: int, flags: int, descriptor: int = -1) -> int:
+    address: int = _libc.mmap(
+        None, size, protection, flags | (mmap.MAP_ANONYMOUS if descriptor < 0 else 0), descriptor, 0
+    )
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
+
+
+class _Block(NamedTuple):
+    size: int
     descriptor: int | None
     identity: int
 
@@ -42,50 +58,70 @@ class _Block:
 class SharedMemory(Memory):
     pool = "host"
 
-    def __init__(self) -> None:
+    def __init__(self, freed: Callable[[], None] = lambda: None) -> None:
+        self._freed = freed
         self._blocks: dict[int, _Block] = {}
+        # Replaced whole, so that a reader needs no lock. A finalizer may free a block while its thread has this one.
+        self._bases: list[int] = []
+        self._lock = threading.RLock()
         self._opened_sizes: dict[int, int] = {}
 
     def allocate(self, nbytes: int) -> int:
         descriptor = None
         try:
-            if unavailable():
-                mapping = mmap.mmap(-1, nbytes)
+            # The program needs descriptors too.
+            if unavailable() or len(self._blocks) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+                address = _map(nbytes, _READ_WRITE, mmap.MAP_PRIVATE)
             else:
                 descriptor = os.memfd_create("mpicache")
                 os.fchmod(descriptor, 0o600)
-                # Reserving the pages turns a later SIGBUS into an error now.
+                # Reserving the pages turns a later SIGBUS into an error now. But the kernel would try for any number.
+                if nbytes > _physical_memory():
+                    raise OSError(errno.ENOMEM, "that is more than the machine has")
                 os.posix_fallocate(descriptor, 0, nbytes)
-                mapping = mmap.mmap(descriptor, nbytes)
+                address = _map(nbytes, _READ_WRITE, mmap.MAP_SHARED, descriptor)
         except OSError as error:
             if descriptor is not None:
                 os.close(descriptor)
             raise MemoryError(error.strerror) from error
-        address = int(np.frombuffer(mapping, np.uint8).ctypes.data)
-        self._blocks[address] = _Block(mapping, descriptor, next(_identities))
+        with self._lock:
+            self._blocks[address] = _Block(nbytes, descriptor, next(_identities))
+            self._bases = sorted(self._blocks)
         return address
 
     def free(self, address: int) -> None:
-        block = self._blocks.pop(address)
+        with self._lock:
+            block = self._blocks.pop(address)
+            self._bases = sorted(self._blocks)
         if block.descriptor is not None:
             # Gives the pages back now. Where the kernel cannot, they go when the last peer closes the block.
-            with contextlib.suppress(OSError):
-                block.mapping.madvise(mmap.MADV_REMOVE)
+            _libc.madvise(address, block.size, mmap.MADV_REMOVE)
             os.close(block.descriptor)
-        block.mapping.close()
+        _libc.munmap(address, block.size)
+        self._freed()
+
+    def reserve(self) -> AddressRange:
+        return _PrivateRange()
 
     def identify(self, address: int) -> int:
-        """Only the start of a block is known, which is all that is ever exported."""
-        block = self._blocks.get(address)
-        return block.identity if block else 0
+        found = self._find(address)
+        return found[1].identity if found else 0
 
     def export(self, address: int) -> Allocation:
-        descriptor = self._blocks[address].descriptor
+        found = self._find(address)
+        if found is None:
+            raise RuntimeError("only host arrays from mpicache.empty can be shared")
+        base, (size, descriptor, _) = found
         if descriptor is None:
-            raise RuntimeError(unavailable())
+            raise RuntimeError(unavailable() or "shared blocks have taken half of the limit on open files")
         status = os.fstat(descriptor)
-        handle = _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, status.st_size)
-        return Allocation(address, status.st_size, handle)
+        return Allocation(base, size, _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, size))
+
+    def _find(self, address: int) -> tuple[int, _Block] | None:
+        bases = self._bases
+        base = bases[index - 1] if (index := bisect.bisect(bases, address)) else 0
+        block = self._blocks.get(base)
+        return (base, block) if block and address < base + block.size else None
 
     def open(self, handle: bytes) -> int:
         process, descriptor, device, inode, size = _HANDLE.unpack(handle)
@@ -94,11 +130,28 @@ class SharedMemory(Memory):
         if (status.st_dev, status.st_ino) != (device, inode):
             raise OSError(f"{path} is not the peer's block: the ranks are in different PID namespaces")
         with open(path, "r+b", buffering=0) as file:
-            address: int = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
-            if address == -1:
-                raise OSError(ctypes.get_errno(), f"cannot map {path}: {os.strerror(ctypes.get_errno())}")
+            address = _map(size, _READ_WRITE, mmap.MAP_SHARED, file.fileno())
         self._opened_sizes[address] = size
         return address
 
     def close(self, base: int) -> None:
         _libc.munmap(base, self._opened_sizes.pop(base))
+
+
+class _PrivateRange(AddressRange):
+    page = max(64 << 10, mmap.PAGESIZE)
+
+    def __init__(self) -> None:
+        self.size = 2 * _physical_memory()
+        self.base = _map(self.size, 0, mmap.MAP_PRIVATE)
+
+    def map(self, address: int, nbytes: int) -> None:
+        if _libc.mprotect(address, nbytes, _READ_WRITE):
+            raise MemoryError(os.strerror(ctypes.get_errno()))
+
+    def unmap(self, address: int, nbytes: int) -> None:
+        _libc.madvise(address, nbytes, mmap.MADV_DONTNEED)
+        _libc.mprotect(address, nbytes, 0)
+
+    def close(self) -> None:
+        _libc.munmap(self.base, self.size)

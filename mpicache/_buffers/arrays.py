@@ -38,9 +38,9 @@ def inspect(array: Any, writable: bool) -> Extent:
         ordinal = data.device_id
         stream = cupy.cuda.get_current_stream(ordinal).ptr
         return data.ptr, array.nbytes, array.dtype, _accelerator.gpu(ordinal), stream
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         return _from_torch(array, writable)
-    if _is_instance(array, "jax", "Array"):
+    if is_instance(array, "jax", "Array"):
         if writable:
             raise BufferError(
                 "a JAX array cannot be written, so it cannot be a destination. "
@@ -71,15 +71,15 @@ def on_device(spec: Any) -> bool:
     array = array_of(spec)
     if type(array) in _HOST_TYPES:
         return False
-    if _is_instance(array, "cupy", "ndarray"):
+    if is_instance(array, "cupy", "ndarray"):
         return True
     if array is MPI.BOTTOM and array is not spec:
         datatypes = spec[-1] if isinstance(spec[-1], (list, tuple)) else spec[-1:]
         ends = [end for each in datatypes if isinstance(each, MPI.Datatype) for end in (each.true_lb, each.true_ub - 1)]
         return any(end > 0 and not _accelerator.locate(end).is_host for end in ends)
-    if _is_instance(array, "torch", "Tensor"):
+    if is_instance(array, "torch", "Tensor"):
         return bool(array.is_cuda)
-    if _is_instance(array, "jax", "Array"):
+    if is_instance(array, "jax", "Array"):
         return any(device.platform != "cpu" for device in array.devices())
     if interface := getattr(array, "__cuda_array_interface__", None):
         address, _ = interface["data"]
@@ -95,13 +95,13 @@ def misread_by_mpi4py(spec: Any) -> bool:
     array = array_of(spec)
     if type(array) in _HOST_TYPES:
         return False
-    return _is_instance(array, "jax", "Array") or (_is_instance(array, "torch", "Tensor") and array.is_neg())
+    return is_instance(array, "jax", "Array") or (is_instance(array, "torch", "Tensor") and array.is_neg())
 
 
 def without_host_jax(spec: Any) -> Any:
     """The spec with NumPy's view in place of a host JAX array. While that lives, JAX cannot reuse the memory."""
     array = array_of(spec)
-    if not _is_instance(array, "jax", "Array") or on_device(array):
+    if not is_instance(array, "jax", "Array") or on_device(array):
         return spec
     return np.asarray(array) if array is spec else [np.asarray(array), *spec[1:]]
 
@@ -112,7 +112,8 @@ def is_fixed(array: Any) -> bool:
     if cupy is None or type(array) is not cupy.ndarray:
         return False
     # Memory that CuPy does not own can be freed under the array.
-    return isinstance(array.data.mem, (cupy.cuda.memory.PooledMemory, cupy.cuda.Memory))
+    memory = array.data.mem
+    return isinstance(memory, (cupy.cuda.memory.PooledMemory, cupy.cuda.Memory)) or hasattr(memory, "leased")
 
 
 def interface_size(interface: dict[str, Any]) -> tuple[int, int]:
@@ -121,14 +122,14 @@ def interface_size(interface: dict[str, Any]) -> tuple[int, int]:
     return math.prod(interface["shape"]) * itemsize, itemsize
 
 
-def _is_instance(array: Any, module: str, name: str) -> bool:
+def is_instance(array: Any, module: str, name: str) -> bool:
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and isinstance(array, kind)
 
 
 def _from_torch(tensor: Any, writable: bool) -> Extent:
     """PyTorch's DLPack takes as long as a whole small call, and its array interface names no stream."""
-    code = _torch_codes().get(tensor.dtype)
+    code = torch_codes().get(tensor.dtype)
     ordinary = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_sparse)
     if code and ordinary and (tensor.is_cuda or tensor.is_cpu) and tensor.is_contiguous():
         address, nbytes = tensor.data_ptr(), tensor.nbytes
@@ -144,7 +145,7 @@ def _from_torch(tensor: Any, writable: bool) -> Extent:
 
 
 @functools.cache
-def _torch_codes() -> dict[Any, Any]:
+def torch_codes() -> dict[Any, Any]:
     names = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
     torch = sys.modules["torch"]
     return {torch.bfloat16: "bfloat16", **{getattr(torch, name): np.dtype(name) for name in names}}

@@ -1,7 +1,7 @@
 """The description of a buffer. The caller keeps the array alive."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -59,6 +59,21 @@ class Buffer:
         """One for each block."""
         step = self.count * self.element.extent
         return [Part(block * step, self.count, self.element) for block in range(self.blocks)]
+
+    @property
+    def in_reach(self) -> bool:
+        """Whether the MPI library can work on it where it is."""
+        return self.accelerator.is_host
+
+    def in_parts(self, parts: Sequence[Part]) -> "Buffer":
+        return Blocks(self, parts)
+
+    def read(self, copy: Callable[[int, int, int], None], target: int, offset: int, nbytes: int, /) -> None:
+        """Queue a copy of some of its bytes, with this method of its accelerator's stream."""
+        copy(target, self.address + offset, nbytes)
+
+    def write(self, copy: Callable[[int, int, int], None], source: int, offset: int, nbytes: int, /) -> None:
+        copy(self.address + offset, source, nbytes)
 
     def spec(self) -> list[Any]:
         """For mpi4py, which can take it only if it is on the host."""

@@ -9,6 +9,7 @@ from mpi4py import MPI
 from . import objects
 from .base import PLANNED
 from .collectives import Collectives, add_collectives
+from .many import Many
 from .point_to_point import PointToPoint
 
 _C = TypeVar("_C", bound=MPI.Comm)
@@ -32,7 +33,7 @@ class Comm(Collectives, PointToPoint, objects.Objects):
         return super().__reduce__()
 
 
-class Intracomm(Comm, MPI.Intracomm):
+class Intracomm(Comm, Many, MPI.Intracomm):
     """An mpi4py communicator whose methods take device arrays."""
 
     _planned = PLANNED

@@ -1,1 +1,1 @@
-"""The bucket cache. Nothing here knows of MPI."""
+"""The bucket cache, and the arenas and scopes that share its limit. Nothing here knows of MPI."""

@@ -1,29 +1,75 @@
 """One cache per kind of memory, shared by all communicators."""
 
+import dataclasses
+import os
 import threading
 
 from .. import _params
-from .._accelerator import HOST
+from .._accelerator import HOST, Accelerator
 from .._accelerator.base import Memory
 from .cache import BucketCache
+
+# A card with less than this share free counts as full.
+_MARGIN = 1 / 16
 
 
 class Pools:
     def __init__(self, settings: _params.Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._caches: dict[str, BucketCache] = {}
+        self._unlimited: dict[str, BucketCache] = {}
         self.of(HOST.memory)
 
     def of(self, memory: Memory) -> BucketCache:
         cache = self._caches.get(memory.pool)
-        return cache or self._caches.setdefault(memory.pool, BucketCache(memory, self._settings))
+        return cache or self._caches.setdefault(memory.pool, BucketCache(memory, self.settings))
+
+    def unlimited(self, memory: Memory) -> BucketCache:
+        """For memory that stands in where the limit has run out."""
+        cache = self._unlimited.get(memory.pool)
+        return cache or self._unlimited.setdefault(
+            memory.pool, BucketCache(memory, dataclasses.replace(self.settings, limit=None))
+        )
+
+    def managed(self, gpu: Accelerator) -> BucketCache:
+        return self.unlimited(gpu.managed if self.settings.oversubscribe else _WithinTheCard(gpu))
 
     def empty(self) -> None:
-        for cache in list(self._caches.values()):
+        for cache in self._all():
             cache.empty()
 
     def stats(self) -> dict[str, dict[str, int]]:
-        return {pool: cache.stats() for pool, cache in list(self._caches.items())}
+        pools: dict[str, dict[str, int]] = {}
+        for cache in self._all():
+            figures = pools.setdefault(cache.memory.pool, {})
+            figures.update({name: figures.get(name, 0) + value for name, value in cache.stats().items()})
+        return pools
+
+    def _all(self) -> list[BucketCache]:
+        return [*self._caches.values(), *self._unlimited.values()]
+
+
+class _WithinTheCard(Memory):
+    """Managed memory, but no more than the card has free: more can hang the GPU."""
+
+    def __init__(self, gpu: Accelerator) -> None:
+        self.pool = gpu.managed.pool
+        self._gpu = gpu
+        self._sizes: dict[int, int] = {}
+
+    def allocate(self, nbytes: int) -> int:
+        free, total = self._gpu.free_and_total()
+        # The driver counts a managed page only once the GPU has touched it, and does not say which those are.
+        room = max(0, free - int(total * _MARGIN) - sum(self._sizes.values()))
+        if nbytes > room:
+            raise MemoryError(f"the GPU has room for {room}, and allocator_devicebucket_oversubscribe is false")
+        address = self._gpu.managed.allocate(nbytes)
+        self._sizes[address] = nbytes
+        return address
+
+    def free(self, address: int) -> None:
+        del self._sizes[address]
+        self._gpu.managed.free(address)
 
 
 _default: Pools | None = None
@@ -37,3 +83,12 @@ def default() -> Pools:
         if _default is None:
             _default = Pools(_params.current().settings)
         return _default
+
+
+def _start_afresh() -> None:
+    """A forked child shares the host blocks of its parent, which will use the idle ones again."""
+    global _default, _lock
+    _default, _lock = None, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

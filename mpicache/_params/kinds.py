@@ -87,6 +87,10 @@ def optional(kind: Kind, word: str, *synonyms: str) -> Kind:
     )
 
 
+def one_of(*words: str) -> Kind:
+    return Kind("a known choice", f"Write one of {', '.join(words)}.", lambda text: words[words.index(text.lower())])
+
+
 def _items(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 

@@ -51,10 +51,29 @@ class Settings:
         _CACHE, kinds.whole(1, 64), "4", "Size classes per power of two, from 1 to 64. 1 gives plain powers of two."
     )
     max_idle_size: int = _parameter(
-        _CACHE, kinds.size(), "1G", "Idle bytes kept per pool. The least recently used blocks go first."
+        _CACHE,
+        kinds.size(),
+        "1G",
+        "Idle bytes kept per pool, outside open scopes and workspaces. The least recently used blocks go first.",
     )
     limit: int | None = _parameter(
-        _CACHE, kinds.optional(kinds.size(), "none", "unlimited"), "none", "Hard cap on live plus idle bytes per pool."
+        _CACHE,
+        kinds.optional(kinds.size(), "none", "unlimited"),
+        "none",
+        "Hard cap on live plus idle bytes per pool. Managed memory and spilled arrays are outside it.",
+    )
+    spill: str = _parameter(
+        _CACHE,
+        kinds.one_of("raise", "managed", "pinned"),
+        "raise",
+        "What empty, cached and workspace do when device memory or the limit runs out: raise, or spill to managed "
+        "or to mapped pinned memory. Where managed memory is refused, pinned memory follows.",
+    )
+    oversubscribe: bool = _parameter(
+        _CACHE,
+        kinds.BOOLEAN,
+        "false",
+        "Allow more managed memory than the GPU has free. On some systems that hangs the GPU.",
     )
     transport: tuple[str, ...] = _parameter(
         _COLL,
@@ -97,6 +116,21 @@ class Settings:
         kinds.size(4096),
         "2M",
         "A further bound on segments in host and pinned memory, which are fastest while they fit the CPU's cache.",
+        steers=True,
+    )
+    bucket_size: int = _parameter(
+        _COLL,
+        kinds.size(4096),
+        "100M",
+        "The most scratch that a rank uses in Bcast_many, Allreduce_many and Bcast_sharded at memory level 1.",
+        steers=True,
+    )
+    memory_level: int = _parameter(
+        _COLL,
+        kinds.whole(0, 1),
+        "1",
+        "For those calls, 1 fills one bucket at a time and relays through pinned memory. "
+        "0 is faster: it fills a whole segment at a time and relays on the GPU.",
         steers=True,
     )
     node_size: int = _parameter(

@@ -16,7 +16,7 @@ _Describe = Callable[[Any, bool, int], Buffer]
 
 def _allreduce(method: str, comm: MPI.Comm, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM) -> Call:
     """Scan and Exscan too."""
-    call = Call(method, *_pair(comm, sendbuf, recvbuf), _checked_op(op))
+    call = Call(method, *_pair(comm, sendbuf, recvbuf), checked_op(op))
     if method == "Exscan" and comm.rank == 0:
         call.receives = 0
     return call
@@ -25,9 +25,9 @@ def _allreduce(method: str, comm: MPI.Comm, sendbuf: Any, recvbuf: Any, op: MPI.
 def _reduce(method: str, comm: MPI.Comm, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> Call:
     root, is_root, is_member = _role(comm, root)
     if is_root and is_member:
-        return Call(method, *_pair(comm, sendbuf, recvbuf), _checked_op(op), root)
+        return Call(method, *_pair(comm, sendbuf, recvbuf), checked_op(op), root)
     send = describe(sendbuf, False) if is_member else None
-    return Call(method, send, describe(recvbuf, True) if is_root else None, _checked_op(op), root)
+    return Call(method, send, describe(recvbuf, True) if is_root else None, checked_op(op), root)
 
 
 def _bcast(method: str, comm: MPI.Comm, buf: Any, root: int = 0) -> Call:
@@ -92,7 +92,7 @@ def _reduce_scatter_block(method: str, comm: MPI.Comm, sendbuf: Any, recvbuf: An
         recv, send = describe(recvbuf, True), describe(sendbuf, False, comm.size)
         _match_types(send, recv)
         _check_counts("send count", send.count, "receive count", recv.count)
-    call = Call(method, send, recv, _checked_op(op))
+    call = Call(method, send, recv, checked_op(op))
     call.receives = recv.count * recv.element.size
     return call
 
@@ -112,7 +112,7 @@ def _reduce_scatter(
     _check_counts("send count", send.count, "sum(counts)", sum(counts))
     if send is not recv:
         _check_counts("receive count", recv.count, f"counts[{comm.rank}]", counts[comm.rank])
-    call = Call(method, send, recv, _checked_op(op), counts=counts)
+    call = Call(method, send, recv, checked_op(op), counts=counts)
     call.receives = counts[comm.rank] * recv.element.size
     return call
 
@@ -166,15 +166,20 @@ def _in_place(comm: MPI.Comm, spec: Any) -> bool:
 
 def _role(comm: MPI.Comm, root: int) -> tuple[int, bool, bool]:
     """The root, whether this rank is it, and whether this rank is in the group that the root deals with."""
-    root = int(root) if isinstance(root, float) else operator.index(root)
     if comm.is_inter and root in (MPI.ROOT, MPI.PROC_NULL):
-        return root, root == MPI.ROOT, False
-    if not 0 <= root < _peers(comm):
-        raise MPI.Exception(MPI.ERR_ROOT)
+        return int(root), root == MPI.ROOT, False
+    root = checked_root(root, _peers(comm))
     return root, not comm.is_inter and root == comm.rank, True
 
 
-def _checked_op(op: object) -> MPI.Op:
+def checked_root(root: int, size: int) -> int:
+    root = int(root) if isinstance(root, float) else operator.index(root)
+    if not 0 <= root < size:
+        raise MPI.Exception(MPI.ERR_ROOT)
+    return root
+
+
+def checked_op(op: object) -> MPI.Op:
     if not isinstance(op, MPI.Op):
         raise TypeError(f"op must be an MPI.Op such as MPI.SUM, not {type(op).__name__}")
     return op

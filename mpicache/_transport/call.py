@@ -23,6 +23,7 @@ class Call:
     """`send` is what this rank contributes and `recv` what it gets. Either may be None; in place they are one."""
 
     __slots__ = (
+        "bucket",
         "counts",
         "device",
         "fingerprint",
@@ -69,6 +70,8 @@ class Call:
         place = first.accelerator if first.nbytes else HOST
         self.device: Accelerator = send.accelerator if place is HOST and send and send.nbytes else place
         """A GPU that holds some of the data, or else the host. Empty arrays often do not say where they are."""
+        self.bucket = 0
+        """Not 0, and equal on all ranks, in a call whose buffers may be packed lists. It bounds the scratch."""
         self.fingerprint = b""
         """Kept here once the engine has taken it."""
 
@@ -91,7 +94,7 @@ class Call:
         buffers = [buffer for buffer in (self.send, self.recv) if buffer]
         if not all(buffer.plain and (self.op is None or buffer.element.predefined) for buffer in buffers):
             return False
-        return not self._overlaps(rank)
+        return bool(self.bucket) or not self._overlaps(rank)
 
     def ranges(self, rank: int) -> tuple[list[Range], list[Range]]:
         """The blocks that this rank sends and receives. In place too they are spelled out."""

@@ -32,12 +32,17 @@ def preference(call: Call, offers: list[Offer], settings: Settings) -> tuple[lis
     if all(offer.gpu for offer in offers):
         large = _largest(call, offers) >= settings.shared_threshold
         # Each rank's copies to scratch wait for its turn on a shared GPU; copies to the host do not.
-        return ["direct", *(["shared", "staged"] if large else ["staged", "shared"])], "on GPUs"
+        order = ["shared", "staged"] if large else ["staged", "shared"]
+        return order if call.bucket else ["direct", *order], "on GPUs"
     if all(offer.on_host for offer in offers):
+        if call.bucket:
+            return ["shared", "staged"], "on the host"
         # The library moves data with a single copy, which scratch cannot beat.
         combines = call.method in ("Allreduce", "Reduce")
         faster = call.nbytes >= settings.host_shared_threshold and combines and len(offers) > 1
-        return [*(["shared", "native"] if faster else ["native", "shared"]), "staged"], "on the host"
+        mappable = all(offer.send or offer.recv or offer.not_exported for offer in offers if offer.longest)
+        order = ["shared", "native", "staged"] if faster else ["native", "shared", "staged"]
+        return ["direct", *order] if mappable and any(offer.longest for offer in offers) else order, "on the host"
     return ["staged", "shared"], "on both the host and GPUs"
 
 
@@ -56,7 +61,8 @@ def obstacle(transport: str, call: Call, offers: list[Offer], one_node: bool) ->
         return "a datatype is derived or has gaps, or a rank's buffers overlap"
     if call.op is not None and call.reduction is None:
         return f"only the MPI library can apply {library.op_name(call.op)} to {call.first.element.name}"
-    if not all(offer.gpu for offer in offers) and not any(offer.on_host for offer in offers):
+    split = any(not (offer.gpu or offer.on_host) for offer in offers)
+    if split and (call.bucket or not any(offer.on_host for offer in offers)):
         return "a rank's two buffers are in different places"
     if transport == "direct" and steps.knotted(call, offers):
         return f"{call.method} in place overwrites what it has yet to send"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .. import _params
 from .._memory import pools
 from .links import Links
-from .steps import round_down
+from .steps import GRAIN, round_down
 from .team import Team
 
 
@@ -33,9 +33,13 @@ class Context(Local):
     threads: bool
     """Every rank may call MPI from a thread of ours."""
 
-    def segment_size(self, on_host: bool) -> int:
+    def segment_size(self, on_host: bool, bucket: int = 0) -> int:
         settings = self.settings
-        return round_down(min(settings.segment_size, settings.host_segment_size) if on_host else settings.segment_size)
+        size = min(settings.segment_size, settings.host_segment_size) if on_host else settings.segment_size
+        if bucket:
+            # A staged call holds up to four segments.
+            size = min(size, bucket // 4 if on_host else bucket)
+        return max(GRAIN, round_down(size))
 
 
 class Unavailable(Exception):

@@ -37,6 +37,8 @@ class Engine:
         self.closed = False
         self.children = 0
         """How many communicators have been made from this one."""
+        self.helpers: dict[object, tuple[Engine | None, ...]] = {}
+        """Engines for some of its ranks, on communicators of their own. All ranks have the same keys."""
         self._uneven_calls_exchange = choice.may_leave_library(context) or not self.eager_limit
         self._backlog = Backlog()
         self._failures = 0
@@ -57,11 +59,19 @@ class Engine:
     def run(self, call: Call) -> None:
         if not self.exchanges(call.method, call.nbytes):
             wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
-            self._run_eager(self.context.team.comm, call)
+            count_call(call.label, self._run_eager(self.context.team.comm, call), call.nbytes)
             return
         if self._backlog.pending:
             self._backlog.drain()
-        self._run_planned(call, None)
+        count_call(call.label, self._run_planned(call, None), call.nbytes)
+
+    def drain(self) -> None:
+        """Finish the nonblocking calls that are queued."""
+        self._backlog.drain()
+
+    def carry(self, call: Call) -> str:
+        """Run part of a larger call, which waits for the producers and does the counting. Returns the transport."""
+        return self._run_planned(call, ())
 
     def start(self, call: Call, keep: object, then: Callable[[], None] | None = None) -> Queued:
         """Queue a call, and `then` after it. `keep` owns its buffers."""
@@ -74,7 +84,7 @@ class Engine:
         def work() -> None:
             threads.adopt(call.device)
             try:
-                self._run_planned(call, ready)
+                count_call(call.label, self._run_planned(call, ready), call.nbytes)
             finally:
                 if then:
                     then()
@@ -109,11 +119,19 @@ class Engine:
     def close(self) -> None:
         self._backlog.drain()
         self.closed = True
+        self.close_helpers()
         with self.context.links.mappings.lock:
             self.context.links.reset()
         self.context.team.close()
 
-    def _run_planned(self, call: Call, ready: Sequence[Event] | None) -> None:
+    def close_helpers(self) -> None:
+        """Collective."""
+        while self.helpers:
+            for helper in filter(None, self.helpers.popitem()[1]):
+                helper.close()
+                helper.context.team.comm.Free()
+
+    def _run_planned(self, call: Call, ready: Sequence[Event] | None) -> str:
         """`ready` stands for the work that the call follows. None means all that has been queued by now."""
         links = self.context.links
         with links.mappings.lock:
@@ -129,23 +147,27 @@ class Engine:
             key, routes = links.look_up(fingerprint)
             if routes is None:
                 if links.all_start_with_one(key):
-                    self._run_eager(self.context.team.private, call)
-                    return
+                    return self._run_eager(self.context.team.private, call)
                 routes = self._plan(call)
                 links.remember(key, routes)
             for route in routes:
                 for transport, reason, trouble in route.fallbacks:
-                    self._fall_back(call, transport, reason, trouble)
+                    self.fall_back(call.label, transport, reason, trouble)
                 try:
                     route.run(call)
                     break
                 except Unavailable as failure:
-                    self._fall_back(call, route.transport, str(failure), trouble=True)
-            count_call(call.label, route.transport, call.nbytes)
-            if self._failures >= _FAILURES_BEFORE_RETRY:
-                self._failures = 0
-                links.reset()
-            links.mappings.trim()
+                    self.fall_back(call.label, route.transport, str(failure), trouble=True)
+            self.tidy()
+            return str(route.transport)
+
+    def tidy(self) -> None:
+        """Collective, at the end of a call that holds the mappings' lock."""
+        links = self.context.links
+        if self._failures >= _FAILURES_BEFORE_RETRY:
+            self._failures = 0
+            links.reset()
+        links.mappings.trim()
 
     def _fingerprint(self, call: Call) -> bytes:
         """Counts of the v forms often change with every call. Where no rank would gain from a plan, none is made."""
@@ -153,16 +175,16 @@ class Engine:
         for_library = call.method in UNEVEN and call.nbytes <= (library.MAX_BYTES if native else self.eager_limit)
         return offer.fingerprint(call, self.context.team.rank, for_library)
 
-    def _fall_back(self, call: Call, transport: str, reason: str, trouble: bool) -> None:
+    def fall_back(self, label: str, transport: str, reason: str, trouble: bool) -> None:
         """All ranks get here together, so their counts of failures stay equal."""
-        count_fallback(call.label, transport, reason, trouble)
+        count_fallback(label, transport, reason, trouble)
         self._failures += trouble
 
     def _announce(self, error: Exception) -> None:
         self.context.links.look_up(offer.REFUSED)
         self.context.links.introduce(describe(error))
 
-    def _run_eager(self, comm: MPI.Intracomm, call: Call) -> None:
+    def _run_eager(self, comm: MPI.Intracomm, call: Call) -> str:
         allowed = self.context.settings.transport
         transport = whole.transport(call)
         if call.device.is_host:
@@ -173,11 +195,11 @@ class Engine:
             transport = "staged"
             if transport not in allowed:
                 count_fallback(call.label, ",".join(allowed), _NOT_ALLOWED, trouble=True)
-        count_call(call.label, transport, call.nbytes)
         if logger.isEnabledFor(logging.INFO):
             unseen = call.method in UNEVEN and not self._uneven_calls_exchange
             why = "at every size here" if unseen else f"up to the eager limit of {self.eager_limit} bytes"
             self._explain(call.method, transport, f" {why}")
+        return transport
 
     def _plan(self, call: Call) -> list[_Route]:
         """Collective. The routes to try in order. The last cannot be unavailable."""

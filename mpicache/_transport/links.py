@@ -22,6 +22,7 @@ class Links:
         self.mappings = Mappings(max_mapped_size)
         self._team = team
         self._plans: dict[bytes, Any] = {}
+        self._weight = 0
         self._held: set[tuple[BucketCache, int]] = set()
         self.anyone_holds = False
         """The same on all ranks: `reset` will wait for them."""
@@ -48,19 +49,22 @@ class Links:
         if any(must_reset):
             self.reset()
         elif any(freed):
-            self._plans.clear()
+            self._plans, self._weight = {}, 0
             self.mappings.retire({(rank, origin) for rank, origins in enumerate(freed) for origin in origins})
         return list(offers)
 
-    def remember(self, key: bytes, plan: object) -> None:
+    def remember(self, key: bytes, plan: object, weight: int = 1) -> None:
+        """A plan that holds much has the `weight` of several."""
         flags = key[:: len(key) // self._team.size]
         if not any(flags):
             self._plans[key] = plan
+            self._weight += weight
 
     def ticket(self, accelerator: Accelerator, address: int) -> Ticket:
         """Offer memory to the others, and have them close it once it has been freed."""
         exports = accelerator.exports
-        self._deaths.setdefault(exports, exports.deaths())
+        if exports not in self._deaths:
+            self._deaths[exports] = exports.deaths()
         ticket = exports.ticket(address)
         self._offered[ticket.origin] = exports
         return ticket
@@ -75,7 +79,7 @@ class Links:
 
     def reset(self) -> None:
         """Forget everything. All ranks call it, but it waits for them only if scratch is held."""
-        self._plans.clear()
+        self._plans, self._weight = {}, 0
         self._condemnations.clear()
         self.mappings.close()
         self.mappings.stale = False
@@ -101,4 +105,4 @@ class Links:
         for cache, seen in self._condemnations.items():
             if cache.condemnations() != seen:
                 return True
-        return self.mappings.stale or len(self._plans) >= _MAX_PLANS
+        return self.mappings.stale or self._weight >= _MAX_PLANS

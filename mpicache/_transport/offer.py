@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from .._accelerator.exports import Ticket
 from .._buffers import Buffer
@@ -15,6 +15,14 @@ from .links import Links
 _FINGERPRINT = struct.Struct("<? 16s Q Q 32s Q ? h h 4Q")
 REFUSED = bytes(_FINGERPRINT.size)
 """The fingerprint of a rank whose arguments were refused. No plan is ever remembered for it."""
+
+
+class _Summarized(Protocol):
+    @property
+    def summary(self) -> str: ...
+
+
+_Answer = TypeVar("_Answer", bound=_Summarized)
 
 
 class Offer(NamedTuple):
@@ -42,7 +50,7 @@ def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
     recv_gpu, recv_identity, recv_address = (
         (send_gpu, send_identity, send_address) if recv is send else _whereabouts(recv)
     )
-    shape = f"{call.method} {call.root} {send is recv}"
+    shape = f"{call.method} {call.root} {send is recv} {call.bucket}"
     if call.method not in ELEMENTWISE:
         shape += str(call.ranges(rank))
     return _FINGERPRINT.pack(
@@ -62,10 +70,18 @@ def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
     )
 
 
+def fingerprint_of(serial: int) -> bytes:
+    """For a call that this rank has given a number of its own."""
+    return b"\0" + serial.to_bytes(_FINGERPRINT.size - 1, "little")
+
+
 def _whereabouts(buffer: Buffer | None) -> tuple[int, int, int]:
-    if buffer is None or buffer.accelerator.is_host or not buffer.nbytes:
+    if buffer is None or not buffer.nbytes:
         return -1, 0, 0
-    return buffer.accelerator.ordinal, buffer.accelerator.identify(buffer.address), buffer.address
+    accelerator = buffer.accelerator
+    identity = accelerator.identify(buffer.address)
+    # No plan holds the address of a host array that cannot be mapped.
+    return accelerator.ordinal, identity, buffer.address if identity or not accelerator.is_host else 0
 
 
 def make(call: Call, rank: int, links: Links, one_node: bool, export: bool) -> Offer:
@@ -83,7 +99,9 @@ def make(call: Call, rank: int, links: Links, one_node: bool, export: bool) -> O
         sends if one_node else (),
         recvs if one_node else (),
     )
-    if not (one_node and export) or offer.gpu is None:
+    if not (one_node and export and together) or call.bucket:
+        return offer
+    if device.is_host and not all(device.identify(buffer.address) for buffer in buffers if buffer and buffer.nbytes):
         return offer
     try:
         send, recv = (links.ticket(device, buffer.address) if buffer and buffer.nbytes else None for buffer in buffers)
@@ -101,9 +119,9 @@ def summary(call: Call) -> str:
     return f"{call.method} of {call.nbytes} bytes of {call.first.element.name}, {op_name(call.op)}{root}"
 
 
-def check(answers: list[Offer | str]) -> list[Offer]:
-    """The offers, if all ranks made the same call. A rank that was refused sends the reason instead."""
-    offers: list[Offer] = []
+def same_call(answers: Sequence[_Answer | str]) -> list[_Answer]:
+    """The answers, if all ranks made the same call. A rank that was refused sends the reason instead."""
+    offers: list[_Answer] = []
     groups: dict[str, list[int]] = {}
     for rank, answer in enumerate(answers):
         if isinstance(answer, str):
@@ -113,17 +131,22 @@ def check(answers: list[Offer | str]) -> list[Offer]:
     if len(groups) > 1:
         calls = "; ".join(f"{ranks_text(ranks)}: {text}" for text, ranks in groups.items())
         raise MismatchError(f"the ranks made different calls. {calls}")
+    return offers
+
+
+def check(answers: list[Offer | str]) -> list[Offer]:
+    offers: list[Offer] = same_call(answers)
     # A rank with no data counts as being wherever the first with some is.
     busy = next((offer for offer in offers if offer.longest), offers[0])
     return [offer if offer.longest else offer._replace(on_host=busy.on_host, gpu=busy.gpu) for offer in offers]
 
 
 def executors_of(offers: list[Offer]) -> list[int]:
-    """The first rank on each GPU. Processes that share a GPU take turns, so one launch beats one each."""
-    first: dict[bytes | None, int] = {}
+    """The first rank on each GPU, whose processes take turns, so that one launch beats one each. On the host, all."""
+    first: dict[bytes | int, int] = {}
     for rank, offer in enumerate(offers):
         if offer.longest:
-            first.setdefault(offer.gpu, rank)
+            first.setdefault(offer.gpu or rank, rank)
     return list(first.values())
 
 

@@ -1,6 +1,14 @@
 """Scratch for one call, in smaller segments when memory is short."""
 
+import contextlib
+from collections.abc import Iterator
+
+from mpi4py import MPI
+
+from .._errors import OutOfMemoryError, describe
 from .._memory.cache import BucketCache
+from .._stats import count_fallback
+from .context import Context
 
 SMALLEST_SEGMENT = 64 << 10
 
@@ -21,3 +29,30 @@ def reserve(cache: BucketCache, segment: int, copies: int) -> tuple[int, int, st
             shortage = shortage or f"segments shrink because {error}"
             # Powers of two, so that messages of different sizes come to share a block.
             segment = 1 << (segment - 1).bit_length() - 1
+
+
+@contextlib.contextmanager
+def agreed(context: Context, cache: BucketCache, label: str, segment: int, copies: int) -> Iterator[tuple[int, int]]:
+    """Collective. The address of `copies` segments, and the segment size that all ranks can manage."""
+    block = heap = shortage = None
+    address = 0
+    if copies:
+        try:
+            block, segment, shortage = reserve(cache, segment, copies)
+            address = block
+        except Exception as error:
+            shortage = f"ordinary host memory stands in after {describe(error)}"
+            segment = min(segment, SMALLEST_SEGMENT)
+            with contextlib.suppress(MemoryError):
+                heap = MPI.buffer.allocate(segment * copies)
+                address = heap.address
+    try:
+        if shortage := context.team.agree(shortage):
+            segments = context.team.share(segment if address or not copies else 0)
+            if not (segment := min(segments)):
+                raise OutOfMemoryError(f"rank {segments.index(0)} has no host memory for scratch")
+            count_fallback(label, "staged", shortage, trouble=True)
+        yield address, segment
+    finally:
+        if block is not None:
+            cache.free(block)

@@ -72,7 +72,7 @@ class _Route:
             self.accelerator, self.executors = HOST, [rank for rank, offer in enumerate(offers) if offer.on_host]
         self.executes = self.team.rank in self.executors and bool(self.steps)
         # Where steps overwrite each other's sources, all of a round is read before any of it is written.
-        self.uses_own_arrays = not steps.tangled(call, offers)
+        self.uses_own_arrays = not (steps.tangled(call, offers) or call.bucket)
 
         counts = [0] * len(offers)
         self.slots: list[dict[int, int]] = []
@@ -84,7 +84,8 @@ class _Route:
         alone = self.uses_own_arrays and self.executors == [self.team.rank]
         self.own_slots = 0 if alone else counts[self.team.rank]
         self.longest = max((step.nbytes for step in self.steps), default=0)
-        self.segment = steps.slot_size(self.longest, max(1, *counts), context.segment_size(not self.on_gpus))
+        segment = context.segment_size(not self.on_gpus, call.bucket)
+        self.segment = steps.slot_size(call.bucket or self.longest, max(1, *counts), segment)
         self.sends, self.recvs = (
             [
                 (step.nbytes, offset, slots[rank])
@@ -116,7 +117,7 @@ class _Route:
                 self.links.remember(key, layout)
             if layout.problem is None:
                 if layout.shortage:
-                    count_fallback(call.method, "shared", layout.shortage, trouble=True)
+                    count_fallback(call.label, "shared", layout.shortage, trouble=True)
                 self._move(call, block, layout)
             if layout.transient:
                 self.links.reset()
@@ -174,7 +175,7 @@ class _Route:
             team.confirm(failure)
             try:
                 for offset, slot, nbytes in self._copies(self.recvs, position, segment):
-                    stream.copy(call.first.address + offset, block + slot, nbytes)
+                    call.first.write(stream.copy, block + slot, offset, nbytes)
             except Exception as error:
                 failure = error
         stream.synchronize()
@@ -184,7 +185,7 @@ class _Route:
     def _copy_in(self, call: Call, block: int, position: int, segment: int) -> None:
         stream, send = call.device.stream, call.send or call.first
         for offset, slot, nbytes in self._copies(self.sends, position, segment):
-            stream.copy(block + slot, send.address + offset, nbytes)
+            send.read(stream.copy, block + slot, offset, nbytes)
         # Also for a rank that only receives: its last round must be out before executors write the next.
         stream.synchronize()
 

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from mpi4py import MPI
 
 from .._buffers import Blocks, Buffer, Part, elements
-from .._errors import OutOfMemoryError, describe
-from .._stats import count_fallback
 from . import library, scratch, steps
 from .call import Call, Range
 from .context import Context
@@ -23,16 +21,17 @@ def run_elementwise(context: Context, call: Call) -> None:
     send, recv, first, stream = call.send, call.recv, call.first, call.device.stream
     # Ranks may spell a broadcast's type differently.
     element = elements.of_datatype(MPI.BYTE) if call.op is None else first.element
-    outgoing = send is not None and not send.accelerator.is_host
-    incoming = recv is not None and not recv.accelerator.is_host
+    outgoing = send is not None and not send.in_reach
+    incoming = recv is not None and not recv.in_reach
     # Two slots take turns. Each has a region for the data going out and one for the data coming in.
     regions = outgoing + (incoming and recv is not send)
     total = call.nbytes
+    segment = min(call.bucket or total, context.segment_size(True, call.bucket))
 
-    with _scratch(context, call, min(total, context.segment_size(on_host=True)), 2 * regions) as (slot, segment):
+    with _scratch(context, call, segment, 2 * regions) as (slot, segment):
         spare = slot + regions * segment
         if send and outgoing:
-            stream.copy(slot, send.address, segment)
+            send.read(stream.copy, slot, 0, min(segment, total))
         stream.synchronize()
         for position in range(0, total, segment):
             length = min(segment, total - position)
@@ -41,7 +40,7 @@ def run_elementwise(context: Context, call: Call) -> None:
             if following < total:
                 # This follows the upload from the spare slot, on the same stream.
                 if send and outgoing:
-                    stream.copy(spare, send.address + following, min(segment, total - following))
+                    send.read(stream.copy, spare, following, min(segment, total - following))
                 ready = stream.record()
 
             count = length // element.size
@@ -50,7 +49,7 @@ def run_elementwise(context: Context, call: Call) -> None:
             target = source if recv is send else recv and Buffer(address, count, length, element)
             library.Invocation(call, source, target).run(context.team.private)
             if incoming and call.receives:
-                stream.upload(first.address + position, address, length)
+                first.write(stream.upload, address, position, length)
 
             if ready:
                 ready.synchronize()
@@ -64,7 +63,7 @@ def run_blocks(context: Context, longest: int, call: Call) -> None:
     sends, recvs = call.ranges(team.rank)
     element = elements.of_datatype(MPI.BYTE) if call.op is None else call.first.element
     # The same on all ranks, which have at most this many blocks.
-    width = steps.slot_size(longest, 2 * team.size, 4 * context.segment_size(on_host=True))
+    width = steps.slot_size(call.bucket or longest, 2 * team.size, 4 * context.segment_size(True, call.bucket))
 
     with _scratch(context, call, width, len(sends) + len(recvs)) as (block, width):
         for position in range(0, longest, width):
@@ -72,7 +71,7 @@ def run_blocks(context: Context, longest: int, call: Call) -> None:
             result = block + len(sends) * width
             for offset, packed, nbytes in outgoing:
                 if call.send and nbytes:
-                    call.send.accelerator.stream.copy(block + packed, call.send.address + offset, nbytes)
+                    call.send.read(call.send.accelerator.stream.copy, block + packed, offset, nbytes)
             # This waits for the last round's uploads too.
             _synchronize(call)
 
@@ -83,7 +82,7 @@ def run_blocks(context: Context, longest: int, call: Call) -> None:
             library.run_native(team.private, _v_form(call, source, target))
             for offset, packed, nbytes in incoming:
                 if call.recv and nbytes:
-                    call.recv.accelerator.stream.upload(call.recv.address + offset, result + packed, nbytes)
+                    call.recv.write(call.recv.accelerator.stream.upload, result + packed, offset, nbytes)
 
 
 def _pieces(ranges: list[Range], position: int, width: int) -> list[tuple[int, int, int]]:
@@ -113,30 +112,8 @@ def _synchronize(call: Call) -> None:
 
 @contextlib.contextmanager
 def _scratch(context: Context, call: Call, segment: int, copies: int) -> Iterator[tuple[int, int]]:
-    """Collective. The address of `copies` segments, and the segment size that all ranks can manage."""
-    cache = context.pools.of(call.device.staging)
-    block = heap = shortage = None
-    address = 0
-    if copies:
+    with scratch.agreed(context, context.pools.of(call.device.staging), call.label, segment, copies) as reserved:
         try:
-            block, segment, shortage = scratch.reserve(cache, segment, copies)
-            address = block
-        except Exception as error:
-            shortage = f"ordinary host memory stands in after {describe(error)}"
-            segment = min(segment, scratch.SMALLEST_SEGMENT)
-            with contextlib.suppress(MemoryError):
-                heap = MPI.buffer.allocate(segment * copies)
-                address = heap.address
-    try:
-        if shortage := context.team.agree(shortage):
-            segments = context.team.share(segment if address or not copies else 0)
-            if not (segment := min(segments)):
-                raise OutOfMemoryError(f"rank {segments.index(0)} has no host memory for scratch")
-            count_fallback(call.label, "staged", shortage, trouble=True)
-        yield address, segment
-    finally:
-        try:
-            _synchronize(call)
+            yield reserved
         finally:
-            if block is not None:
-                cache.free(block)
+            _synchronize(call)

@@ -169,3 +169,66 @@ def test_verbose_says_what_ran(launch):
 def test_the_host_cannot_touch_the_fake_gpu(launch):
     script = "import ctypes, places; gpu = places.gpu(); x = gpu.put([1.0]); ctypes.memset(x.address, 0, 1)"
     assert launch("-c", script, check=False).returncode in (-11, 139)
+
+
+def test_exit_with_arrays_scopes_and_workspaces_alive(launch):
+    script = """
+        import mpicache, places
+        gpu, scope = places.gpu(), mpicache.cached()
+        arrays = [mpicache.empty(1 << 20, "u1", memory) for memory in ("device", "managed", "pinned", "host")]
+        arrays.append(mpicache.workspace().empty(1 << 20, "u1"))
+        with scope:
+            arrays.append(gpu.empty(1 << 20))
+        scope.close()
+        mpicache.comm.Allreduce_many(arrays)
+        mpicache.comm.Bcast_sharded(arrays, arrays, [[0], [1]])
+        mpicache.cached().__enter__()
+    """
+    result = launch("-c", textwrap.dedent(script), ranks=2, allocator_devicebucket_max_cache_size="4K")
+    assert result.stdout + result.stderr == ""
+
+
+def test_a_forked_child_neither_frees_nor_reuses_its_parents_blocks(launch):
+    script = """
+        import os, mpicache
+        kept = mpicache.empty(1 << 20, "u1", "host")
+        kept[:] = 1
+        mpicache.empty(1 << 20, "u1", "host")[:] = 2
+        if not os.fork():
+            del kept
+            mpicache.empty(1 << 20, "u1", "host")[:] = 3
+            mpicache.empty_cache()
+            os._exit(0)
+        print(os.wait()[1], kept[-1], mpicache.empty(1 << 20, "u1", "host")[-1])
+    """
+    assert launch("-c", textwrap.dedent(script)).stdout == "0 1 2\n"
+
+
+def test_many_host_arrays_leave_the_program_its_files(launch):
+    script = """
+        import resource, mpicache
+        from mpicache import comm
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        arrays = [mpicache.empty(8, "i4", "host") for _ in range(400)]
+        for array in arrays:
+            array[:] = 1
+        comm.Allreduce_many(arrays)
+        files = [open("/dev/null") for _ in range(50)]
+        assert all((array == 2).all() for array in arrays)
+        assert "open files" in str(mpicache.stats()["fallbacks"])
+        print("ok")
+    """
+    assert launch("-c", textwrap.dedent(script), ranks=2).stdout.count("ok") == 2
+
+
+@pytest.mark.skipif(places.REAL_GPU, reason="needs a machine with no GPU")
+def test_without_a_gpu_scopes_do_nothing_and_device_memory_is_refused(launch):
+    script = """
+        import mpicache
+        with mpicache.cached(), mpicache.uncached(), mpicache.workspace() as workspace:
+            print(type(workspace.empty(3)).__module__)
+        mpicache.empty(3)
+    """
+    result = launch("-c", textwrap.dedent(script), check=False)
+    assert result.stdout == "numpy\n"
+    assert "needs a GPU" in result.stderr and 'memory="host"' in result.stderr

@@ -110,6 +110,26 @@ def test_the_example_reaches_the_same_accuracy_on_1_2_and_4_ranks(launch):
     assert re.search(r"cache, \w+ pool: [1-9]\d* hits", outputs[2].splitlines()[-1])
 
 
+@pytest.mark.parametrize(
+    ("command", "ranks", "line"),
+    [
+        ("mapped_arrays.py --mib 4", 2, r"mpicache.empty .* by direct"),
+        ("workspace_pipeline.py --samples 1000000 --passes 2", 0, "held after empty_cache: 0 bytes"),
+        (f"managed_als.py --sweeps 2 --users {20_000 if places.REAL_GPU else 1000}", 2, "peak MiB under a limit"),
+        ("parameter_sync.py --width 8 --calls 1", 2, "Bcast_sharded, level 1 .* direct"),
+        pytest.param(
+            "cached_training.py --width 256 --batch 2048 --epochs 2",
+            0,
+            r"mpicache.cached\(\) .* \d+, 0\n",
+            marks=pytest.mark.skipif(not places.REAL_GPU, reason="needs a GPU"),
+        ),
+    ],
+)
+def test_the_memory_examples_check_their_results(launch, command, ranks, line):
+    script, *arguments = command.split()
+    assert re.search(line, launch(ROOT / "examples" / script, *arguments, ranks=ranks).stdout)
+
+
 def test_the_readme_script(launch):
     (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "[3. 3. 3." in launch("-c", script if places.REAL_GPU else script.replace("cupy", "numpy"), ranks=2).stdout

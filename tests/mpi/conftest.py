@@ -74,6 +74,7 @@ class Route:
         "host-native",
         "host-staged",
         "host-shared",
+        "cache-direct",
         "gpu-staged",
         "gpu-shared",
         "gpu-direct",
@@ -87,6 +88,7 @@ def route(request, make_comm):
     layout, transport = request.param.split("-")
     place = {
         "host": lambda: places.HOST,
+        "cache": lambda: places.HOST_CACHE,
         "gpu": places.gpu,
         "mixed": lambda: places.gpu() if WORLD.rank % 2 else places.HOST,
         # Two ranks share a GPU, and the others have one each.

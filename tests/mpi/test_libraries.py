@@ -180,3 +180,42 @@ def test_numba_on_a_stream_of_its_own(make_comm, gpu, n, sync_device):
     comm.Allreduce(MPI.IN_PLACE, array)
     assert_array_equal(array.copy_to_host(), TOTAL)
     assert_array_equal(comm.bcast([array])[0].copy_to_host(), TOTAL)
+
+
+@pytest.mark.parametrize("transport", [None, "shared", "staged"])
+def test_a_state_dict_with_tied_strided_and_host_entries(make_comm, torch, transport):
+    def model(seed):
+        torch.manual_seed(seed)
+        layers = (
+            torch.nn.Conv2d(3, 8, 3),
+            torch.nn.BatchNorm2d(8),
+            torch.nn.Embedding(700, 40),
+            torch.nn.Linear(40, 700),
+        )
+        result = torch.nn.Sequential(*layers, torch.nn.Linear(9, 9, dtype=torch.bfloat16)).to(DEVICE)
+        result[0].to(memory_format=torch.channels_last if seed else torch.contiguous_format)
+        result[1].num_batches_tracked = torch.tensor(seed + 5)
+        result[3].weight = result[2].weight
+        return result
+
+    comm, ours, states = make_comm(transport), model(RANK), [model(rank).state_dict() for rank in range(SIZE)]
+    comm.Allreduce_many(ours.state_dict())
+    assert all(torch.equal(value, states[0][name] + states[1][name]) for name, value in ours.state_dict().items())
+    ours = model(RANK)
+    comm.Bcast_many(ours.parameters(), root=1)
+    assert all(torch.equal(value, states[1][name]) for name, value in ours.named_parameters())
+
+
+def test_a_list_may_mix_libraries_and_jax_may_send(make_comm, torch, jnp):
+    comm, expected = make_comm(), np.arange(600, dtype="f4").reshape(20, 30)
+    received = [torch.zeros(30, 20, device=DEVICE).T, np.zeros((20, 30), "bfloat16"), places.gpu().put(expected * 0)]
+    sent = [jnp.asarray(expected), torch.ones(20, 30, dtype=torch.bfloat16), jnp.asarray(expected)]
+    with pytest.raises(BufferError if RANK else mpicache.MismatchError, match="read-only"):
+        comm.Bcast_many(sent)
+    for tensor in torch.ones(2, dtype=torch.cfloat).conj(), torch.ones(2).to_sparse(), torch.ones(2, device="meta"):
+        with pytest.raises(TypeError, match=r"arrays\[0\]: it is sparse"):
+            comm.Bcast_many([tensor])
+    comm.Bcast_many(received if RANK else sent)
+    if RANK:
+        assert_array_equal([received[0].cpu(), places.gpu().get(received[2])], [expected] * 2)
+        assert_array_equal(received[1].astype("f4"), 1)

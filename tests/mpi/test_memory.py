@@ -1,5 +1,6 @@
 """Scratch and mappings over the life of a communicator."""
 
+import contextlib
 import threading
 import time
 
@@ -10,6 +11,8 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
+from mpicache._memory import pools
+from mpicache._params import Settings
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 MIB = 1 << 20
@@ -146,3 +149,53 @@ def test_threads_on_different_communicators(gpu):
     assert len(finished) == 2
     for comm in comms:
         comm.Free()
+
+
+@pytest.mark.parametrize("memory", ["device", "host"])
+def test_arrays_from_the_cache_are_mapped_once_and_leave_no_stale_mapping(make_comm, gpu, takes, monkeypatch, memory):
+    comm, place, opened = make_comm(), gpu if memory == "device" else places.HOST, []
+    accelerator, open_ = place.accelerator, place.accelerator.open
+    monkeypatch.setattr(accelerator, "open", lambda handle: opened.append(handle) or open_(handle))
+    mpicache.empty_cache()
+    for step in range(5):
+        array = mpicache.empty(MIB - step, "f4", memory)
+        gpu.fill(array, step) if memory == "device" else array.fill(step)
+        with takes("direct"):
+            comm.Allreduce(MPI.IN_PLACE, array)
+        assert_array_equal(place.get(array), step * SIZE)
+        del array
+    assert len(opened) == (SIZE - 1) * (RANK == 0 or memory == "host")
+    # Not empty_cache(), which would close this rank's mappings itself.
+    pools.default().empty()
+    comm.Bcast(np.ones(MIB))
+    assert not mapped(comm)
+
+
+def test_a_host_array_from_the_cache_may_meet_an_ordinary_one(make_comm, takes):
+    comm = make_comm()
+    for cached_on in (range(SIZE), [0], [], range(SIZE)):
+        array = (places.HOST_CACHE if RANK in cached_on else places.HOST).put(np.ones(MIB, "f4"))
+        with takes("direct" if len(cached_on) == SIZE else "shared"):
+            comm.Allreduce(MPI.IN_PLACE, array[7:])
+        assert_array_equal(array[6:8], [1, SIZE])
+
+
+@pytest.mark.parametrize("kind", ["cached", "workspace", "managed", "spilled"])
+@pytest.mark.parametrize("count", [8, 20_000, 3 * MIB // 2])
+def test_collectives_take_every_kind_of_array(make_comm, gpu, monkeypatch, kind, count):
+    comm = make_comm()
+    if kind == "spilled":
+        monkeypatch.setattr(pools, "_default", pools.Pools(Settings(limit=0, spill="pinned")))
+    make = {"workspace": mpicache.workspace().empty, "managed": lambda *a: mpicache.empty(*a, "managed")}
+    with contextlib.closing(mpicache.cached()) as scope, scope:
+        # The first leaves the others across two of a workspace's mappings.
+        _, array, gathered = (make.get(kind, gpu.empty)(n, "f4") for n in (MIB // 2 - 64, count, count * SIZE))
+    gpu.fill(array, RANK + 1)
+    comm.Allgather(array, gathered)
+    comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+    comm.Allreduce_many([array[::2]])
+    comm.Sendrecv_replace(array, (RANK + 1) % SIZE)
+    assert_array_equal(gpu.get(gathered)[::count], np.arange(SIZE) + 1)
+    assert_array_equal(gpu.get(array)[-2:], np.array([SIZE, 1]) * sum(range(SIZE + 1)))
+    del _, array, gathered
+    mpicache.empty_cache()

@@ -328,5 +328,5 @@ def test_stats_count_calls_and_bytes_and_are_plain_json():
     mpicache.comm.Bcast(np.ones(3))
     mpicache.comm.Bcast([np.ones(2), MPI.DOUBLE])
     assert native() == {"count": before["count"] + 2, "bytes": before["bytes"] + 40}
-    figures = {"hits", "misses", "evictions", "live_bytes", "cached_bytes", "peak_bytes"}
+    figures = {"hits", "misses", "evictions", "spills", "live_bytes", "cached_bytes", "peak_bytes"}
     assert set(mpicache.stats()["pools"]["host"]) == figures

@@ -207,7 +207,15 @@ def test_each_real_pool_reuses_its_blocks(gpu, kind):
     assert cache.allocate(5100) == address
     cache.free(address)
     cache.empty()
-    assert cache.stats() == dict(hits=1, misses=1, evictions=1, live_bytes=0, cached_bytes=0, peak_bytes=5120)  # noqa: C408
+    assert cache.stats() == {
+        "hits": 1,
+        "misses": 1,
+        "evictions": 1,
+        "spills": 0,
+        "live_bytes": 0,
+        "cached_bytes": 0,
+        "peak_bytes": 5120,
+    }
 
 
 @pytest.mark.skipif(not places.REAL_GPU, reason="needs a GPU")

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import layouts
 import oracle
-from mpicache._accelerator import kernels
+from mpicache._accelerator import boxes, kernels
 from mpicache._accelerator.base import Work
 from mpicache._accelerator.reduction import Reduction
 
@@ -31,6 +32,7 @@ extern "C" void run_%d(const Job* job, unsigned blocks, unsigned rows, unsigned 
 #undef ELEMENT
 #undef OP
 #undef WORDS
+#undef AXES
 """
 # float16 converts with GPU instructions, so only a GPU can test it.
 PAIRS = [(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS if dtype != "f2"]
@@ -41,6 +43,7 @@ def launch(tmp_path_factory):
     compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
     jobs = [*(([Work([0, 0], [0], 64)], Reduction(*pair)) for pair in PAIRS), ([Work([0], [0], 1)] * 99, None)]
     launches = [kernels.copy_runs(0, 1), *(each for job in jobs for each in kernels.combine(*job))]
+    launches += [kernels.copy_boxes(0, 1, axes) for axes in (1, 2, 4, 8)]
     variants = sorted({each.variant for each in launches})
     source = PRELUDE
     for number, variant in enumerate(variants):
@@ -98,6 +101,29 @@ def test_runs_are_copied_and_nothing_else(launch, unit):
     table = np.add(rows.T, [target.ctypes.data, source.ctypes.data, 0], order="C")
     launch(kernels.copy_runs(table.ctypes.data, len(table)))
     assert_array_equal(target, expected)
+
+
+@pytest.mark.parametrize("by_kernel", [True, False])
+def test_boxes_copy_between_any_two_layouts_and_nothing_else(launch, by_kernel):
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        copies, results = [], []
+        for dtype in ("u1", "i2", "f4", "f8", "c16", "V3"):
+            shape = layouts.shape(random, 30_000)
+            (_, source), (whole, target) = (layouts.scattered(random, shape, dtype) for _ in range(2))
+            if source.size:
+                old = target.copy()
+                target[...] = source
+                results.append((whole, whole.tobytes(), source))
+                target[...] = old
+                sides = [array.ctypes.data for array in (target, source)], [(*a.strides, 1) for a in (target, source)]
+                copies.append(boxes.between(*sides[0], (*shape, source.itemsize), *sides[1]))
+        if by_kernel:
+            table = boxes.table(copies)
+            launch(kernels.copy_boxes(table.ctypes.data, len(table), boxes.axes_in(table)))
+        else:
+            list(map(boxes.Box.copy_on_host, copies))
+        assert all(whole.tobytes() == expected for whole, expected, _ in results)
 
 
 @pytest.mark.parametrize("offsets", [(0, 0, 0), (3, 3, 3), (1, 2, 5)])

@@ -1,0 +1,89 @@
+"""CuPy as the user meets it: the current GPU and stream, its allocator, and arrays on memory of ours."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from . import gpu
+from .base import Accelerator
+
+_PER_THREAD = 2  # cudaStreamPerThread, which is another stream in every thread.
+_device, _stream, _pointer = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.MemoryPointer
+
+
+class Leased(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    """Unlike other memory that CuPy does not own, it cannot be freed under an array."""
+
+    __slots__ = ()
+    leased = True
+
+
+def _key(handle: int) -> int:
+    return -threading.get_ident() if handle == _PER_THREAD else handle
+
+
+class Frontend:
+    """A stream's key is its handle, or a negative number for a thread's own default stream."""
+
+    def current(self) -> tuple[Accelerator, int]:
+        """This thread's GPU, and the key of its stream."""
+        ordinal = _device()
+        return gpu(ordinal), _key(_stream(ordinal).ptr)
+
+    def identify(self, stream: Any) -> tuple[Accelerator, int]:
+        """The same for a stream of CuPy's, or of any library that has the CUDA stream protocol."""
+        if stream is None:
+            return self.current()
+        if not hasattr(stream, "__cuda_stream__"):
+            raise TypeError(f"stream must be a CUDA stream, such as cupy.cuda.Stream(), not {type(stream).__name__}")
+        ordinal = getattr(stream, "device_id", -1)
+        return gpu(_device() if ordinal < 0 else ordinal), _key(stream.__cuda_stream__()[1])
+
+    def allocator(self) -> Callable[[int], Any]:
+        allocator: Callable[[int], Any] = cupy.cuda.get_allocator()
+        return allocator
+
+    def using(self, allocator: Callable[[int], Any]) -> contextlib.AbstractContextManager[None]:
+        """For this thread alone."""
+        switch: contextlib.AbstractContextManager[None] = cupy.cuda.using_allocator(allocator)
+        return switch
+
+    def pointer(self, owner: Accelerator, lease: Any, nbytes: int) -> Any:
+        """What an allocator returns. It keeps `lease` alive."""
+        return _pointer(Leased(lease.address, nbytes, lease, owner.ordinal), 0)
+
+    @staticmethod
+    @functools.cache
+    def check_type(dtype: np.dtype[Any]) -> None:
+        """Raises if CuPy has no arrays of this type."""
+        cupy.ndarray(0, dtype)
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any], pointer: Any, order: str) -> Any:
+        return cupy.ndarray(shape, dtype, pointer, None, order)
+
+    def is_array(self, data: object) -> bool:
+        return isinstance(data, np.ndarray | cupy.ndarray) and not np.ma.isMaskedArray(data)
+
+    def fill(self, target: Any, source: Any) -> None:
+        """Follows all work on the source's GPU, and is complete when it returns."""
+        if isinstance(source, np.ndarray):
+            target.set(np.asarray(source, target.dtype, order="C" if target.flags.c_contiguous else "F"))
+        else:
+            source.device.synchronize()
+            cupy.copyto(target, source)
+        _stream().synchronize()
+
+    def sparse_like(self, matrix: Any) -> Any:
+        """An empty CuPy matrix of the same format, shape and type."""
+        import cupyx.scipy.sparse
+
+        # In a sparse array, as opposed to a matrix, * is elementwise.
+        name = f"{matrix.format}_{'array' if type(matrix).__name__.endswith('_array') else 'matrix'}"
+        if not hasattr(cupyx.scipy.sparse, name):
+            raise TypeError(f"this CuPy has no {name}: pass a {matrix.format}_matrix")
+        return getattr(cupyx.scipy.sparse, name)(matrix.shape, dtype=matrix.dtype)

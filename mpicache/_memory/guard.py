@@ -1,0 +1,51 @@
+"""A lock for state that finalizers change. An array can die at any moment, even while its thread holds the lock."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .._exit import after_exit_handlers
+
+_T = TypeVar("_T")
+_life = 0
+
+
+class Guard:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pending: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._life = _life
+
+    def run(self, action: Callable[..., _T], *arguments: Any) -> _T:
+        try:
+            with self._lock:
+                return action(*arguments)
+        finally:
+            if self._pending:
+                self._catch_up()
+
+    def soon(self, action: Callable[..., object], *arguments: Any) -> None:
+        """For a finalizer: run `action` now, or leave it to whoever holds the lock."""
+        if self._life == _life:
+            self._pending.append((action, arguments))
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        pending = self._pending
+        while pending and not self._lock.locked():
+            with self._lock:
+                while pending:
+                    action, arguments = pending.popleft()
+                    action(*arguments)
+
+
+def _silence_finalizers() -> None:
+    """A forked child would free memory that it shares with its parent. At exit CUDA may have gone."""
+    global _life
+    _life += 1
+
+
+os.register_at_fork(after_in_child=_silence_finalizers)
+after_exit_handlers(_silence_finalizers)

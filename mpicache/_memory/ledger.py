@@ -1,0 +1,87 @@
+"""One pool's limit and figures, shared by its buckets and its arenas."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from .._accelerator.base import Memory
+from .._errors import OutOfMemoryError
+from .._log import log
+from .guard import Guard
+
+
+class Holder(Protocol):
+    def evict(self) -> bool:
+        """Give some idle memory back to the driver. False if there was none."""
+
+
+class Ledger:
+    """Everything here, and in the holders, runs under `guard`."""
+
+    def __init__(self, memory: Memory, limit: int | None) -> None:
+        self.memory = memory
+        self.guard = Guard()
+        self.holders: list[Holder] = []
+        self.live = self.total = self.hits = self.evictions = 0
+        self._limit = limit
+        self._peak = self._misses = self._spills = 0
+
+    def could_fit(self, size: int) -> bool:
+        """Whether the limit would allow it with all idle memory gone."""
+        return self._limit is None or self.live + size <= self._limit
+
+    def obtain(self, size: int, allocate: Callable[[int], int], spare: Holder | None = None) -> int:
+        """Get `size` bytes from the driver, making room with the idle memory of any holder but `spare`."""
+        holders = [holder for holder in self.holders if holder is not spare]
+        if self._limit is not None:
+            for holder in holders if self.could_fit(size) else ():
+                while self.total + size > self._limit and holder.evict():
+                    pass
+            if self.total + size > self._limit:
+                in_use = self.total if self.could_fit(size) else self.live
+                raise self._no_memory(size, f"allocator_devicebucket_limit is {self._limit} and {in_use} are in use")
+        address = self._ask_driver(size, allocate, holders)
+        self._misses += 1
+        self.total += size
+        self._peak = max(self._peak, self.total)
+        log(logging.DEBUG, f"pool {self.memory.pool} allocated {size} bytes")
+        return address
+
+    def count_spill(self) -> int:
+        self._spills += 1
+        return self._spills
+
+    def empty(self) -> None:
+        _evict_all(list(self.holders))
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "hits": self.hits,
+            "misses": self._misses,
+            "evictions": self.evictions,
+            "spills": self._spills,
+            "live_bytes": self.live,
+            "cached_bytes": self.total - self.live,
+            "peak_bytes": self._peak,
+        }
+
+    def _ask_driver(self, size: int, allocate: Callable[[int], int], holders: list[Holder]) -> int:
+        for relieve in (functools.partial(_evict_all, holders), self.memory.reclaim):
+            try:
+                return allocate(size)
+            except MemoryError:
+                relieve()
+        try:
+            return allocate(size)
+        except MemoryError as error:
+            raise self._no_memory(size, f"{error}, even after freeing idle blocks") from None
+
+    def _no_memory(self, size: int, reason: str) -> OutOfMemoryError:
+        return OutOfMemoryError(f"pool {self.memory.pool} cannot allocate {size} bytes: {reason}")
+
+
+def _evict_all(holders: list[Holder]) -> None:
+    for holder in holders:
+        while holder.evict():
+            pass

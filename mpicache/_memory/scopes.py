@@ -1,0 +1,133 @@
+"""`cached` and `uncached`: which allocator a thread's CuPy arrays come from."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from .. import _accelerator
+from .._accelerator import Accelerator
+from .._errors import ClosedError, OutOfMemoryError
+from . import leases, pools
+from .arena import Arena
+
+# Arrays under this size get blocks of their own, so that a loss which the loop keeps cannot pin a large one.
+_SMALL = 1 << 20
+
+_Allocator = Callable[[int], Any]
+_Arenas = dict[tuple[Accelerator, int, bool], Arena]
+
+_unowned: list[_Arenas] = []
+"""Those of scopes that were dropped without being closed. The next scope takes them over."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.entered: list[contextlib.AbstractContextManager[None]] = []
+        self.outside: _Allocator
+        """What CuPy used when the outermost scope was entered."""
+
+    def enter(self, allocator: _Allocator | None) -> None:
+        """None stands for `outside`."""
+        switch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if _accelerator.has_gpu():
+            frontend = _accelerator.frontend()
+            if not self.entered:
+                self.outside = frontend.allocator()
+            switch = frontend.using(allocator or self.outside)
+        switch.__enter__()
+        self.entered.append(switch)
+
+    def leave(self) -> None:
+        self.entered.pop().__exit__(None, None, None)
+
+
+_thread = _Thread()
+
+
+class Scope:
+    """Has an arena for each stream, for small arrays and for large ones."""
+
+    def __init__(self) -> None:
+        self._arenas: _Arenas = {}
+        self._closed = False
+        self._lock = threading.RLock()
+        self._pools = pools.default()
+        if _accelerator.has_gpu():
+            self._frontend = _accelerator.frontend()
+
+    def __enter__(self) -> Self:
+        if self._closed:
+            raise ClosedError("this scope is closed: make another with mpicache.cached()")
+        _thread.enter(self._allocate)
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        _thread.leave()
+        for arena in list(self._arenas.values()) if kind else ():
+            arena.ledger.guard.run(arena.evict)
+
+    def close(self) -> None:
+        """Give the memory back to the driver. Arrays that are alive stay valid, and their blocks follow them."""
+        with self._lock:
+            self._closed = True
+            arenas, self._arenas = self._arenas, {}
+        for arena in arenas.values():
+            arena.ledger.guard.run(arena.tolerate, 0)
+
+    def __del__(self) -> None:
+        for arena in self._arenas.values():
+            arena.ledger.guard.soon(arena.tolerate, self._pools.settings.max_idle_size)
+        if self._arenas:
+            _unowned.append(self._arenas)
+
+    def _allocate(self, nbytes: int) -> Any:
+        gpu, stream = self._frontend.current()
+        key = (gpu, stream, nbytes < _SMALL)
+        arena = self._arenas.get(key) or self._add_arena(key)
+        if not (arena and nbytes):
+            return _thread.outside(nbytes)
+        try:
+            return self._frontend.pointer(gpu, arena.allocate(nbytes), nbytes)
+        except OutOfMemoryError as error:
+            shortage = str(error)
+        lease = leases.instead(self._pools, nbytes, leases.UserStream(gpu, stream), shortage, arena.allocate)
+        return self._frontend.pointer(gpu, lease, nbytes)
+
+    def _add_arena(self, key: tuple[Accelerator, int, bool]) -> Arena | None:
+        gpu, stream, small = key
+        with self._lock:
+            if self._closed:
+                return None
+            if not self._arenas:
+                with contextlib.suppress(IndexError):
+                    self._arenas = _unowned.pop()
+                for arena in self._arenas.values():
+                    arena.ledger.guard.run(arena.tolerate, None)
+            if key not in self._arenas:
+                arena = Arena(self._pools.of(gpu.memory).ledger, gpu, stream)
+                for (other_gpu, _, other_small), other in self._arenas.items():
+                    if (other_gpu, other_small) == (gpu, small):
+                        arena.siblings = other.siblings
+                arena.siblings.append(arena)
+                self._arenas[key] = arena
+            return self._arenas[key]
+
+
+def cached() -> Scope:
+    """Return a scope inside which this thread's CuPy arrays come from the cache.
+
+    Enter it with ``with`` any number of times, and ``close()`` it to give its memory back.
+    Without a GPU it does nothing.
+    """
+    return Scope()
+
+
+@contextlib.contextmanager
+def uncached() -> Iterator[None]:
+    """Inside this, CuPy allocates as it did outside every `cached` scope."""
+    _thread.enter(None)
+    try:
+        yield
+    finally:
+        _thread.leave()

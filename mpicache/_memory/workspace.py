@@ -1,0 +1,60 @@
+"""`workspace`: temporary arrays from a stream's arena."""
+
+import functools
+from typing import Any, Self
+
+from .. import _accelerator
+from .._accelerator import HOST
+from .._errors import ClosedError
+from . import arrays, pools
+from .arena import GrowingArena
+from .leases import UserStream
+from .ledger import Ledger
+
+_arenas: dict[tuple[Ledger, int], GrowingArena] = {}
+
+
+class Workspace:
+    def __init__(self, stream: Any, memory: str | None) -> None:
+        if memory is None:
+            memory = "host" if stream is None and not _accelerator.has_gpu() else "device"
+        arrays.check_kind(memory, ("device", "host"))
+        if memory == "host" and stream is not None:
+            raise ValueError("a workspace in host memory has no stream")
+        place, key = (HOST, 0) if memory == "host" else _accelerator.frontend().identify(stream)
+        ledger = pools.default().of(place.memory).ledger
+        self._arena = _arenas.get((ledger, key)) or _arenas.setdefault((ledger, key), GrowingArena(ledger, place, key))
+        self._stream = UserStream(place, key)
+        self._keeps_alive = stream
+        self._closed = False
+
+    def empty(self, shape: Any, dtype: Any = float) -> Any:
+        """Return an uninitialized array. Its memory is free for the next one as soon as it is dropped."""
+        self._check_open()
+        layout, stream = arrays.layout(shape, dtype), self._stream
+        if stream.gpu.is_host:
+            return arrays.on_host(layout, self._arena.allocate)
+        return arrays.on_gpu(layout, stream, functools.partial(arrays.spilling, stream, self._arena.allocate))
+
+    def close(self) -> None:
+        """Hand out no more arrays. Those that are alive stay valid, and the arena keeps its memory."""
+        self._closed, self._keeps_alive = True, None
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("this workspace is closed: make another with mpicache.workspace()")
+
+
+def workspace(stream: Any = None, *, memory: str | None = None) -> Workspace:
+    """Return a context manager whose ``empty`` gives temporary arrays for work on `stream`, or on the current one.
+
+    ``memory`` is ``"device"`` for CuPy arrays or ``"host"`` for NumPy arrays. The default is the GPU, if there is one.
+    """
+    return Workspace(stream, memory)

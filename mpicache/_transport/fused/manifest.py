@@ -1,0 +1,137 @@
+"""What ranks tell each other about their lists, and the items that follow if the lists match."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..._accelerator import HOST
+from ..._accelerator.exports import Ticket
+from ..._accelerator.mappings import MAX_COUNT
+from ..._buffers.views import View
+from ..._errors import MismatchError, describe
+from .. import steps
+from ..context import Context
+from .request import Listing, Request
+
+_PAGE = 2 << 20  # The driver rounds an allocation up to this.
+
+
+class End(NamedTuple):
+    """One rank's array."""
+
+    view: View
+    ticket: Ticket | None
+    not_exported: str | None = None
+
+
+class _Side(NamedTuple):
+    argument: str
+    ends: dict[str, End]
+    twins: dict[str, str]
+
+
+class Manifest(NamedTuple):
+    summary: str
+    sends: _Side | None
+    recvs: _Side | None
+    axes: dict[str, int | None]
+    bucket: int
+
+
+class Item(NamedTuple):
+    """One array of the list, on all the ranks that have it."""
+
+    sources: dict[int, End]
+    targets: dict[int, End]
+    axis: int | None
+
+    @property
+    def whole(self) -> View:
+        return next(iter(self.sources.values())).view
+
+    @property
+    def places(self) -> tuple[bytes, ...]:
+        return tuple(end.view.place for ends in (self.sources, self.targets) for end in ends.values())
+
+
+def make(context: Context, request: Request) -> Manifest:
+    details = {"op": request.op, "root": request.root, "groups": request.groups, "memory level": request.level}
+    summary = ", ".join([request.label, *(f"{name} {value}" for name, value in details.items() if value is not None)])
+    sends, recvs = (_side(context, request, each) if each else None for each in (request.sends, request.recvs))
+    return Manifest(summary, sends, recvs, request.axes, _bucket(context, request.level))
+
+
+def _side(context: Context, request: Request, listing: Listing) -> _Side:
+    ends = {name: End(view, None) for name, view in listing.views.items()}
+    if not context.one_node or "direct" not in context.settings.transport:
+        return _Side(listing.argument, ends, listing.twins())
+    # An executor maps the arrays of all other ranks. Past its bounds it would do so anew in every call.
+    peers = context.team.size - 1
+    crowded = request.allocation_count * peers > MAX_COUNT
+    for name, view in listing.views.items():
+        accelerator = request.accelerators[view.place]
+        if view.nbytes and not crowded and (accelerator is not HOST or HOST.identify(view.address)):
+            try:
+                ends[name] = End(view, context.links.ticket(accelerator, view.address))
+            except Exception as error:
+                ends[name] = End(view, None, describe(error))
+    sizes = {end.ticket.origin: end.ticket.size for end in ends.values() if end.ticket}
+    if crowded or sum(sizes.values()) * peers > context.settings.max_mapped_size:
+        reason = "its list is in too many allocations, or in more than coll_mpicache_max_mapped_size can keep mapped"
+        ends = {name: End(view, None, reason) for name, view in listing.views.items()}
+    return _Side(listing.argument, ends, listing.twins())
+
+
+def _bucket(context: Context, level: int) -> int:
+    """The most that can be asked of the cache without getting more than the level allows."""
+    settings, size_class = context.settings, context.pools.of(HOST.memory).size_class
+    bound = min(settings.bucket_size, settings.segment_size) if level else settings.segment_size
+    size = bound = bound - bound % _PAGE or bound
+    while size > steps.GRAIN and size_class(size) > bound:
+        size -= size // 64
+    return max(steps.GRAIN, steps.round_down(min(bound, size_class(size))))
+
+
+def items(request: Request, manifests: list[Manifest]) -> list[Item]:
+    """Those that have bytes to move. Raises MismatchError, on all ranks alike, if the lists do not fit together."""
+    receivers = {rank: each.recvs for rank, each in enumerate(manifests) if each.recvs}
+    root = request.root or 0
+    model, axes = manifests[root].sends or receivers[root], manifests[root].axes
+    shares = {rank: len(group) for group in request.groups or () for rank in group}
+    for rank, side in receivers.items():
+        for name, there, here in _differences(model, side, axes, shares.get(rank, 1), bool(request.op)):
+            raise MismatchError(
+                f"the lists of {request.label} differ: {side.argument}{name} is {here} on rank {rank}, "
+                f"but by rank {root}'s it must be {there}"
+            )
+    result = []
+    for name, end in model.ends.items():
+        # A twin is served with its original.
+        if end.view.nbytes and not all(name in side.twins for side in receivers.values()):
+            targets = {rank: side.ends[name] for rank, side in receivers.items()}
+            result.append(Item(targets if request.op else {root: end}, targets, axes.get(name)))
+    return result
+
+
+def _differences(
+    model: _Side, side: _Side, axes: dict[str, int | None], shares: int, combines: bool
+) -> Iterator[tuple[str, str, str]]:
+    """A name, what the model makes of it, and what the side has."""
+
+    def text(view: View | None) -> str:
+        return f"{view.type} of shape {view.shape}" if view else "absent"
+
+    def tie(original: str | None) -> str:
+        return f"the same array as {side.argument}{original}" if original else "an array of its own"
+
+    for name in {**model.ends, **side.ends}:
+        wanted = model.ends[name].view.shard(axes.get(name), 0, shares) if name in model.ends else None
+        found = side.ends[name].view if name in side.ends else None
+        if text(wanted) != text(found):
+            yield name, text(wanted), text(found)
+    for name in model.ends:
+        theirs, ours = model.twins.get(name), side.twins.get(name)
+        if combines and theirs != ours:
+            yield name, tie(theirs), tie(ours)
+        # One array cannot receive two that differ.
+        elif ours and (model.ends[name].view != model.ends[ours].view or axes.get(name) != axes.get(ours)):
+            yield name, tie(None), tie(ours)

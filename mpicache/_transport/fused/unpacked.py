@@ -1,0 +1,156 @@
+"""The direct transport for a list: executors map every array, and nothing is packed."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+from ..._accelerator import HOST, Accelerator, boxes
+from ..._accelerator.base import Work
+from ..._accelerator.reduction import Reduction
+from ..._buffers.views import View
+from ..._errors import describe
+from .. import steps
+from ..context import Context
+from .manifest import End, Item
+from .packing import Copier
+from .request import Request, element_of
+
+
+class Route(NamedTuple):
+    run: Callable[[], bool]
+    """Collective. Returns whether there was anything to do."""
+    nbytes: int
+    fallbacks: list[tuple[str, bool]]
+    """Why arrays are left to the buckets, and whether that is a failure."""
+
+
+def prepare(context: Context, request: Request, items: list[Item]) -> tuple[Route, list[Item]]:
+    """Collective. The route for the items that can be reached, and the others."""
+    reached: list[Item] = []
+    left: list[Item] = []
+    reasons = {}
+    for item in items:
+        reason = _obstacle(context, request, item)
+        (reached if reason is None else left).append(item)
+        if reason:
+            reasons[reason] = False
+    if reached:
+        share, problem = _Share(context, request), None
+        try:
+            share.take(reached)
+        except Exception as error:
+            problem = describe(error)
+        # No executor may write until all are able to.
+        if not (problem := context.team.agree(problem)):
+            return Route(share.run, sum(item.whole.nbytes for item in reached), list(reasons.items())), left
+        reasons[problem] = True
+    return Route(lambda: False, 0, list(reasons.items())), list(items)
+
+
+def _obstacle(context: Context, request: Request, item: Item) -> str | None:
+    """Empty where `direct` is not what such arrays normally take."""
+    ends = [*item.sources.items(), *item.targets.items()]
+    on_host = [end.view.place == HOST.uuid for _, end in ends]
+    if "direct" not in context.settings.transport:
+        return ""
+    if any(on_host) and not (all(on_host) and all(end.ticket or end.not_exported for _, end in ends)):
+        return ""
+    if not context.one_node:
+        return "the ranks are on several nodes"
+    if request.op and not hasattr(MPI, request.op):
+        return "only the MPI library can apply a user-defined op"
+    for rank, end in ends:
+        if end.not_exported:
+            return f"rank {rank} cannot export an array. {end.not_exported}"
+    if request.op and not all(_alike(item.whole, end.view) for _, end in ends):
+        return "an array has gaps, or its strides differ between ranks"
+    return None
+
+
+def _alike(source: View, target: View) -> bool:
+    """Whether both are one run of bytes, with their items in the same order."""
+    return source.strides == target.strides and source.dense
+
+
+class _Share:
+    """What this rank executes. A copy falls to the executor of the GPU that it goes to."""
+
+    def __init__(self, context: Context, request: Request) -> None:
+        self._context, self._request = context, request
+        self._executors: dict[bytes, int] = {}
+        self._works: dict[tuple[Accelerator, Reduction | None], list[Work]] = defaultdict(list)
+        self._boxes: dict[Accelerator, list[boxes.Box]] = defaultdict(list)
+        self._queues: dict[Accelerator, list[Callable[[], None]]] = defaultdict(list)
+        self._positions = {rank: (at, len(group)) for group in request.groups or () for at, rank in enumerate(group)}
+
+    def take(self, items: list[Item]) -> None:
+        for item in items:
+            for rank, end in item.targets.items():
+                self._executors.setdefault(end.view.place, rank)
+        for item in items:
+            if self._request.op:
+                dtype = element_of(item.whole.type).dtype
+                assert dtype is not None
+                sources = [(rank, end, 0) for rank, end in item.sources.items()]
+                self._add_work(sources, item.targets, Reduction(self._request.op, dtype))
+            else:
+                self._add_copies(item)
+        for (accelerator, reduction), works in self._works.items():
+            self._queues[accelerator].append(accelerator.prepare(works, reduction))
+        for accelerator, strided in self._boxes.items():
+            self._queues[accelerator].append(Copier(self._context, self._request.label, accelerator, strided).queue)
+
+    def run(self) -> bool:
+        failure = None
+        for accelerator, queues in self._queues.items():
+            try:
+                for queue in queues:
+                    queue()
+                accelerator.stream.synchronize()
+            except Exception as error:
+                failure = error
+        self._context.team.confirm(failure)
+        return True
+
+    def _add_copies(self, item: Item) -> None:
+        ((root, source),) = item.sources.items()
+        # The targets of one run of bytes share its reading.
+        runs: dict[tuple[int, int], dict[int, End]] = defaultdict(dict)
+        for rank, target in item.targets.items():
+            view, shard = target.view, source.view.shard(item.axis, *self._positions.get(rank, (0, 1)))
+            offset = shard.address - source.view.address
+            if _alike(shard, view):
+                runs[offset, shard.nbytes][rank] = target
+            elif self._executor(rank, view) == self._context.team.rank:
+                accelerator = self._request.accelerators[view.place]
+                to, from_ = self._address(accelerator, rank, target), self._address(accelerator, root, source) + offset
+                box = boxes.between(to, from_, (*view.shape, view.itemsize), (*view.strides, 1), (*shard.strides, 1))
+                self._boxes[accelerator].append(box)
+        for (offset, _), targets in runs.items():
+            self._add_work([(root, source, offset)], targets, None)
+
+    def _add_work(
+        self, sources: list[tuple[int, End, int]], targets: dict[int, End], reduction: Reduction | None
+    ) -> None:
+        me = self._context.team.rank
+        views = [end.view for end in targets.values()]
+        places = {self._executor(rank, end.view): end.view.place for rank, end in targets.items()}
+        start, stop = steps.share_of(views[0].nbytes, list(places), me)
+        if start < stop:
+            accelerator = self._request.accelerators[places[me]]
+            reads = [self._address(accelerator, rank, end) + offset + start for rank, end, offset in sources]
+            writes = [self._address(accelerator, rank, end) + start for rank, end in targets.items()]
+            self._works[accelerator, reduction].append(Work(reads, writes, stop - start))
+
+    def _executor(self, rank: int, view: View) -> int:
+        return rank if view.place == HOST.uuid else self._executors[view.place]
+
+    def _address(self, accelerator: Accelerator, rank: int, end: End) -> int:
+        if rank != self._context.team.rank:
+            assert end.ticket
+            return self._context.links.mappings.address(accelerator, rank, end.ticket)
+        if end.view.place != accelerator.uuid:
+            raise RuntimeError("a kernel would need this rank's arrays on two GPUs")
+        return end.view.address
