@@ -400,6 +400,8 @@ def install():
     _accelerator.gpus_possible = _accelerator.has_gpu = lambda: True
     _accelerator.frontend = lambda: frontend
     arrays.is_fixed = lambda array: type(array) is FakeArray
-    _accelerator.driver.ordinal_of = lambda address: getattr(_region(address), "ordinal", None)
+    _accelerator.driver.ordinal_of = lambda address, pinned_too: getattr(
+        _region(address), "ordinal", 0 if pinned_too and PinnedMemory.holds(address) else None
+    )
     pickling.LIBRARIES.append(pickling._Library(__name__, "FakeArray", lambda array: (filled, (array.values(),))))
     pickling.watch_libraries()

@@ -66,7 +66,10 @@ def frontend() -> "Frontend":
     return Frontend()
 
 
-def locate(address: int) -> Accelerator:
-    """The back end whose memory holds `address`."""
-    ordinal = driver.ordinal_of(address)
+def locate(address: int, pinned_too: bool = False) -> Accelerator:
+    """The back end whose memory holds `address`.
+
+    With `pinned_too` that memory counts as a GPU's. It is for arrays that kernels work on, such as spilled ones.
+    """
+    ordinal = driver.ordinal_of(address, pinned_too)
     return HOST if ordinal is None else gpu(ordinal)

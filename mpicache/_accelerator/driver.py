@@ -22,14 +22,14 @@ def installed() -> bool:
     return _driver() is not None
 
 
-def ordinal_of(address: int) -> int | None:
-    """The GPU whose memory holds `address`, or None for host memory, pinned or not."""
+def ordinal_of(address: int, pinned_too: bool) -> int | None:
+    """The GPU whose memory holds `address`, or None for host memory."""
     if (driver := _driver()) is None:
         return None
     kind, managed, ordinal = values = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     results = (ctypes.c_void_p * 3)(*map(ctypes.addressof, values))
     failed = driver.cuPointerGetAttributes(3, _ATTRIBUTES, results, ctypes.c_uint64(address))
-    if failed or not (kind.value == _MEMORY_TYPE_DEVICE or managed.value):
+    if failed or not (kind.value == _MEMORY_TYPE_DEVICE or managed.value or (pinned_too and kind.value)):
         return None
     return max(ordinal.value, 0)
 

@@ -87,7 +87,7 @@ def on_device(spec: Any) -> bool:
         address = 0 if dlpack.on_host(array) else dlpack.read(array).address
     else:
         address = array.address if isinstance(array, MPI.buffer) else 0
-    return bool(address) and not _accelerator.locate(address).is_host
+    return bool(address) and not _accelerator.locate(address, pinned_too=bool(interface)).is_host
 
 
 def misread_by_mpi4py(spec: Any) -> bool:
@@ -159,7 +159,7 @@ def _from_interface(array: Any, interface: dict[str, Any], writable: bool) -> Ex
     nbytes = _checked_size(interface["shape"], interface.get("strides"), itemsize, readonly and writable)
     # The interface has no name for bfloat16.
     code = getattr(array, "dtype", "<V2") if interface["typestr"] == "<V2" else interface["typestr"]
-    return address, nbytes, code, _accelerator.locate(address), interface.get("stream")
+    return address, nbytes, code, _accelerator.locate(address, pinned_too=True), interface.get("stream")
 
 
 def _from_dlpack(view: dlpack.View, writable: bool) -> Extent:

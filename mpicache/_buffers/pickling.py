@@ -53,7 +53,7 @@ def _tensor_on_own_gpu(tensor: Any, requires_grad: bool) -> Any:
 
 
 def _numba(array: Any) -> Any:
-    _accelerator.locate(array.__cuda_array_interface__["data"][0]).wait(None)
+    _accelerator.locate(array.__cuda_array_interface__["data"][0], pinned_too=True).wait(None)
     return _numba_array, (array.copy_to_host(),)
 
 

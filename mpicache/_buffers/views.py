@@ -102,7 +102,14 @@ def sketch(array: Any, writable: bool) -> Sketch:
         _check_writable(writable and readonly)
         code = getattr(array, "dtype", "<V2") if interface["typestr"] == "<V2" else interface["typestr"]
         strides = tuple(interface.get("strides") or ()) or None
-        return address or 0, tuple(interface["shape"]), strides, 1, code, _accelerator.locate(address or 0)
+        return (
+            address or 0,
+            tuple(interface["shape"]),
+            strides,
+            1,
+            code,
+            _accelerator.locate(address or 0, pinned_too=True),
+        )
     if hasattr(array, "__dlpack__"):
         return _of_dlpack(dlpack.read(array), writable)
     raise TypeError(f"it is no array, but of type {type(array).__name__}")
