@@ -14,6 +14,7 @@ from .base import Accelerator
 
 _PER_THREAD = 2  # cudaStreamPerThread, which is another stream in every thread.
 _device, _stream, _pointer = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.MemoryPointer
+_gpu = functools.cache(gpu)
 
 
 class Leased(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -33,7 +34,8 @@ class Frontend:
     def current(self) -> tuple[Accelerator, int]:
         """This thread's GPU, and the key of its stream."""
         ordinal = _device()
-        return gpu(ordinal), _key(_stream(ordinal).ptr)
+        handle = _stream(ordinal).ptr
+        return _gpu(ordinal), _key(handle) if handle else 0
 
     def identify(self, stream: Any) -> tuple[Accelerator, int]:
         """The same for a stream of CuPy's, or of any library that has the CUDA stream protocol."""

@@ -21,13 +21,16 @@ _LONGEST_MAPPING = 32 << 20
 class Piece:
     """Goes back to its arena when it dies."""
 
-    __slots__ = ("_arena", "_size", "address")
+    __slots__ = ("_arena", "_place", "address")
 
-    def __init__(self, arena: "Arena", address: int, size: int) -> None:
-        self._arena, self.address, self._size = arena, address, size
+    def __init__(self, arena: "Arena", place: tuple[int, int]) -> None:
+        self._arena, self._place, self.address = arena, place, place[0]
 
     def __del__(self) -> None:
-        self._arena.drop(self.address, self._size)
+        arena = self._arena
+        arena.freed.append(self._place)
+        if arena.tolerance is not None:
+            arena.ledger.guard.soon(arena.trim)
 
 
 class Arena:
@@ -36,27 +39,50 @@ class Arena:
     def __init__(self, ledger: Ledger, accelerator: Accelerator, stream: int) -> None:
         self.ledger = ledger
         self.siblings: list[Arena] = []
+        self.freed: list[tuple[int, int]] = []
+        """The address and size of pieces that `settle` has yet to merge. It needs no lock."""
+        self.tolerance: int | None = None
+        """The idle bytes in the pool above which chunks go back as soon as they can."""
         self._accelerator = accelerator
         self._stream = stream
         self._gaps = Gaps()
         self._chunks: dict[int, int] = {}
-        self._tolerance: int | None = None
 
     def allocate(self, nbytes: int) -> Piece:
-        size = nbytes + -nbytes % ALIGNMENT
-        return Piece(self, self.ledger.guard.run(self._take, size), size)
+        return Piece(self, self.ledger.guard.run(self._take, nbytes + -nbytes % ALIGNMENT))
 
-    def drop(self, address: int, size: int) -> None:
-        self.ledger.guard.soon(self._free, address, size)
+    def recycle(self, nbytes: int) -> Piece:
+        """`allocate`, but quicker for most of an expression's temporaries: they have the size of the last to die."""
+        size, freed = nbytes + -nbytes % ALIGNMENT, self.freed
+        if freed:
+            try:
+                place = freed.pop()
+            except IndexError:
+                return self.allocate(nbytes)
+            if place[1] == size:
+                self.ledger.hits += 1
+                return Piece(self, place)
+            freed.append(place)
+        return Piece(self, self.ledger.guard.run(self._take, size))
 
-    def tolerate(self, idle_bytes: int | None) -> None:
-        """Under the guard. From now on, give chunks back whenever the pool has more than this idle. None is never."""
-        self._tolerance = idle_bytes
-        if idle_bytes is not None and self.ledger.total - self.ledger.live > idle_bytes:
+    def settle(self) -> None:
+        """Under the guard."""
+        while self.freed:
+            try:
+                address, size = self.freed.pop()
+            except IndexError:
+                return
+            self._gaps.add(address, size)
+            self.ledger.live -= size
+
+    def trim(self) -> None:
+        """Under the guard."""
+        if self.tolerance is not None and self.ledger.idle() > self.tolerance:
             self.evict()
 
     def evict(self) -> bool:
         """Under the guard. Every chunk that has no piece in use goes."""
+        self.settle()
         idle = [start for start, size in self._chunks.items() if self._gaps.cut(start, size)]
         if idle:
             self._accelerator.wait(None)
@@ -67,21 +93,16 @@ class Arena:
             self._release(start, size)
         return bool(idle)
 
-    def _take(self, size: int) -> int:
-        address = self._gaps.take(size)
-        if address or self._borrow(size):
-            self.ledger.hits += 1
-        else:
-            self._grow(size)
-        address = address or self._gaps.take(size)
+    def _take(self, size: int) -> tuple[int, int]:
+        if self.freed:
+            self.settle()
+        grew = False
+        while not (address := self._gaps.take(size)):
+            self.ledger.settle()
+            grew = not self._borrow(size) and self._grow(size)
+        self.ledger.hits += not grew
         self.ledger.live += size
-        return address
-
-    def _free(self, address: int, size: int) -> None:
-        self._gaps.add(address, size)
-        self.ledger.live -= size
-        if self._tolerance is not None:
-            self.tolerate(self._tolerance)
+        return address, size
 
     def _borrow(self, size: int) -> bool:
         idle = [
@@ -98,10 +119,12 @@ class Arena:
         self._add_block(start, sibling._forget(start))
         return True
 
-    def _grow(self, size: int) -> None:
+    def _grow(self, size: int) -> bool:
+        """Make progress towards a gap of this size. Returns whether that took memory from the driver."""
         roomy = size + -size % _PAGE
         size = roomy if self.ledger.could_fit(roomy) else size
         self._add_block(self.ledger.obtain(size, self.ledger.memory.allocate), size)
+        return True
 
     def _release(self, start: int, size: int) -> None:
         self.ledger.memory.free(start)
@@ -129,18 +152,19 @@ class GrowingArena(Arena):
 
     _range: AddressRange | None = None
 
-    def _grow(self, size: int) -> None:
+    def _grow(self, size: int) -> bool:
         try:
             reason = self._extend(size)
         except OutOfMemoryError:
             if self.ledger.could_fit(size) and self.evict():
-                return self._grow(size)
+                return False
             reason = "there is no room for whole pages"
         finally:
             self._close_if_unused()
         if reason:
             super()._grow(size)
             count_fallback("workspace", "reserved addresses", f"{reason}, so the arena adds blocks", trouble=False)
+        return True
 
     def _extend(self, size: int) -> str | None:
         """Map what the last free range lacks. Returns the reason if only a block will do."""
@@ -149,7 +173,7 @@ class GrowingArena(Arena):
         except (OSError, RuntimeError) as error:
             return f"none can be had ({describe(error)})"
         end = max((start + length for start, length in self._chunks.items() if space.holds(start)), default=space.base)
-        lacking = size - (end - self._gaps.starts.get(end, end))
+        lacking = max(1, size - (end - self._gaps.starts.get(end, end)))
         lacking += -lacking % space.page
         # Not even the last address: a block could lie right behind it.
         if not space.holds(end + lacking):

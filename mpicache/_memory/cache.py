@@ -112,6 +112,9 @@ class BucketCache:
     def stats(self) -> dict[str, int]:
         return self._run(self.ledger.stats)
 
+    def settle(self) -> None:
+        """Its frees are counted at once."""
+
     def evict(self) -> bool:
         """Under the guard. The least recently used block goes."""
         if not self._idle:

@@ -12,6 +12,9 @@ from .guard import Guard
 
 
 class Holder(Protocol):
+    def settle(self) -> None:
+        """Bring `live` up to date."""
+
     def evict(self) -> bool:
         """Give some idle memory back to the driver. False if there was none."""
 
@@ -27,12 +30,21 @@ class Ledger:
         self._limit = limit
         self._peak = self._misses = self._spills = 0
 
+    def settle(self) -> None:
+        for holder in self.holders:
+            holder.settle()
+
+    def idle(self) -> int:
+        self.settle()
+        return self.total - self.live
+
     def could_fit(self, size: int) -> bool:
         """Whether the limit would allow it with all idle memory gone."""
         return self._limit is None or self.live + size <= self._limit
 
     def obtain(self, size: int, allocate: Callable[[int], int], spare: Holder | None = None) -> int:
         """Get `size` bytes from the driver, making room with the idle memory of any holder but `spare`."""
+        self.settle()
         holders = [holder for holder in self.holders if holder is not spare]
         if self._limit is not None:
             for holder in holders if self.could_fit(size) else ():
@@ -56,13 +68,14 @@ class Ledger:
         _evict_all(list(self.holders))
 
     def stats(self) -> dict[str, int]:
+        idle = self.idle()
         return {
             "hits": self.hits,
             "misses": self._misses,
             "evictions": self.evictions,
             "spills": self._spills,
             "live_bytes": self.live,
-            "cached_bytes": self.total - self.live,
+            "cached_bytes": idle,
             "peak_bytes": self._peak,
         }
 

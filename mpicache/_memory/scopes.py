@@ -73,11 +73,13 @@ class Scope:
             self._closed = True
             arenas, self._arenas = self._arenas, {}
         for arena in arenas.values():
-            arena.ledger.guard.run(arena.tolerate, 0)
+            arena.tolerance = 0
+            arena.ledger.guard.run(arena.trim)
 
     def __del__(self) -> None:
         for arena in self._arenas.values():
-            arena.ledger.guard.soon(arena.tolerate, self._pools.settings.max_idle_size)
+            arena.tolerance = self._pools.settings.max_idle_size
+            arena.ledger.guard.soon(arena.trim)
         if self._arenas:
             _unowned.append(self._arenas)
 
@@ -88,7 +90,7 @@ class Scope:
         if not (arena and nbytes):
             return _thread.outside(nbytes)
         try:
-            return self._frontend.pointer(gpu, arena.allocate(nbytes), nbytes)
+            return self._frontend.pointer(gpu, arena.recycle(nbytes), nbytes)
         except OutOfMemoryError as error:
             shortage = str(error)
         lease = leases.instead(self._pools, nbytes, leases.UserStream(gpu, stream), shortage, arena.allocate)
@@ -103,7 +105,7 @@ class Scope:
                 with contextlib.suppress(IndexError):
                     self._arenas = _unowned.pop()
                 for arena in self._arenas.values():
-                    arena.ledger.guard.run(arena.tolerate, None)
+                    arena.tolerance = None
             if key not in self._arenas:
                 arena = Arena(self._pools.of(gpu.memory).ledger, gpu, stream)
                 for (other_gpu, _, other_small), other in self._arenas.items():

@@ -179,14 +179,14 @@ def test_at_level_1_scratch_stays_within_a_bucket(make_comm, gpu, method, on_gpu
 
 
 @several_ranks
-@pytest.mark.parametrize(("level", "pool", "unused"), [(0, "device:0", None), (1, "pinned", "device:0")])
-def test_the_level_says_where_relayed_data_is_parked(make_comm, gpu, level, pool, unused):
-    comm = make_comm(bucket_size=256 * KIB, segment_size=512 * KIB, shared_threshold=0, memory_level=level)
+@pytest.mark.parametrize("level", [0, 1])
+def test_the_level_says_where_relayed_data_is_parked(make_comm, gpu, level):
+    comm = make_comm(bucket_size=256 * KIB, segment_size=256 * KIB, shared_threshold=0, memory_level=level)
     array = gpu.put(np.full(KIB * KIB, RANK + 1, "u1"), "async")
     comm.Bcast_sharded([array], [array] if RANK == 1 else None, [[1]])
-    peaks = {name: figures["peak_bytes"] for name, figures in comm.pools.stats().items()}
-    assert RANK != 1 or peaks[pool] >= 128 * KIB
-    assert not peaks.get(unused)
+    if RANK == 1:
+        device, pinned = (comm.pools.stats()[pool]["peak_bytes"] // (128 * KIB) for pool in ("device:0", "pinned"))
+        assert (device, pinned) == (2 - level, level)
     assert_array_equal(gpu.get(array), 1 if RANK < 2 else RANK + 1)
 
 

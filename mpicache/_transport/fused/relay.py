@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from ... import _accelerator
+from ..._accelerator import HOST, locate
 from ..._buffers import Buffer, Part, elements
 from .. import scratch, setup, steps
 from ..call import Call
@@ -61,7 +61,7 @@ def run(engine: Engine, request: Request, lane: Lane, bucket: int, carry: Callab
     leads = bool(group) and me == group[leader]
     relays = leads and me != root
     leaders, members = _helpers(engine, root, lane.groups, group, relays)
-    place = lane.recv.accelerator if lane.recv else _accelerator.HOST
+    place = lane.recv.accelerator if lane.recv else HOST
     cache = context.pools.of(place.staging if request.level else place.memory)
     byte = elements.of_datatype(MPI.BYTE)
 
@@ -83,7 +83,8 @@ def run(engine: Engine, request: Request, lane: Lane, bucket: int, carry: Callab
             held: Buffer | None = lane.send and lane.send.window(start, width)
             own = lane.recv and lane.recv.window(start, width)
             if relays:
-                held = Buffer(relay, nbytes, nbytes, byte, _accelerator.locate(relay))
+                # On one node a pinned relay is filled and emptied fastest as if it were on the GPU.
+                held = Buffer(relay, nbytes, nbytes, byte, HOST if locate(relay, context.one_node).is_host else place)
             stage(leaders, Call("Bcast", None, held, None, 0) if relays else Call("Bcast", held, None, None, 0))
             parts = [Part(member % lane.windows * width, width, byte) for member in range(len(group))]
             spread = held.in_parts(parts) if leads and held else None

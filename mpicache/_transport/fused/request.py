@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..._accelerator import Accelerator
+from ..._buffers import arrays as array_kinds
 from ..._buffers import elements, views
 from ..._buffers.views import Sketch, View
 from ..arguments import checked_op, checked_root
@@ -56,15 +58,19 @@ class Listing(NamedTuple):
 class Request:
     """Stands for any call whose arrays have the same addresses, layouts and allocations."""
 
-    def __init__(self, arguments: _Arguments) -> None:
+    def __init__(self, arguments: _Arguments, arrays: list[Any]) -> None:
         self.label, rank, self.level, self.op, self.root, self.groups, axes, sends, recvs = arguments
         self.serial = next(_serials)
         self.sends, self.recvs = _listing(sends), _listing(recvs)
         self.axes = _axes(axes, self.sends, self.groups or ()) if self.sends else {}
-        sketches = [sketch for arrays in (sends, recvs) if arrays for sketch in arrays.sketches]
+        sketches = [sketch for side in (sends, recvs) if side for sketch in side.sketches]
         self.count = len(sketches)
         self.accelerators: dict[bytes, Accelerator] = {sketch[-1].uuid: sketch[-1] for sketch in sketches}
-        self._allocations = {(place, place.identify(address)): address for address, *_, place in sketches if address}
+        self._allocations = {
+            (place, place.identify(address)): (address, weakref.ref(array) if array_kinds.is_fixed(array) else None)
+            for (address, *_, place), array in zip(sketches, arrays, strict=True)
+            if address
+        }
         if self.recvs:
             self._check_destinations(self.recvs, rank)
         if self.recvs and self.op:
@@ -75,8 +81,11 @@ class Request:
         return sum(bool(identity) for _, identity in self._allocations)
 
     def is_current(self) -> bool:
-        """An address is reused after a free."""
-        return all(place.identify(address) == identity for (place, identity), address in self._allocations.items())
+        """An address is reused after a free. Asking the driver is slow, and needless while an array holds the memory."""
+        for (place, identity), (address, holder) in self._allocations.items():
+            if not (holder and holder() is not None) and place.identify(address) != identity:
+                return False
+        return True
 
     def _check_destinations(self, recvs: Listing, rank: int) -> None:
         twins, sends = recvs.twins(), self.sends.views if self.sends else {}
@@ -99,12 +108,12 @@ class Requests:
         self._known: dict[_Arguments, Request] = {}
         self._arrays = 0
 
-    def find(self, arguments: _Arguments) -> Request:
+    def find(self, arrays: list[Any], arguments: _Arguments) -> Request:
         request = self._known.get(arguments)
         if request is None or not request.is_current():
             if self._arrays >= _MAX_ARRAYS:
                 self._known, self._arrays = {}, 0
-            request = self._known[arguments] = Request(arguments)
+            request = self._known[arguments] = Request(arguments, arrays)
             self._arrays += 1 + request.count
         return request
 
@@ -117,14 +126,16 @@ def allreduce(context: Context, keep: list[Any], arrays: Any, op: MPI.Op, level:
     if not op:
         raise MPI.Exception(MPI.ERR_OP)
     recvs = _read(keep, "arrays", arrays, True)
-    return _requests.find(_Arguments("Allreduce_many", 0, _level(context, level), name, recvs=recvs))
+    return _requests.find(keep, _Arguments("Allreduce_many", 0, _level(context, level), name, recvs=recvs))
 
 
 def bcast(context: Context, keep: list[Any], arrays: Any, root: int, level: int | None) -> Request:
     rank, root = context.team.rank, checked_root(root, context.team.size)
     read = _read(keep, "arrays", arrays, rank != root)
     sends, recvs = (read, None) if rank == root else (None, read)
-    return _requests.find(_Arguments("Bcast_many", rank, _level(context, level), None, root, None, None, sends, recvs))
+    return _requests.find(
+        keep, _Arguments("Bcast_many", rank, _level(context, level), None, root, None, None, sends, recvs)
+    )
 
 
 def sharded(
@@ -146,7 +157,7 @@ def sharded(
     recvs = _read(keep, "recvbufs", recvbufs, True) if member else None
     axes = _frozen(axes) if sends else None
     return _requests.find(
-        _Arguments("Bcast_sharded", rank, _level(context, level), None, root, groups, axes, sends, recvs)
+        keep, _Arguments("Bcast_sharded", rank, _level(context, level), None, root, groups, axes, sends, recvs)
     )
 
 
@@ -164,7 +175,8 @@ def _read(keep: list[Any], argument: str, arrays: Any, writable: bool) -> _Array
         keys, arrays = tuple(arrays), arrays.values()
     elif hasattr(arrays, "shape") or not isinstance(arrays, Iterable) or isinstance(arrays, set | frozenset):
         raise TypeError(f"{argument} must be a list or a dict of arrays, not {type(arrays).__name__}")
-    keep.append(arrays := list(arrays))
+    arrays = list(arrays)
+    keep += arrays
     sketches: list[Sketch] = []
     try:
         for array in arrays:
