@@ -25,6 +25,10 @@ class ClosedError(Error, ValueError):
     """A scope or a workspace was used after it had been closed."""
 
 
+class ReentryError(Error, RuntimeError):
+    """The cache was called by code that had interrupted it on the same thread."""
+
+
 class InvalidFreeError(Error, ValueError):
     """The cache was given an address that it does not hold as a live block."""
 

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import mpicache
 from mpicache import _accelerator
 from mpicache._accelerator import HOST, kernels
 from mpicache._accelerator.base import Accelerator, AddressRange, Allocation, Memory, Stream, Work
@@ -99,7 +100,7 @@ def _words(addresses, word):
 class LateStream(Stream):
     def __init__(self):
         self.pending = deque()
-        self.finished = self.launches = 0
+        self.finished = 0
 
     def queue(self, work):
         self.pending.append(work)
@@ -125,7 +126,6 @@ class LateStream(Stream):
                 target, source = (_words(base + each @ indices, word) for base, each in zip(row, strides, strict=False))
                 target[0][target[1]] = source[0][source[1]]
 
-        self.launches += 1
         self.queue(kernel)
 
     def run_to(self, mark):
@@ -216,7 +216,7 @@ class FakeGpu(Accelerator):
         super().__init__()
         self.ordinal, self.uuid = ordinal, uuid
         self.memory, self.managed, self.staging = DeviceMemory(self), DeviceMemory(self, "managed"), staging
-        self.read_mostly, self.prefetched = {}, []
+        self.read_mostly, self.resident = {}, {}
         self.stream = LateStream()
         self.user_streams = {}
         self.mapped = set()
@@ -245,15 +245,16 @@ class FakeGpu(Accelerator):
 
     def follow_all(self, stream):
         self.user_streams.setdefault(stream, LateStream()).queue(self.mark(None, True).synchronize)
+        return True
 
     def free_and_total(self):
-        return 15 << 30, 16 << 30
+        return (16 << 30) - sum(n for address, n in self.resident.items() if _region(address)), 16 << 30
 
     def advise(self, address, nbytes, read_mostly):
         self.read_mostly[address] = read_mostly
 
     def prefetch(self, address, nbytes):
-        self.prefetched.append(address)
+        self.resident[address] = nbytes
 
     def identify(self, address):
         region = _region(address)
@@ -345,7 +346,7 @@ def filled(values):
 class Frontend(threading.local):
     """In CuPy's place. A stream is its number in `user_streams`."""
 
-    stream, chosen = 7, None
+    stream, chosen, OutOfMemoryError = 7, None, mpicache.OutOfMemoryError
 
     def current(self):
         return _accelerator.gpu(0), self.stream
@@ -369,8 +370,8 @@ class Frontend(threading.local):
         self.chosen = before
 
     def pointer(self, owner, lease, nbytes):
-        _held_arrays.add(owner.identify(lease.address))
-        return lease.address, lease
+        _held_arrays.add(owner.identify(lease[0]))
+        return lease
 
     def check_type(self, dtype):
         if dtype.kind in "SUM":

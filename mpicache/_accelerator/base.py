@@ -67,7 +67,7 @@ class AddressRange(ABC):
 
     @abstractmethod
     def map(self, address: int, nbytes: int) -> None:
-        """Raises MemoryError when there is none."""
+        """Raises MemoryError when there is none. After any error the caller must try to `unmap`."""
 
     @abstractmethod
     def unmap(self, address: int, nbytes: int) -> None:
@@ -136,9 +136,13 @@ class Accelerator(ABC):
         The work is that of the user's stream with this handle, and with `whole_device` of all others too.
         """
 
-    def follow_all(self, stream: int, /) -> None:
-        """Make later work on the user's stream with this key follow all the work queued so far. May block instead."""
+    def follow_all(self, stream: int, /) -> bool:
+        """Make later work on the user's stream with this key follow all the work queued so far. May block instead.
+
+        Returns False, and does nothing, while the stream is being captured into a graph.
+        """
         self.wait(None)
+        return True
 
     def free_and_total(self) -> tuple[int, int]:
         """A GPU's memory in bytes, as the driver sees it."""

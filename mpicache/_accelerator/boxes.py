@@ -1,8 +1,10 @@
 """A box is a copy between two strided arrays of one shape. Everything is counted in bytes."""
 
+import ctypes
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,11 +46,15 @@ class Box(NamedTuple):
         word = math.gcd(widest, self.target, self.source, run.length, *(step for axis in outer for step in axis[1:]))
         return word, outer if outer and run.length == word else [Axis(run.length // word, word, word), *outer]
 
-    def copy_on_host(self) -> None:
+    def on_host(self) -> Callable[[], object]:
+        """The copy, ready to be made any number of times."""
+        if len(self.axes) == 1:
+            return functools.partial(ctypes.memmove, self.target, self.source, self.axes[0].length)
         word, axes = self.in_words(8)
         shape, target, source = zip(*axes[::-1], strict=True)
         dtype = np.dtype(f"u{word}")
-        np.copyto(strided(self.target, shape, target, dtype), strided(self.source, shape, source, dtype))
+        ends = strided(self.target, shape, target, dtype), strided(self.source, shape, source, dtype)
+        return functools.partial(np.copyto, *ends)
 
 
 def between(target: int, source: int, shape: Sequence[int], to: Sequence[int], from_: Sequence[int]) -> Box:

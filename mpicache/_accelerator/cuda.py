@@ -151,12 +151,15 @@ class Cuda(Accelerator):
         return None
 
     @on_its_gpu
-    def follow_all(self, stream: int) -> None:
+    def follow_all(self, stream: int) -> bool:
+        if stream > runtime.streamPerThread and runtime.streamIsCapturing(stream):
+            return False
         event = CudaEvent(self.ordinal)
         if stream >= 0 and self._record_all(event):
             runtime.streamWaitEvent(stream, event.handle)
         else:
             self.wait(None)
+        return True
 
     def _record_all(self, event: CudaEvent) -> bool:
         # Drivers before CUDA 12.5 lack this call, and cuda-bindings then raises.

@@ -72,11 +72,7 @@ class _DeviceRange(AddressRange):
         finally:
             # From here the mapping alone keeps them.
             driver.cuMemRelease(pages)
-        try:
-            _unless_full(driver.cuMemSetAccess(address, nbytes, [self._access], 1))
-        except BaseException:
-            self.unmap(address, nbytes)
-            raise
+        _unless_full(driver.cuMemSetAccess(address, nbytes, [self._access], 1))
 
     @on_its_gpu
     def unmap(self, address: int, nbytes: int) -> None:

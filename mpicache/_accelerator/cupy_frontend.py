@@ -9,6 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
+from .. import _errors
 from . import gpu
 from .base import Accelerator
 
@@ -31,6 +32,11 @@ def _key(handle: int) -> int:
 class Frontend:
     """A stream's key is its handle, or a negative number for a thread's own default stream."""
 
+    class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
+        """For an allocator to raise: programs, and CuPy itself, catch CuPy's."""
+
+        __init__, __reduce__ = MemoryError.__init__, MemoryError.__reduce__
+
     def current(self) -> tuple[Accelerator, int]:
         """This thread's GPU, and the key of its stream."""
         ordinal = _device()
@@ -43,7 +49,7 @@ class Frontend:
             return self.current()
         if not hasattr(stream, "__cuda_stream__"):
             raise TypeError(f"stream must be a CUDA stream, such as cupy.cuda.Stream(), not {type(stream).__name__}")
-        ordinal = getattr(stream, "device_id", -1)
+        ordinal = getattr(stream, "device_id", getattr(stream, "device_index", -1))
         return gpu(_device() if ordinal < 0 else ordinal), _key(stream.__cuda_stream__()[1])
 
     def allocator(self) -> Callable[[int], Any]:
@@ -55,9 +61,9 @@ class Frontend:
         switch: contextlib.AbstractContextManager[None] = cupy.cuda.using_allocator(allocator)
         return switch
 
-    def pointer(self, owner: Accelerator, lease: Any, nbytes: int) -> Any:
-        """What an allocator returns. It keeps `lease` alive."""
-        return _pointer(Leased(lease.address, nbytes, lease, owner.ordinal), 0)
+    def pointer(self, owner: Accelerator, lease: tuple[int, object], nbytes: int) -> Any:
+        """What an allocator returns, for an address and an object that it keeps alive."""
+        return _pointer(Leased(lease[0], nbytes, lease[1], owner.ordinal), 0)
 
     @staticmethod
     @functools.cache
@@ -88,4 +94,6 @@ class Frontend:
         name = f"{matrix.format}_{'array' if type(matrix).__name__.endswith('_array') else 'matrix'}"
         if not hasattr(cupyx.scipy.sparse, name):
             raise TypeError(f"this CuPy has no {name}: pass a {matrix.format}_matrix")
-        return getattr(cupyx.scipy.sparse, name)(matrix.shape, dtype=matrix.dtype)
+        # Its row pointers are about to be replaced, so no pool should keep them.
+        with cupy.cuda.using_allocator(None):
+            return getattr(cupyx.scipy.sparse, name)(matrix.shape, dtype=matrix.dtype)

@@ -5,6 +5,7 @@ only its owner's user can read it, and it does not count against the size of /de
 """
 
 import bisect
+import contextlib
 import ctypes
 import errno
 import itertools
@@ -68,12 +69,14 @@ class SharedMemory(Memory):
 
     def allocate(self, nbytes: int) -> int:
         descriptor = None
+        # The program needs descriptors too.
+        if not unavailable() and len(self._blocks) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            with contextlib.suppress(OSError):
+                descriptor = os.memfd_create("mpicache")
         try:
-            # The program needs descriptors too.
-            if unavailable() or len(self._blocks) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+            if descriptor is None:
                 address = _map(nbytes, _READ_WRITE, mmap.MAP_PRIVATE)
             else:
-                descriptor = os.memfd_create("mpicache")
                 os.fchmod(descriptor, 0o600)
                 # Reserving the pages turns a later SIGBUS into an error now. But the kernel would try for any number.
                 if nbytes > _physical_memory():
@@ -113,7 +116,7 @@ class SharedMemory(Memory):
             raise RuntimeError("only host arrays from mpicache.empty can be shared")
         base, (size, descriptor, _) = found
         if descriptor is None:
-            raise RuntimeError(unavailable() or "shared blocks have taken half of the limit on open files")
+            raise RuntimeError(unavailable() or "a shared block takes a file, and there were too many open files")
         status = os.fstat(descriptor)
         return Allocation(base, size, _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, size))
 

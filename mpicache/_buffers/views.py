@@ -121,7 +121,10 @@ def _of_tensor(tensor: Any) -> Sketch:
     if not readable or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
         raise TypeError("it is sparse, quantized, a conjugated or negated view, or on neither a CPU nor a CUDA device")
     place = HOST if ordinal < 0 else _accelerator.gpu(ordinal)
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, tensor.dtype, place
+    address, itemsize = tensor.data_ptr(), tensor.itemsize
+    # A view of storage that has been resized to nothing, as FSDP's are, has only its offset.
+    address *= address != tensor.storage_offset() * itemsize
+    return address, tensor.shape, tensor.stride(), itemsize, tensor.dtype, place
 
 
 def _of_dlpack(view: dlpack.View, writable: bool) -> Sketch:

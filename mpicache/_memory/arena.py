@@ -1,36 +1,29 @@
-"""Arenas: pieces of any size for one stream, cut from chunks that count against a pool's limit.
+"""An arena: pieces of any size for one stream, cut from chunks that count against a pool's limit.
 
 A piece that is freed is reused at once, as its stream keeps the uses in order. A chunk goes to another stream, or back
 to the driver, only behind all the work that has been queued on the device.
 """
 
+import weakref
+from collections.abc import Callable
+
 from .._accelerator import Accelerator
-from .._accelerator.base import AddressRange
-from .._errors import OutOfMemoryError, describe
-from .._stats import count_fallback
+from .._errors import OutOfMemoryError
 from .gaps import Gaps
+from .leases import Lease, new_token
 from .ledger import Ledger
 
-ALIGNMENT = 256
+_ALIGNMENT = 256
 # The driver's own page. A smaller block would hold as much.
 _PAGE = 2 << 20
-# A mapping goes back whole or not at all, so this is the most that one small array can keep.
-_LONGEST_MAPPING = 32 << 20
 
 
-class Piece:
-    """Goes back to its arena when it dies."""
+class _Claim(weakref.ref[object]):
+    """On a piece, for as long as its token lives."""
 
-    __slots__ = ("_arena", "_place", "address")
-
-    def __init__(self, arena: "Arena", place: tuple[int, int]) -> None:
-        self._arena, self._place, self.address = arena, place, place[0]
-
-    def __del__(self) -> None:
-        arena = self._arena
-        arena.freed.append(self._place)
-        if arena.tolerance is not None:
-            arena.ledger.guard.soon(arena.trim)
+    __slots__ = ("address", "size")
+    address: int
+    size: int
 
 
 class Arena:
@@ -39,92 +32,154 @@ class Arena:
     def __init__(self, ledger: Ledger, accelerator: Accelerator, stream: int) -> None:
         self.ledger = ledger
         self.siblings: list[Arena] = []
-        self.freed: list[tuple[int, int]] = []
-        """The address and size of pieces that `settle` has yet to merge. It needs no lock."""
-        self.tolerance: int | None = None
-        """The idle bytes in the pool above which chunks go back as soon as they can."""
         self._accelerator = accelerator
         self._stream = stream
-        self._gaps = Gaps()
         self._chunks: dict[int, int] = {}
+        self._claims: dict[int, _Claim] = {}
+        # These follow from the chunks and claims. After a Ctrl-C in the middle of a change they are rebuilt.
+        self._gaps, self._live, self._changing = Gaps(), 0, False
+        self._dead: list[_Claim] = []
+        # No Python code: that would be slow, and would swallow a Ctrl-C.
+        self._on_death: Callable[[_Claim], None] = self._dead.append
+        self._tolerance: int | None = None
 
-    def allocate(self, nbytes: int) -> Piece:
-        return Piece(self, self.ledger.guard.run(self._take, nbytes + -nbytes % ALIGNMENT))
+    def allocate(self, nbytes: int) -> Lease:
+        return self.ledger.guard.run(self._take, nbytes + -nbytes % _ALIGNMENT)
 
-    def recycle(self, nbytes: int) -> Piece:
-        """`allocate`, but quicker for most of an expression's temporaries: they have the size of the last to die."""
-        size, freed = nbytes + -nbytes % ALIGNMENT, self.freed
-        if freed:
+    def recycle(self, nbytes: int) -> Lease:
+        """`allocate`, but with no lock for most temporaries, which have the size of the last one to die."""
+        size = nbytes + -nbytes % _ALIGNMENT
+        if self._dead:
             try:
-                place = freed.pop()
+                last = self._dead.pop()
             except IndexError:
                 return self.allocate(nbytes)
-            if place[1] == size:
+            if last.size == size:
                 self.ledger.hits += 1
-                return Piece(self, place)
-            freed.append(place)
-        return Piece(self, self.ledger.guard.run(self._take, size))
+                return self._lease(last.address, size)
+            self._dead.append(last)
+        return self.ledger.guard.run(self._take, size)
+
+    # The rest runs under the ledger's guard.
+
+    def tolerate(self, idle_bytes: int | None) -> None:
+        """From now on give chunks back, as soon as they are idle, while the pool has more than this. None is never."""
+        self._tolerance = idle_bytes
+        self._on_death = self._dead.append if idle_bytes is None else self._trim_after
+        # Only the new claims may be left when the tokens are let go, or a piece would be freed twice.
+        pieces = [(claim.address, claim.size, claim()) for claim in list(self._claims.values())]
+        for address, size, token in pieces:
+            if token is not None:
+                self._lease(address, size, token)
+        self._trim()
 
     def settle(self) -> None:
-        """Under the guard."""
-        while self.freed:
+        if self._changing:
+            self._rebuild()
+        self._changing = True
+        while self._dead:
             try:
-                address, size = self.freed.pop()
+                claim = self._dead.pop()
             except IndexError:
-                return
-            self._gaps.add(address, size)
-            self.ledger.live -= size
+                break
+            del self._claims[claim.address]
+            self._gaps.add(claim.address, claim.size)
+            self._live -= claim.size
+            self.ledger.live -= claim.size
+        self._changing = False
 
-    def trim(self) -> None:
-        """Under the guard."""
-        if self.tolerance is not None and self.ledger.idle() > self.tolerance:
-            self.evict()
-
-    def evict(self) -> bool:
-        """Under the guard. Every chunk that has no piece in use goes."""
+    def evict(self, enough: int | None = None) -> bool:
+        """Give back the chunks that have no piece in use, until that is `enough` bytes."""
         self.settle()
-        idle = [start for start, size in self._chunks.items() if self._gaps.cut(start, size)]
+        idle = [(start, size) for start, size in self._chunks.items() if self._is_idle(start, size)]
         if idle:
             self._accelerator.wait(None)
-        for start in idle:
-            size = self._forget(start)
+        freed = 0
+        for start, size in idle:
+            self._remove_chunk(start, size)
             self.ledger.total -= size
             self.ledger.evictions += 1
             self._release(start, size)
+            freed += size
+            if enough is not None and freed >= enough:
+                break
         return bool(idle)
 
-    def _take(self, size: int) -> tuple[int, int]:
-        if self.freed:
+    def _trim_after(self, claim: _Claim) -> None:
+        self._dead.append(claim)
+        self.ledger.guard.soon(self._trim)
+
+    def _trim(self) -> None:
+        if self._tolerance is not None and (excess := self.ledger.idle() - self._tolerance) > 0:
+            self.evict(excess)
+
+    def _lease(self, address: int, size: int, token: object = None) -> Lease:
+        token = new_token() if token is None else token
+        claim = _Claim(token, self._on_death)
+        claim.address, claim.size = address, size
+        self._claims[address] = claim
+        return address, token
+
+    def _take(self, size: int) -> Lease:
+        if self._dead or self._changing:
             self.settle()
         grew = False
+        self._changing = True
         while not (address := self._gaps.take(size)):
+            self._changing = False
             self.ledger.settle()
             grew = not self._borrow(size) and self._grow(size)
-        self.ledger.hits += not grew
+            self._changing = True
+        lease = self._lease(address, size)
+        self._live += size
         self.ledger.live += size
-        return address, size
+        self.ledger.hits += not grew
+        self._changing = False
+        return lease
+
+    def _rebuild(self) -> None:
+        gaps, claims = Gaps(), list(self._claims.values())
+        gaps.walls = self._gaps.walls
+        for chunk in self._chunks.items():
+            gaps.add(*chunk)
+        for claim in claims:
+            gaps.cut(claim.address, claim.size)
+        live = sum(claim.size for claim in claims)
+        self.ledger.live += live - self._live
+        self._gaps, self._live = gaps, live
 
     def _borrow(self, size: int) -> bool:
         idle = [
             (length, start, sibling)
             for sibling in self.siblings
             for start, length in sibling._chunks.items()
-            if length >= size and sibling._gaps.lengths.get(start) == length
+            if length >= size and sibling._is_idle(start, length)
         ]
         if not idle:
             return False
         length, start, sibling = min(idle)
-        self._accelerator.follow_all(self._stream)
-        sibling._gaps.cut(start, length)
-        self._add_block(start, sibling._forget(start))
+        if sibling is not self:
+            if not self._accelerator.follow_all(self._stream):
+                return False
+            sibling._remove_chunk(start, length)
+            self._add_block(start, length)
         return True
 
     def _grow(self, size: int) -> bool:
         """Make progress towards a gap of this size. Returns whether that took memory from the driver."""
-        roomy = size + -size % _PAGE
-        size = roomy if self.ledger.could_fit(roomy) else size
-        self._add_block(self.ledger.obtain(size, self.ledger.memory.allocate), size)
+        ledger, roomy = self.ledger, size + -size % _PAGE
+        try:
+            self._add_block(ledger.obtain(roomy, ledger.memory.allocate), roomy)
+        except OutOfMemoryError:
+            if roomy == size:
+                raise
+            roomy = 0
+        if not roomy:
+            self._add_block(ledger.obtain(size, ledger.memory.allocate), size)
         return True
+
+    def _is_idle(self, start: int, size: int) -> bool:
+        return self._gaps.lengths.get(start) == size
 
     def _release(self, start: int, size: int) -> None:
         self.ledger.memory.free(start)
@@ -134,80 +189,18 @@ class Arena:
         self._add_chunk(start, size)
 
     def _add_chunk(self, start: int, size: int) -> None:
-        if not self._chunks:
+        if self not in self.ledger.holders:
             self.ledger.holders.append(self)
+        self._changing = True
         self._chunks[start] = size
         self._gaps.add(start, size)
+        self._changing = False
 
-    def _forget(self, start: int) -> int:
+    def _remove_chunk(self, start: int, size: int) -> None:
+        self._changing = True
+        self._gaps.cut(start, size)
+        del self._chunks[start]
         self._gaps.walls.discard(start)
-        size = self._chunks.pop(start)
+        self._changing = False
         if not self._chunks:
             self.ledger.holders.remove(self)
-        return size
-
-
-class GrowingArena(Arena):
-    """Its chunks are mapped side by side into reserved addresses, so free ranges merge across them."""
-
-    _range: AddressRange | None = None
-
-    def _grow(self, size: int) -> bool:
-        try:
-            reason = self._extend(size)
-        except OutOfMemoryError:
-            if self.ledger.could_fit(size) and self.evict():
-                return False
-            reason = "there is no room for whole pages"
-        finally:
-            self._close_if_unused()
-        if reason:
-            super()._grow(size)
-            count_fallback("workspace", "reserved addresses", f"{reason}, so the arena adds blocks", trouble=False)
-        return True
-
-    def _extend(self, size: int) -> str | None:
-        """Map what the last free range lacks. Returns the reason if only a block will do."""
-        try:
-            space = self._range = self._range or self.ledger.memory.reserve()
-        except (OSError, RuntimeError) as error:
-            return f"none can be had ({describe(error)})"
-        end = max((start + length for start, length in self._chunks.items() if space.holds(start)), default=space.base)
-        lacking = max(1, size - (end - self._gaps.starts.get(end, end)))
-        lacking += -lacking % space.page
-        # Not even the last address: a block could lie right behind it.
-        if not space.holds(end + lacking):
-            return "they have run out"
-        step = max(_LONGEST_MAPPING, space.page)
-        chunks = {start: min(step, end + lacking - start) for start in range(end, end + lacking, step)}
-        self.ledger.obtain(lacking, lambda _: _map_all(space, chunks), spare=self)
-        self._gaps.walls.add(space.base)
-        for chunk in chunks.items():
-            self._add_chunk(*chunk)
-        return None
-
-    def _release(self, start: int, size: int) -> None:
-        if self._range and self._range.holds(start):
-            self._range.unmap(start, size)
-            self._close_if_unused()
-        else:
-            super()._release(start, size)
-
-    def _close_if_unused(self) -> None:
-        if self._range and not any(map(self._range.holds, self._chunks)):
-            self._gaps.walls.discard(self._range.base)
-            self._range.close()
-            self._range = None
-
-
-def _map_all(space: AddressRange, chunks: dict[int, int]) -> int:
-    mapped = []
-    try:
-        for chunk in chunks.items():
-            space.map(*chunk)
-            mapped.append(chunk)
-    except BaseException:
-        for chunk in mapped:
-            space.unmap(*chunk)
-        raise
-    return mapped[0][0]

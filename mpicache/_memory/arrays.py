@@ -49,7 +49,7 @@ def check_kind(memory: object, kinds: tuple[str, ...]) -> None:
 class _Exposed:
     def __init__(self, lease: Lease, nbytes: int) -> None:
         self._lease = lease
-        self.__array_interface__ = {"data": (lease.address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+        self.__array_interface__ = {"data": (lease[0], False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
 def on_host(layout: Layout, allocate: Callable[[int], Lease]) -> Any:

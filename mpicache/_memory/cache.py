@@ -8,13 +8,14 @@ block. `allocate(nbytes, stream)` may hand it straight back for the same stream.
 the host (no stream), and before it goes back to the driver, the cache first waits for that work.
 """
 
+import contextlib
 import functools
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
 from .._accelerator.base import Memory
-from .._errors import InvalidFreeError
+from .._errors import InvalidFreeError, ReentryError
 from .._params import Settings
 from .ledger import Ledger
 
@@ -110,7 +111,9 @@ class BucketCache:
         self._run(self.ledger.empty)
 
     def stats(self) -> dict[str, int]:
-        return self._run(self.ledger.stats)
+        with contextlib.suppress(ReentryError):
+            self._run(self.ledger.settle)
+        return self.ledger.stats()
 
     def settle(self) -> None:
         """Its frees are counted at once."""

@@ -33,18 +33,22 @@ class Gaps:
             size += self._remove(start)
         self._insert(start, size)
 
-    def cut(self, start: int, size: int) -> bool:
-        """Take exactly these bytes, if they are all free."""
+    def around(self, start: int, size: int) -> int | None:
+        """The start of the range that holds these bytes, if one does."""
         for length, first in self._sorted[bisect_left(self._sorted, (size,)) :]:
-            before, after = start - first, first + length - start - size
-            if before >= 0 and after >= 0:
-                self._remove(first)
-                if before:
-                    self._insert(first, before)
-                if after:
-                    self._insert(start + size, after)
-                return True
-        return False
+            if first <= start and start + size <= first + length:
+                return first
+        return None
+
+    def cut(self, start: int, size: int) -> None:
+        """Take exactly these bytes, which must be free."""
+        first = start if start in self.lengths else self.around(start, size)
+        assert first is not None
+        end = first + self._remove(first)
+        if first < start:
+            self._insert(first, start - first)
+        if start + size < end:
+            self._insert(start + size, end - start - size)
 
     def _insert(self, start: int, length: int) -> None:
         self.lengths[start], self.starts[start + length] = length, start

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .._errors import ReentryError
 from .._exit import after_exit_handlers
 
 _T = TypeVar("_T")
@@ -14,14 +15,21 @@ _life = 0
 
 class Guard:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._busy = False
         self._pending: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._life = _life
 
     def run(self, action: Callable[..., _T], *arguments: Any) -> _T:
         try:
             with self._lock:
-                return action(*arguments)
+                if self._busy:
+                    raise ReentryError("a signal handler or a finalizer cannot use the cache that it has interrupted")
+                try:
+                    self._busy = True
+                    return action(*arguments)
+                finally:
+                    self._busy = False
         finally:
             if self._pending:
                 self._catch_up()
@@ -33,12 +41,13 @@ class Guard:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        pending = self._pending
-        while pending and not self._lock.locked():
-            with self._lock:
-                while pending:
-                    action, arguments = pending.popleft()
-                    action(*arguments)
+        if not self._busy:
+            self.run(self._drain)
+
+    def _drain(self) -> None:
+        while self._pending:
+            action, arguments = self._pending.popleft()
+            action(*arguments)
 
 
 def _silence_finalizers() -> None:

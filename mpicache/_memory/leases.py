@@ -2,8 +2,11 @@
 
 import gc
 import logging
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
+
+import numpy as np
 
 from .._accelerator import Accelerator
 from .._errors import OutOfMemoryError
@@ -11,11 +14,12 @@ from .._log import log
 from .cache import BucketCache
 from .pools import Pools
 
+Lease = tuple[int, object]
+"""An address, and a token: the memory is its holder's for as long as that lives."""
 
-class Lease(Protocol):
-    """The memory is the holder's for as long as this lives."""
-
-    address: int
+# The cycle collector ignores NumPy arrays. An object that it knows would be finalized together with the user's own in a
+# dead cycle, whose __del__ may yet use the memory.
+new_token: Callable[[], object] = np.empty(0).view
 
 
 class UserStream(NamedTuple):
@@ -32,27 +36,18 @@ class UserStream(NamedTuple):
         self.gpu.wait(None)
 
 
-class Block:
-    """A whole block of a cache, which goes back when this dies."""
-
-    __slots__ = ("_cache", "_stream", "address")
-
-    def __init__(self, cache: BucketCache, address: int, stream: UserStream | None) -> None:
-        self._cache, self.address, self._stream = cache, address, stream
-
-    def __del__(self) -> None:
-        self._cache.drop(self.address, self._stream)
+def block(cache: BucketCache, nbytes: int, stream: UserStream | None) -> Lease:
+    """A whole block of a cache."""
+    address, token = cache.allocate(nbytes, stream), new_token()
+    weakref.finalize(token, cache.drop, address, stream).atexit = False
+    return address, token
 
 
-def block(cache: BucketCache, nbytes: int, stream: UserStream | None) -> Block:
-    return Block(cache, cache.allocate(nbytes, stream), stream)
-
-
-def managed(pools: Pools, nbytes: int, stream: UserStream) -> Block:
+def managed(pools: Pools, nbytes: int, stream: UserStream) -> Lease:
     cache = pools.managed(stream.gpu)
     lease = block(cache, nbytes, stream)
     # Advice outlives the array that asked for it.
-    stream.gpu.advise(lease.address, cache.size_class(nbytes), False)
+    stream.gpu.advise(lease[0], cache.size_class(nbytes), False)
     return lease
 
 

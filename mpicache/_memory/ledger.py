@@ -51,8 +51,10 @@ class Ledger:
                 while self.total + size > self._limit and holder.evict():
                     pass
             if self.total + size > self._limit:
-                in_use = self.total if self.could_fit(size) else self.live
-                raise self._no_memory(size, f"allocator_devicebucket_limit is {self._limit} and {in_use} are in use")
+                reason = f"allocator_devicebucket_limit is {self._limit} and {self.live} are in use"
+                if self.could_fit(size):
+                    reason += f", and {self.total - self.live} share a block with a live array or are mapped by a peer"
+                raise self._no_memory(size, reason)
         address = self._ask_driver(size, allocate, holders)
         self._misses += 1
         self.total += size
@@ -68,14 +70,14 @@ class Ledger:
         _evict_all(list(self.holders))
 
     def stats(self) -> dict[str, int]:
-        idle = self.idle()
+        """Needs no guard."""
         return {
             "hits": self.hits,
             "misses": self._misses,
             "evictions": self.evictions,
             "spills": self._spills,
             "live_bytes": self.live,
-            "cached_bytes": idle,
+            "cached_bytes": self.total - self.live,
             "peak_bytes": self._peak,
         }
 

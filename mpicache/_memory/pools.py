@@ -11,6 +11,7 @@ from .cache import BucketCache
 
 # A card with less than this share free counts as full.
 _MARGIN = 1 / 16
+_STEP = 128 << 20
 
 
 class Pools:
@@ -55,21 +56,28 @@ class _WithinTheCard(Memory):
     def __init__(self, gpu: Accelerator) -> None:
         self.pool = gpu.managed.pool
         self._gpu = gpu
-        self._sizes: dict[int, int] = {}
 
     def allocate(self, nbytes: int) -> int:
-        free, total = self._gpu.free_and_total()
-        # The driver counts a managed page only once the GPU has touched it, and does not say which those are.
-        room = max(0, free - int(total * _MARGIN) - sum(self._sizes.values()))
-        if nbytes > room:
-            raise MemoryError(f"the GPU has room for {room}, and allocator_devicebucket_oversubscribe is false")
+        self._check_room(nbytes)
         address = self._gpu.managed.allocate(nbytes)
-        self._sizes[address] = nbytes
+        try:
+            # The driver counts a page only once it is on the GPU. In steps, as other ranks may be doing the same.
+            for start in range(0, nbytes, _STEP):
+                self._check_room(nbytes - start)
+                self._gpu.prefetch(address + start, min(_STEP, nbytes - start))
+                self._gpu.wait(self._gpu.current_stream())
+        except BaseException:
+            self.free(address)
+            raise
         return address
 
     def free(self, address: int) -> None:
-        del self._sizes[address]
         self._gpu.managed.free(address)
+
+    def _check_room(self, nbytes: int) -> None:
+        free, total = self._gpu.free_and_total()
+        if nbytes > (room := max(0, free - int(total * _MARGIN))):
+            raise MemoryError(f"the GPU has room for {room}, and allocator_devicebucket_oversubscribe is false")
 
 
 _default: Pools | None = None

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from .. import _accelerator
 from .._accelerator import Accelerator
-from .._errors import ClosedError, OutOfMemoryError
+from .._errors import ClosedError, OutOfMemoryError, ReentryError
 from . import leases, pools
 from .arena import Arena
 
@@ -73,13 +73,11 @@ class Scope:
             self._closed = True
             arenas, self._arenas = self._arenas, {}
         for arena in arenas.values():
-            arena.tolerance = 0
-            arena.ledger.guard.run(arena.trim)
+            arena.ledger.guard.run(arena.tolerate, 0)
 
     def __del__(self) -> None:
         for arena in self._arenas.values():
-            arena.tolerance = self._pools.settings.max_idle_size
-            arena.ledger.guard.soon(arena.trim)
+            arena.ledger.guard.soon(arena.tolerate, self._pools.settings.max_idle_size)
         if self._arenas:
             _unowned.append(self._arenas)
 
@@ -91,9 +89,14 @@ class Scope:
             return _thread.outside(nbytes)
         try:
             return self._frontend.pointer(gpu, arena.recycle(nbytes), nbytes)
+        except ReentryError:
+            return _thread.outside(nbytes)
         except OutOfMemoryError as error:
             shortage = str(error)
-        lease = leases.instead(self._pools, nbytes, leases.UserStream(gpu, stream), shortage, arena.allocate)
+        try:
+            lease = leases.instead(self._pools, nbytes, leases.UserStream(gpu, stream), shortage, arena.allocate)
+        except OutOfMemoryError as error:
+            raise self._frontend.OutOfMemoryError(error) from None
         return self._frontend.pointer(gpu, lease, nbytes)
 
     def _add_arena(self, key: tuple[Accelerator, int, bool]) -> Arena | None:
@@ -105,7 +108,7 @@ class Scope:
                 with contextlib.suppress(IndexError):
                     self._arenas = _unowned.pop()
                 for arena in self._arenas.values():
-                    arena.tolerance = None
+                    arena.ledger.guard.soon(arena.tolerate, None)
             if key not in self._arenas:
                 arena = Arena(self._pools.of(gpu.memory).ledger, gpu, stream)
                 for (other_gpu, _, other_small), other in self._arenas.items():

@@ -4,10 +4,10 @@ import functools
 from typing import Any, Self
 
 from .. import _accelerator
-from .._accelerator import HOST
+from .._accelerator import HOST, Accelerator
 from .._errors import ClosedError
 from . import arrays, pools
-from .arena import GrowingArena
+from .growing import GrowingArena
 from .leases import UserStream
 from .ledger import Ledger
 
@@ -21,24 +21,24 @@ class Workspace:
         arrays.check_kind(memory, ("device", "host"))
         if memory == "host" and stream is not None:
             raise ValueError("a workspace in host memory has no stream")
-        place, key = (HOST, 0) if memory == "host" else _accelerator.frontend().identify(stream)
-        ledger = pools.default().of(place.memory).ledger
-        self._arena = _arenas.get((ledger, key)) or _arenas.setdefault((ledger, key), GrowingArena(ledger, place, key))
-        self._stream = UserStream(place, key)
-        self._keeps_alive = stream
+        self._on_host, self._stream = memory == "host", stream
         self._closed = False
+        self._where()
 
     def empty(self, shape: Any, dtype: Any = float) -> Any:
         """Return an uninitialized array. Its memory is free for the next one as soon as it is dropped."""
         self._check_open()
-        layout, stream = arrays.layout(shape, dtype), self._stream
-        if stream.gpu.is_host:
-            return arrays.on_host(layout, self._arena.allocate)
-        return arrays.on_gpu(layout, stream, functools.partial(arrays.spilling, stream, self._arena.allocate))
+        layout, (place, key) = arrays.layout(shape, dtype), self._where()
+        ledger = pools.default().of(place.memory).ledger
+        arena = _arenas.get((ledger, key)) or _arenas.setdefault((ledger, key), GrowingArena(ledger, place, key))
+        if self._on_host:
+            return arrays.on_host(layout, arena.allocate)
+        stream = UserStream(place, key)
+        return arrays.on_gpu(layout, stream, functools.partial(arrays.spilling, stream, arena.allocate))
 
     def close(self) -> None:
         """Hand out no more arrays. Those that are alive stay valid, and the arena keeps its memory."""
-        self._closed, self._keeps_alive = True, None
+        self._closed = True
 
     def __enter__(self) -> Self:
         self._check_open()
@@ -46,6 +46,10 @@ class Workspace:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _where(self) -> tuple[Accelerator, int]:
+        """With no stream of its own, a workspace follows the current one."""
+        return (HOST, 0) if self._on_host else _accelerator.frontend().identify(self._stream)
 
     def _check_open(self) -> None:
         if self._closed:

@@ -151,7 +151,7 @@ class Settings:
         kinds.BOOLEAN,
         "true",
         "A call first waits for all of the rank's work on the array's GPU. With false it waits only for the "
-        "stream that the array names, which for CuPy is the current one.",
+        "stream that the array names, which for CuPy is the current one. The fused calls always wait for all.",
     )
     param_files: tuple[str, ...] = _parameter(
         _BASE,

@@ -126,6 +126,7 @@ class Engine:
 
     def close_helpers(self) -> None:
         """Collective."""
+        self.context.links.followers.clear()
         while self.helpers:
             for helper in filter(None, self.helpers.popitem()[1]):
                 helper.close()

@@ -20,6 +20,8 @@ _MAX_PLANS = 4096
 class Links:
     def __init__(self, team: Team, max_mapped_size: int) -> None:
         self.mappings = Mappings(max_mapped_size)
+        self.followers: list[Links] = []
+        """Those of helper teams, which may not be called again. So they are reset with this one."""
         self._team = team
         self._plans: dict[bytes, Any] = {}
         self._weight = 0
@@ -89,6 +91,9 @@ class Links:
             while self._held:
                 cache, address = self._held.pop()
                 cache.release(address)
+        for follower in self.followers:
+            with follower.mappings.lock:
+                follower.reset()
 
     def _freed(self) -> list[Origin]:
         """The allocations that this rank offered and has freed since it last said."""
@@ -102,7 +107,8 @@ class Links:
         return freed
 
     def _must_reset(self) -> bool:
-        for cache, seen in self._condemnations.items():
-            if cache.condemnations() != seen:
-                return True
+        for links in (self, *self.followers):
+            for cache, seen in links._condemnations.items():
+                if cache.condemnations() != seen:
+                    return True
         return self.mappings.stale or self._weight >= _MAX_PLANS

@@ -13,12 +13,15 @@ from .context import Context
 SMALLEST_SEGMENT = 64 << 10
 
 
-def reserve(cache: BucketCache, segment: int, copies: int) -> tuple[int, int, str | None]:
-    """Allocate `copies` segments, halving them until they fit.
+def reserve(cache: BucketCache, segment: int, copies: int, roomy: int = 0) -> tuple[int, int, str | None]:
+    """Allocate `copies` segments, halving them until they fit. A `roomy` block that holds them is tried first.
 
     Returns the address, the segment size, and the reason if that is less than was asked. Raises what the
     last attempt raised.
     """
+    if roomy > segment * copies:
+        with contextlib.suppress(MemoryError):
+            return cache.allocate(roomy), segment, None
     shortage = None
     while True:
         try:

@@ -86,6 +86,7 @@ class _Route:
         self.longest = max((step.nbytes for step in self.steps), default=0)
         segment = context.segment_size(not self.on_gpus, call.bucket)
         self.segment = steps.slot_size(call.bucket or self.longest, max(1, *counts), segment)
+        self.roomy = segment if call.bucket else 0
         self.sends, self.recvs = (
             [
                 (step.nbytes, offset, slots[rank])
@@ -102,7 +103,7 @@ class _Route:
         block, identity, segment, shortage, problem = 0, 0, self.segment, None, None
         if self.own_slots:
             try:
-                block, segment, shortage = scratch.reserve(self.cache, segment, self.own_slots)
+                block, segment, shortage = scratch.reserve(self.cache, segment, self.own_slots, self.roomy)
                 identity = self.accelerator.identify(block)
                 self._copy_in(call, block, 0, segment)
             except Exception as error:
@@ -135,7 +136,7 @@ class _Route:
             ticket = self.links.ticket(self.accelerator, block) if block else None
         except Exception as error:
             problem = describe(error)
-        kept = not block or self.cache.keeps(segment * self.own_slots)
+        kept = not block or self.cache.keeps(max(segment * self.own_slots, self.roomy))
         loans = self.links.introduce(_Loan(segment, ticket, kept, shortage, problem))
         if problem := _first([loan.problem for loan in loans]):
             return _Layout(0, {}, False, None, problem)

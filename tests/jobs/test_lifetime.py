@@ -206,7 +206,7 @@ def test_a_forked_child_neither_frees_nor_reuses_its_parents_blocks(launch):
 
 def test_many_host_arrays_leave_the_program_its_files(launch):
     script = """
-        import resource, mpicache
+        import contextlib, resource, mpicache
         from mpicache import comm
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         arrays = [mpicache.empty(8, "i4", "host") for _ in range(400)]
@@ -214,6 +214,13 @@ def test_many_host_arrays_leave_the_program_its_files(launch):
             array[:] = 1
         comm.Allreduce_many(arrays)
         files = [open("/dev/null") for _ in range(50)]
+        del arrays[100:]
+        mpicache.empty_cache()
+        with contextlib.suppress(OSError):
+            while True:
+                files.append(open("/dev/null"))
+        mpicache.empty(1 << 16, "u1", "host")
+        del files
         assert all((array == 2).all() for array in arrays)
         assert "open files" in str(mpicache.stats()["fallbacks"])
         print("ok")

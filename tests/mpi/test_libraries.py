@@ -215,6 +215,10 @@ def test_a_list_may_mix_libraries_and_jax_may_send(make_comm, torch, jnp):
     for tensor in torch.ones(2, dtype=torch.cfloat).conj(), torch.ones(2).to_sparse(), torch.ones(2, device="meta"):
         with pytest.raises(TypeError, match=r"arrays\[0\]: it is sparse"):
             comm.Bcast_many([tensor])
+    freed = torch.ones(100, device=DEVICE)[10:20]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="no memory"):
+        comm.Bcast_many([freed])
     comm.Bcast_many(received if RANK else sent)
     if RANK:
         assert_array_equal([received[0].cpu(), places.gpu().get(received[2])], [expected] * 2)

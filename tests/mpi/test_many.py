@@ -1,5 +1,6 @@
 """Bcast_many, Allreduce_many and Bcast_sharded."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -11,7 +12,7 @@ import layouts
 import mpicache
 import oracle
 import places
-from mpicache._transport.fused import manifest
+from mpicache._transport.fused import manifest, packing
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LAST = SIZE - 1
@@ -186,7 +187,7 @@ def test_the_level_says_where_relayed_data_is_parked(make_comm, gpu, level):
     comm.Bcast_sharded([array], [array] if RANK == 1 else None, [[1]])
     if RANK == 1:
         device, pinned = (comm.pools.stats()[pool]["peak_bytes"] // (128 * KIB) for pool in ("device:0", "pinned"))
-        assert (device, pinned) == (2 - level, level)
+        assert (device, pinned) == (2, level)
     assert_array_equal(gpu.get(array), 1 if RANK < 2 else RANK + 1)
 
 
@@ -205,7 +206,7 @@ def test_a_bucket_is_packed_by_one_launch(make_comm, gpu, monkeypatch, takes, le
 
 @several_ranks
 @pytest.mark.parametrize("method", ["Bcast_many", "Allreduce_many", "Bcast_sharded"])
-@pytest.mark.parametrize("trouble", ["open", "export", "staging", "memory", "crowded"])
+@pytest.mark.parametrize("trouble", ["open", "export", "staging", "memory", "stream", "crowded"])
 def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatch, method, trouble):
     def fail(*_):
         raise MemoryError("injected") if trouble in ("staging", "memory") else RuntimeError("injected")
@@ -215,6 +216,8 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
     arrays = [gpu.put(np.full(3000, RANK + 1), "async" if trouble == "memory" else "plain"), whole[:, ::-1][:, :9]]
     if trouble == "crowded":
         monkeypatch.setattr(manifest, "MAX_COUNT", RANK)
+    elif trouble == "stream":
+        monkeypatch.setattr(gpu.accelerator.stream, "copy_boxes", fail)
     elif RANK == 1 or trouble == "open":
         owner = getattr(gpu.accelerator, trouble)
         monkeypatch.setattr(*((gpu.accelerator, trouble) if callable(owner) else (owner, "allocate")), fail)
@@ -226,6 +229,38 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
     assert (
         any(comm.allgather(any("injected" in each or "too many" in each for each in reasons))) or trouble == "staging"
     )
+
+
+@several_ranks
+def test_a_failure_in_one_lane_is_raised_on_all_ranks(make_comm, gpu, monkeypatch):
+    comm = make_comm(shared_threshold=0)
+    if RANK == 1:
+        monkeypatch.setattr(packing.Packed, "write", lambda *_: 1 / 0)
+    with pytest.raises(mpicache.Error, match="rank 1: ZeroDivisionError"):
+        comm.Bcast_many([gpu.put(np.ones(8), "async"), np.ones(8)])
+
+
+@several_ranks
+def test_one_bucket_serves_all_calls_and_goes_back_when_evicted(make_comm, gpu):
+    comm = make_comm(bucket_size=KIB * KIB, host_segment_size=16 * KIB, shared_threshold=0)
+    for length in (100, 300, 700, 2000):
+        arrays = [gpu.put(np.ones((SIZE, length * 50)), "async")]
+        comm.Bcast_many(arrays)
+        comm.Allreduce_many(arrays)
+        comm.Bcast_sharded(arrays, [arrays[0][RANK : RANK + 1]], [range(SIZE)], 0)
+        comm.Bcast_sharded(arrays, arrays if RANK else None, [range(1, SIZE)])
+    assert comm.pools.stats()["device:0"]["peak_bytes"] == KIB * KIB
+    comm.pools.empty()
+    comm.Bcast(np.ones(KIB * KIB))
+    assert not comm.pools.stats()["device:0"]["cached_bytes"]
+
+
+@several_ranks
+def test_under_a_limit_the_relay_leaves_room_for_packing(make_comm, gpu, takes):
+    comm, array = make_comm("staged", limit=KIB * KIB), gpu.put(np.full((600, 600), RANK + 1.0, "f4")).transpose()
+    with takes("staged") if RANK < 2 else contextlib.nullcontext():
+        comm.Bcast_sharded([array], [array] if RANK == 1 else None, [[1]])
+    assert_array_equal(gpu.get(array), 1 if RANK < 2 else RANK + 1)
 
 
 def test_a_list_that_looks_the_same_at_the_same_addresses_is_not_taken_for_the_last(make_comm, gpu):
@@ -341,6 +376,7 @@ def test_other_differences_between_ranks(make_comm):
         (lambda comm, a: comm.Bcast_many(a, memory_level=2), ValueError, "memory_level must be 0 or 1"),
         (lambda comm, a: comm.Allreduce_many(a, "sum"), TypeError, "MPI.Op"),
         (lambda comm, a: comm.Allreduce_many([*a, A(2, "?")]), TypeError, r"SUM cannot combine arrays\[1\]"),
+        (lambda comm, a: comm.Allreduce_many([A(2, np.dtype("i1,f8", align=True))]), TypeError, "cannot combine"),
         (lambda comm, a: comm.Allreduce_many(a, MPI.MAXLOC), TypeError, "MAXLOC"),
         (lambda comm, a: comm.Bcast_sharded(a, a, [0, 1]), TypeError, "lists of ranks"),
         (lambda comm, a: comm.Bcast_sharded(a, a, [[0], [0]]), ValueError, "once at most"),

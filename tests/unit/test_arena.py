@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import pytest
 from hypothesis import settings
@@ -8,8 +9,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import mpicache
 from mpicache._accelerator import HOST
 from mpicache._accelerator.base import AddressRange, Memory
-from mpicache._memory.arena import Arena, GrowingArena
+from mpicache._memory.arena import Arena
 from mpicache._memory.cache import BucketCache
+from mpicache._memory.growing import GrowingArena
 from mpicache._params import Settings
 
 MIB = 1 << 20
@@ -68,6 +70,8 @@ class Range(AddressRange):
         self.card.back(address, nbytes)
 
     def unmap(self, address, nbytes):
+        if address not in self.card.held:
+            raise RuntimeError("not mapped")
         assert self.card.held.pop(address) == nbytes
 
     def close(self):
@@ -96,7 +100,9 @@ class ArenaMachine(RuleBasedStateMachine):
     @rule(arena=st.integers(0, 2), nbytes=st.sampled_from([1, 257, MIB, 2 * MIB, 3 * MIB + 1, 40 * MIB]))
     def allocate(self, arena, nbytes):
         try:
-            self.live.append((self.arenas[arena].allocate(nbytes), nbytes + -nbytes % 256))
+            self.live.append(
+                ((self.arenas[arena].recycle if arena else self.arenas[0].allocate)(nbytes), nbytes + -nbytes % 256)
+            )
             self.requests += 1
         except mpicache.OutOfMemoryError:
             assert self.live or nbytes > self.room, "idle memory stood in the way"
@@ -120,12 +126,12 @@ class ArenaMachine(RuleBasedStateMachine):
             self.live.clear()
         self.cache.empty()
         for start, size in self.card.held.items():
-            assert any(-length < piece.address - start < size for piece, length in self.live)
+            assert any(-length < piece[0] - start < size for piece, length in self.live)
         assert self.live or not self.card.ranges
 
     @invariant()
     def pieces_are_aligned_apart_and_backed(self):
-        spans = sorted((piece.address, size) for piece, size in self.live)
+        spans = sorted((piece[0], size) for piece, size in self.live)
         assert all(address % 256 == 0 and self.card.covers(address, size) for address, size in spans)
         assert all(address + size <= following for (address, size), (following, _) in itertools.pairwise(spans))
 
@@ -146,12 +152,12 @@ TestArena.settings = settings(max_examples=150, stateful_step_count=40)
 def test_the_best_fit_is_taken_and_neighbours_merge(kind):
     cache, arena = make(kind)
     pieces = [arena.allocate(size * 256) for size in (8, 1, 3, 1, 5, 2, 4, 1)]
-    addresses = [piece.address for piece in pieces]
+    addresses = [piece[0] for piece in pieces]
     pieces[0] = pieces[2] = pieces[4] = None
-    assert [arena.allocate(size * 256).address for size in (2, 4, 6)] == [addresses[2], addresses[4], addresses[0]]
+    assert [arena.allocate(size * 256)[0] for size in (2, 4, 6)] == [addresses[2], addresses[4], addresses[0]]
     pieces[6] = None
     pieces[5] = None
-    assert arena.allocate(11 * 256).address == addresses[4]
+    assert arena.allocate(11 * 256)[0] == addresses[4]
     assert cache.stats()["misses"] == 1
 
 
@@ -159,7 +165,7 @@ def test_growing_maps_only_what_the_last_gap_lacks():
     cache, arena = make(GrowingArena)
     first = arena.allocate(MIB)
     for size in range(2, 100, 7):
-        assert arena.allocate(size * MIB).address == first.address + MIB
+        assert arena.allocate(size * MIB)[0] == first[0] + MIB
     assert cache.stats()["peak_bytes"] == 94 * MIB
 
 
@@ -168,13 +174,13 @@ def test_a_small_survivor_does_not_keep_a_large_arena():
     arena.allocate(1000 * MIB)
     survivor = arena.allocate(1)
     cache.empty()
-    assert cache.memory.held == {survivor.address: 32 * MIB}
+    assert cache.memory.held == {survivor[0]: 32 * MIB}
 
 
 def test_without_reserved_addresses_it_adds_blocks_and_says_so():
     cache, arena = make(GrowingArena, Card(addresses=0))
     pieces = [arena.allocate(3 * MIB) for _ in range(2)]
-    assert cache.memory.held == {piece.address: 4 * MIB for piece in pieces}
+    assert cache.memory.held == {piece[0]: 4 * MIB for piece in pieces}
     assert any("not supported" in each["reason"] for each in mpicache.stats()["fallbacks"])
 
 
@@ -184,4 +190,50 @@ def test_a_piece_may_die_while_its_own_thread_holds_the_lock():
     allocate = cache.memory.allocate
     cache.memory.allocate = lambda nbytes: pieces.clear() or allocate(nbytes)
     kept = arena.allocate(8 * MIB)
-    assert kept.address and cache.stats()["live_bytes"] == 8 * MIB
+    assert kept[0] and cache.stats()["live_bytes"] == 8 * MIB
+
+
+def test_a_block_that_ends_where_the_reserved_addresses_start_is_no_part_of_them():
+    cache, arena = make(GrowingArena, Card(addresses=0))
+    first = arena.allocate(MIB)
+    cache.memory.addresses = 1 << 30
+    assert arena.allocate(5 * MIB // 2)[0] == first[0] + 2 * MIB
+    assert cache.stats()["misses"] == 2
+
+
+@pytest.mark.parametrize("kind", [Arena, GrowingArena])
+def test_a_block_is_not_rounded_up_past_the_limit(kind):
+    cache, arena = make(kind, limit=7 * MIB // 2)
+    kept = [Arena(cache.ledger, HOST, 1).allocate(8), arena.allocate(MIB)]
+    assert cache.stats()["peak_bytes"] == 3 * MIB and kept
+
+
+@pytest.mark.parametrize("kind", [Arena, GrowingArena])
+def test_a_ctrl_c_at_any_call_is_raised_and_leaves_the_arena_whole(kind):
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and "_memory" in frame.f_code.co_filename and next(calls) == when:
+            raise KeyboardInterrupt
+
+    def churn():
+        for size in (300, MIB, MIB, 3 * MIB, 300):
+            live.append((arena.recycle(size), size))
+            del live[: len(live) // 2]
+
+    for when in itertools.count():  # noqa: B007
+        (cache, arena), live, calls = make(kind), [], itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            churn()
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        churn()
+        live += [(arena.allocate(size), size) for size in (256, MIB, 2 * MIB, 256)]
+        spans = sorted((lease[0], size) for lease, size in live)
+        assert all(address + size <= following for (address, size), (following, _) in itertools.pairwise(spans))
+        assert all(cache.memory.covers(*span) for span in spans)
+        live.clear()
+        assert cache.stats()["live_bytes"] <= 3 * MIB, "more than the one piece in hand was lost"
+    assert next(calls) == when > 100

@@ -207,7 +207,9 @@ def test_dead_cycles_are_collected_before_memory_is_refused(configure):
 
 def test_managed_memory_stays_within_the_card_unless_allowed(configure, monkeypatch, gpu):
     """The card only claims to be nearly full."""
-    monkeypatch.setattr(gpu.accelerator, "free_and_total", lambda: (7 * MIB, 64 * MIB))
+    monkeypatch.setattr(gpu.accelerator, "free_and_total", lambda: (7 * MIB - sum(resident), 64 * MIB))
+    resident = []
+    monkeypatch.setattr(gpu.accelerator, "prefetch", lambda _, nbytes: resident.append(nbytes))
     configure(spill="managed", limit=0)
     first = mpicache.empty(2 * MIB, "u1", "managed")
     with pytest.raises(mpicache.OutOfMemoryError, match="oversubscribe"):
@@ -260,9 +262,10 @@ def test_a_scope_that_is_dropped_keeps_no_more_than_the_idle_size(configure, gpu
     with mpicache.cached():
         late = gpu.empty(16 * MIB)
         gpu.empty(16 * MIB)
-    assert held() == late.nbytes
+        [gpu.empty(4 * MIB) for _ in range(6)]
+    assert held() == late.nbytes + 8 * MIB
     del late
-    assert not held()
+    assert held() <= 8 * MIB
 
 
 def test_scopes_nest_and_uncached_steps_outside_all_of_them(gpu):
@@ -320,6 +323,58 @@ def test_a_workspace_grows_under_its_arrays_which_outlive_it(memory):
     filled(mpicache.workspace(memory=memory).empty(50 * MIB, "u1"), 9)
     for array in arrays:
         assert_array_equal(values(array), array.nbytes % 7)
+
+
+def test_a_workspace_without_a_stream_follows_the_current_one(gpu):
+    with gpu.on(first := gpu.new_stream()), mpicache.workspace() as workspace:
+        gpu.fill(workspace.empty(MIB, "u1"), 1, slowly=True)
+        with gpu.on(second := gpu.new_stream()):
+            array = filled(workspace.empty(MIB, "u1"), 2)
+    gpu.finish(second)
+    gpu.finish(first)
+    assert_array_equal(values(array), 2)
+
+
+def test_an_array_in_a_dead_cycle_outlasts_the_finalizers_that_use_it(source):
+    class Saver:
+        def __del__(self):
+            seen.append(figure("live_bytes"))
+
+    seen, array = [], source(MIB)
+    saver = Saver()
+    saver.array, saver.cycle = array, saver
+    del array, saver
+    gc.collect()
+    assert (seen, figure("live_bytes")) == ([MIB], 0)
+
+
+def test_a_signal_handler_may_interrupt_an_allocation(monkeypatch, gpu):
+    def interrupted(nbytes):
+        seen.extend([figure("misses"), gpu.empty(8).nbytes])
+        with pytest.raises(mpicache.Error, match="signal handler"):
+            mpicache.empty(8)
+        return allocate(nbytes)
+
+    seen, allocate = [], gpu.accelerator.memory.allocate
+    monkeypatch.setattr(gpu.accelerator.memory, "allocate", interrupted)
+    with mpicache.cached():
+        gpu.empty(8)
+    assert seen == [0, 8]
+
+
+@needs_cupy
+def test_a_scope_can_be_captured_into_a_graph_and_raises_cupys_error(configure, gpu):
+    configure(limit=32 * MIB)
+    x, stream = gpu.cupy.ones(MIB, "f4"), gpu.new_stream()
+    with mpicache.cached():
+        assert (x * 2 + 1).sum() == 3 * MIB
+        with stream:
+            stream.begin_capture()
+            y = x * 2 + 1
+            stream.end_capture().launch()
+            assert_array_equal(y.get(), 3)
+        with pytest.raises(gpu.cupy.cuda.memory.OutOfMemoryError, match="limit"):
+            gpu.empty(64 * MIB)
 
 
 def test_each_stream_has_one_arena(gpu):

@@ -122,7 +122,8 @@ def test_boxes_copy_between_any_two_layouts_and_nothing_else(launch, by_kernel):
             table = boxes.table(copies)
             launch(kernels.copy_boxes(table.ctypes.data, len(table), boxes.axes_in(table)))
         else:
-            list(map(boxes.Box.copy_on_host, copies))
+            for box in copies:
+                box.on_host()()
         assert all(whole.tobytes() == expected for whole, expected, _ in results)
 
 

@@ -24,6 +24,7 @@ class _Plan(NamedTuple):
     bucket: int
     lanes: list[Packed]
     """Each holds arrays that can share a bucket."""
+    relay: int
     relays: list[relay.Lane]
 
 
@@ -50,20 +51,27 @@ def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.O
         carried = {"direct": plan.unpacked.nbytes} if plan.unpacked.run() else {}
         engine.tidy()
 
-    def carry(engine: Engine, call: Call) -> None:
-        call.label, call.bucket = request.label, plan.bucket
-        transport = engine.carry(call)
-        carried[transport] = carried.get(transport, 0) + call.nbytes
+    def stage(part: Engine | None, call: Call) -> None:
+        """Collective. The ranks that have a `part` run the call on it, and all hear of a failure."""
+        failure = None
+        try:
+            if part:
+                call.label, call.bucket = request.label, plan.bucket
+                transport = part.carry(call)
+                carried[transport] = carried.get(transport, 0) + call.nbytes
+        except Exception as error:
+            failure = error
+        engine.context.team.confirm(failure)
 
     for packed in plan.lanes:
         if op is not None:
-            carry(engine, Call("Allreduce", packed, packed, op))
+            stage(engine, Call("Allreduce", packed, packed, op))
         elif request.sends:
-            carry(engine, Call("Bcast", packed, None, None, request.root))
+            stage(engine, Call("Bcast", packed, None, None, request.root))
         else:
-            carry(engine, Call("Bcast", None, packed, None, request.root))
+            stage(engine, Call("Bcast", None, packed, None, request.root))
     for lane in plan.relays:
-        relay.run(engine, request, lane, plan.bucket, carry)
+        relay.run(engine, request, lane, plan.relay, stage)
     for transport, nbytes in carried.items():
         count_call(request.label, transport, nbytes)
 
@@ -77,16 +85,18 @@ def _plan(engine: Engine, request: Request) -> _Plan:
     # Packed in this order, no array is less aligned in its bucket than its size allows.
     left.sort(key=lambda item: -math.gcd(16, item.whole.nbytes))
     bucket = min(each.bucket for each in manifests)
-    # All lanes take a block of one size, so the cache keeps one. But a short list needs no whole bucket.
-    total = sum(item.whole.nbytes for item in left)
-    bucket = min(bucket, steps.round_up(max(total, 4 * context.settings.host_segment_size)))
+    # All lanes take a block of one size, so the cache keeps only one. At level 1 that holds between calls too.
+    if not request.level:
+        total = sum(item.whole.nbytes for item in left)
+        bucket = min(bucket, steps.round_up(max(total, 4 * context.settings.host_segment_size)))
     if request.groups is not None:
-        # Half for the relay, and half for the calls that fill and empty it.
-        return _Plan(route, steps.round_up(bucket // 2), [], relay.lanes(context, request, left))
+        # At level 0 the relay is on the device too, so the calls that fill and empty it get the other half.
+        half = steps.round_up(bucket // 2)
+        return _Plan(route, bucket if request.level else half, [], half, relay.lanes(context, request, left))
 
     lanes: dict[object, list[manifest.Item]] = {}
     for item in left:
         lanes.setdefault((request.op and item.whole.type, item.places), []).append(item)
     me = context.team.rank
     views = [[(item.targets.get(me) or item.sources[me]).view for item in lane] for lane in lanes.values()]
-    return _Plan(route, bucket, [Packed(context, request, [each]) for each in views], [])
+    return _Plan(route, bucket, [Packed(context, request, [each]) for each in views], 0, [])

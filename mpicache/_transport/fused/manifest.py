@@ -67,17 +67,20 @@ def _side(context: Context, request: Request, listing: Listing) -> _Side:
     # An executor maps the arrays of all other ranks. Past its bounds it would do so anew in every call.
     peers = context.team.size - 1
     crowded = request.allocation_count * peers > MAX_COUNT
-    for name, view in listing.views.items():
-        accelerator = request.accelerators[view.place]
-        if view.nbytes and not crowded and (accelerator is not HOST or HOST.identify(view.address)):
-            try:
-                ends[name] = End(view, context.links.ticket(accelerator, view.address))
-            except Exception as error:
-                ends[name] = End(view, None, describe(error))
+    mappable = {
+        name: view
+        for name, view in listing.views.items()
+        if view.nbytes and (view.place != HOST.uuid or HOST.identify(view.address))
+    }
+    for name, view in () if crowded else mappable.items():
+        try:
+            ends[name] = End(view, context.links.ticket(request.accelerators[view.place], view.address))
+        except Exception as error:
+            ends[name] = End(view, None, describe(error))
     sizes = {end.ticket.origin: end.ticket.size for end in ends.values() if end.ticket}
     if crowded or sum(sizes.values()) * peers > context.settings.max_mapped_size:
         reason = "its list is in too many allocations, or in more than coll_mpicache_max_mapped_size can keep mapped"
-        ends = {name: End(view, None, reason) for name, view in listing.views.items()}
+        ends.update({name: End(view, None, reason) for name, view in mappable.items()})
     return _Side(listing.argument, ends, listing.twins())
 
 
@@ -85,6 +88,8 @@ def _bucket(context: Context, level: int) -> int:
     """The most that can be asked of the cache without getting more than the level allows."""
     settings, size_class = context.settings, context.pools.of(HOST.memory).size_class
     bound = min(settings.bucket_size, settings.segment_size) if level else settings.segment_size
+    # Relays, tables and the user's own arrays need room under the limit too.
+    bound = bound if settings.limit is None else min(bound, settings.limit // 2)
     size = bound = bound - bound % _PAGE or bound
     while size > steps.GRAIN and size_class(size) > bound:
         size -= size // 64

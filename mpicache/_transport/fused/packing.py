@@ -38,26 +38,27 @@ class Copier:
         self._bucket = bucket
         self._few = sum(box.run_count for box in copies) <= _FEW_COPIES
         self._table = functools.cache(lambda: boxes.table(copies))
+        self._on_host = [box.on_host() for box in copies if accelerator.is_host]
 
     def queue(self) -> None:
         accelerator, bucket = self._accelerator, self._bucket
         if accelerator.is_host:
-            for box in self._boxes:
-                box.copy_on_host()
+            for copy_box in self._on_host:
+                copy_box()
         elif self._few and bucket and locate(bucket).is_host:
             self._queue_runs()
         elif bucket and not accelerator.reaches(bucket):
             self._queue_runs("a kernel cannot reach ordinary host memory")
         else:
-            self._launch()
+            try:
+                self._launch()
+            except Exception as error:
+                # There may be no room for the table or the kernel, and other ranks are in the middle of the call.
+                self._queue_runs(describe(error))
 
     def _launch(self) -> None:
         stream, table = self._accelerator.stream, self._table()
-        try:
-            block = self._cache.allocate(table.nbytes)
-        except MemoryError as error:
-            self._queue_runs(describe(error))
-            return
+        block = self._cache.allocate(table.nbytes)
         try:
             ctypes.memmove(block, table.ctypes.data, table.nbytes)
             stream.copy_boxes(block, len(table), boxes.axes_in(table))

@@ -53,7 +53,7 @@ def lanes(context: Context, request: Request, items: list[Item]) -> list[Lane]:
     return result
 
 
-def run(engine: Engine, request: Request, lane: Lane, bucket: int, carry: Callable[[Engine, Call], None]) -> None:
+def run(engine: Engine, request: Request, lane: Lane, size: int, stage: Callable[[Engine | None, Call], None]) -> None:
     """Collective, also for the ranks that the lane passes by."""
     context, me, root = engine.context, engine.context.team.rank, request.root or 0
     group = next((group for group in lane.groups if me in group), ())
@@ -64,18 +64,9 @@ def run(engine: Engine, request: Request, lane: Lane, bucket: int, carry: Callab
     place = lane.recv.accelerator if lane.recv else HOST
     cache = context.pools.of(place.staging if request.level else place.memory)
     byte = elements.of_datatype(MPI.BYTE)
+    size = min(size, steps.round_up(lane.nbytes) * lane.windows)
 
-    def stage(helper: Engine | None, call: Call) -> None:
-        """Ranks outside the helper must hear of a failure, or they would wait in the next stage."""
-        failure = None
-        try:
-            if helper:
-                carry(helper, call)
-        except Exception as error:
-            failure = error
-        context.team.confirm(failure)
-
-    with scratch.agreed(context, cache, request.label, max(bucket, lane.windows), int(relays)) as (relay, size):
+    with scratch.agreed(context, cache, request.label, max(size, lane.windows), int(relays)) as (relay, size):
         step = steps.round_down(size // lane.windows) or size // lane.windows
         for start in range(0, lane.nbytes, step):
             width = min(step, lane.nbytes - start)
@@ -110,4 +101,5 @@ def _helpers(
             split(0 if sends or relays else None, int(relays)),
             split(group[0], group.index(team.rank)) if group else split(None, 0),
         )
+        context.links.followers += [helper.context.links for helper in known[root, groups] if helper]
     return known[root, groups]

@@ -81,7 +81,7 @@ class Request:
         return sum(bool(identity) for _, identity in self._allocations)
 
     def is_current(self) -> bool:
-        """An address is reused after a free. Asking the driver is slow, and needless while an array holds the memory."""
+        """An address is reused after a free. Asking the driver is slow, and needless while an array holds it."""
         for (place, identity), (address, holder) in self._allocations.items():
             if not (holder and holder() is not None) and place.identify(address) != identity:
                 return False
@@ -261,7 +261,7 @@ def _check_arithmetic(listing: Listing, op: str) -> None:
         try:
             element = element_of(view.type)
             defined = {reduction.op for reduction in element.reductions.values()}
-        except (TypeError, KeyError, BufferError):
+        except (TypeError, ValueError, KeyError, BufferError):
             defined = set()
         if not defined or (hasattr(MPI, op) and op not in defined):
             raise TypeError(f"{op} cannot combine arrays{name}, whose type is {view.type}")

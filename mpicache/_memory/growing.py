@@ -1,0 +1,89 @@
+"""An arena that grows in place."""
+
+import contextlib
+from collections.abc import Iterator
+
+from .._accelerator.base import AddressRange
+from .._errors import OutOfMemoryError, describe
+from .._stats import count_fallback
+from .arena import Arena
+
+# A mapping goes back whole or not at all, so this is the most that one small array can keep.
+_LONGEST_MAPPING = 32 << 20
+
+
+class GrowingArena(Arena):
+    """Its chunks are mapped side by side into reserved addresses, so free ranges merge across them."""
+
+    _range: AddressRange | None = None
+
+    def _grow(self, size: int) -> bool:
+        try:
+            reason = self._extend(size)
+        except OutOfMemoryError:
+            if self.ledger.could_fit(size) and self.evict():
+                return False
+            reason = "there is no room for whole pages"
+        finally:
+            self._close_if_unused()
+        if reason:
+            super()._grow(size)
+            count_fallback("workspace", "reserved addresses", f"{reason}, so the arena adds blocks", trouble=False)
+        return True
+
+    def _extend(self, size: int) -> str | None:
+        """Map what the last free range lacks. Returns the reason if only a block will do."""
+        try:
+            space = self._range = self._range or self.ledger.memory.reserve()
+        except (OSError, RuntimeError) as error:
+            return f"none can be had ({describe(error)})"
+        end = max((start + length for start, length in self._chunks.items() if space.holds(start)), default=space.base)
+        tail = end - self._gaps.starts.get(end, end) if end > space.base else 0
+        lacking = max(1, size - tail)
+        lacking += -lacking % space.page
+        # Not even the last address: a block could lie right behind it.
+        if not space.holds(end + lacking):
+            return "they have run out"
+        step = max(_LONGEST_MAPPING, space.page)
+        chunks = {start: min(step, end + lacking - start) for start in range(end, end + lacking, step)}
+
+        def map_all(_: int) -> int:
+            with self._undoing(space, chunks):
+                for chunk in chunks.items():
+                    space.map(*chunk)
+            return end
+
+        self._gaps.walls.add(space.base)
+        with self._undoing(space, chunks):
+            self.ledger.obtain(lacking, map_all, spare=self)
+            for chunk in chunks.items():
+                self._add_chunk(*chunk)
+        return None
+
+    @contextlib.contextmanager
+    def _undoing(self, space: AddressRange, chunks: dict[int, int]) -> Iterator[None]:
+        """A mapping that the arena does not know of would be in the way of the next."""
+        try:
+            yield
+        except BaseException:
+            for start in chunks.keys() - self._chunks.keys():
+                # It may not have been mapped yet.
+                with contextlib.suppress(RuntimeError):
+                    space.unmap(start, chunks[start])
+            raise
+
+    def _is_idle(self, start: int, size: int) -> bool:
+        return self._gaps.around(start, size) is not None
+
+    def _release(self, start: int, size: int) -> None:
+        if self._range and self._range.holds(start):
+            self._range.unmap(start, size)
+            self._close_if_unused()
+        else:
+            super()._release(start, size)
+
+    def _close_if_unused(self) -> None:
+        if self._range and not any(map(self._range.holds, self._chunks)):
+            self._gaps.walls.discard(self._range.base)
+            self._range.close()
+            self._range = None
