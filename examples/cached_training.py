@@ -12,10 +12,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import cupy
 import numpy as np
 
 import mpicache
+
+try:
+    import cupy
+
+    HAS_GPU = cupy.cuda.is_available()
+except ImportError:
+    HAS_GPU = False
 
 
 def step(weights: list[Any], inputs: Any, targets: Any) -> Any:
@@ -77,6 +83,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.width < 1 or arguments.batch < 8 or arguments.epochs < 2:
         parser.error("--width must be at least 1, --batch at least 8 and --epochs at least 2")
+    if not HAS_GPU:
+        raise SystemExit("this example needs CuPy and a GPU")
     random, width = np.random.default_rng(0), arguments.width
     weights = [cupy.asarray(random.normal(0, 0.3 / width**0.5, (width, width)), "f4") for _ in range(8)]
     inputs = cupy.asarray(random.normal(size=(arguments.batch, width)), "f4")

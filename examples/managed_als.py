@@ -139,6 +139,7 @@ def main() -> None:
         print(f"{comm.size} ranks, {matrix.nnz} interactions; rank 0 has {nbytes / 2**20:.1f} MiB of the matrix")
         for name, (loss, seconds) in results.items():
             print(f"{name:26}loss {loss / matrix.nnz:.6f}{seconds * 1e3:10.1f} ms a sweep")
+    if comm.rank == 0 and HAS_GPU:
         peaks = (f"{name} {pool['peak_bytes'] / 2**20:.1f}" for name, pool in mpicache.stats()["pools"].items())
         print(f"peak MiB under a limit of {nbytes / 2**21:.1f}: {', '.join(peaks)}")
     losses = [loss for loss, _ in results.values()]

@@ -93,6 +93,10 @@ class Memory(ABC):
     def reclaim(self) -> None:  # noqa: B027
         """Make other libraries give back their idle memory of this kind."""
 
+    def crowded(self) -> bool:
+        """Whether there are so many blocks that the next would be a worse one."""
+        return False
+
     def reserve(self) -> AddressRange:
         """More addresses than there is memory of this kind. Raises RuntimeError or OSError if that cannot be done."""
         raise NotImplementedError(f"pool {self.pool} cannot reserve addresses")
@@ -153,7 +157,7 @@ class Accelerator(ABC):
         raise NotImplementedError
 
     def prefetch(self, address: int, nbytes: int, /) -> None:
-        """Queue a move of managed memory to this GPU, on the user's current stream."""
+        """Move managed memory, which no work may be using, to this GPU."""
         raise NotImplementedError
 
     @abstractmethod

@@ -128,7 +128,11 @@ class Cuda(Accelerator):
         self.managed = ManagedMemory(ordinal)
         self.staging = PinnedMemory(ordinal)
         self.stream = CudaStream(ordinal)
-        self.uuid = bytes(checked(driver.cuDeviceGetUuid(checked(driver.cuDeviceGet(ordinal)))).bytes)
+        device = checked(driver.cuDeviceGet(ordinal))
+        self.uuid = bytes(checked(driver.cuDeviceGetUuid(device)).bytes)
+        # Under WSL and on Jetson they do not, and a prefetch is an error.
+        on_demand = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS
+        self._pages_move = bool(checked(driver.cuDeviceGetAttribute(on_demand, device)))
 
     @on_its_gpu
     def wait(self, stream: int | None) -> None:
@@ -175,11 +179,14 @@ class Cuda(Accelerator):
 
     @on_its_gpu
     def advise(self, address: int, nbytes: int, read_mostly: bool) -> None:
-        runtime.memAdvise(address, nbytes, _SET_READ_MOSTLY if read_mostly else _UNSET_READ_MOSTLY, self.ordinal)
+        if self._pages_move:
+            runtime.memAdvise(address, nbytes, _SET_READ_MOSTLY if read_mostly else _UNSET_READ_MOSTLY, self.ordinal)
 
     @on_its_gpu
     def prefetch(self, address: int, nbytes: int) -> None:
-        runtime.memPrefetchAsync(address, nbytes, self.ordinal, self.current_stream())
+        if self._pages_move:
+            runtime.memPrefetchAsync(address, nbytes, self.ordinal, self.stream.handle)
+            self.stream.synchronize()
 
     def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
         return _Launcher(kernels.combine(works, reduction), self.stream).queue

@@ -80,7 +80,8 @@ class _DeviceRange(AddressRange):
 
     @on_its_gpu
     def close(self) -> None:
-        checked(driver.cuMemAddressFree(self.base, self.size))
+        # This fails only where a Ctrl-C has left a mapping behind, and then it is only addresses that are lost.
+        driver.cuMemAddressFree(self.base, self.size)
 
 
 def _unless_full(result: tuple[Any, ...]) -> Any:

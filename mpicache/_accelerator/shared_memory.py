@@ -69,8 +69,7 @@ class SharedMemory(Memory):
 
     def allocate(self, nbytes: int) -> int:
         descriptor = None
-        # The program needs descriptors too.
-        if not unavailable() and len(self._blocks) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
+        if not (unavailable() or self.crowded()):
             with contextlib.suppress(OSError):
                 descriptor = os.memfd_create("mpicache")
         try:
@@ -103,6 +102,10 @@ class SharedMemory(Memory):
         _libc.munmap(address, block.size)
         self._freed()
 
+    def crowded(self) -> bool:
+        """The program needs descriptors too."""
+        return len(self._blocks) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+
     def reserve(self) -> AddressRange:
         return _PrivateRange()
 
@@ -116,7 +119,9 @@ class SharedMemory(Memory):
             raise RuntimeError("only host arrays from mpicache.empty can be shared")
         base, (size, descriptor, _) = found
         if descriptor is None:
-            raise RuntimeError(unavailable() or "a shared block takes a file, and there were too many open files")
+            raise RuntimeError(
+                unavailable() or "shared blocks may take only half of the open files that ulimit -n allows"
+            )
         status = os.fstat(descriptor)
         return Allocation(base, size, _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, size))
 

@@ -20,6 +20,10 @@ Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Accelerat
 what is quickest to read: a call makes one for each of hundreds of arrays, and mostly has seen them before."""
 
 _OVERLAP_EFFORT = 100_000
+_HINTS = {
+    tuple: ". Pass pairs of a name and an array as dict(pairs)",
+    type(None): ". Leave out gradients that are None",
+}
 
 
 class View(NamedTuple):
@@ -112,7 +116,7 @@ def sketch(array: Any, writable: bool) -> Sketch:
         )
     if hasattr(array, "__dlpack__"):
         return _of_dlpack(dlpack.read(array), writable)
-    raise TypeError(f"it is no array, but of type {type(array).__name__}")
+    raise TypeError(f"it is no array, but of type {type(array).__name__}{_HINTS.get(type(array), '')}")
 
 
 def _of_tensor(tensor: Any) -> Sketch:

@@ -91,10 +91,10 @@ def _send(label: str) -> Callable[..., Any]:
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
         if _for_library(counter, buf, dest):
             native(self, buf, dest, tag)
-        elif (view := without_host_jax(buf)) is not buf:
+        elif (buffer := describe(buf, False)).accelerator.is_host and (view := without_host_jax(buf)) is not buf:
             send(self, view, dest, tag)
         else:
-            messages.send(self._local(), label, describe(buf, False), native, self, dest, tag)
+            messages.send(self._local(), label, buffer, native, self, dest, tag)
 
     return send
 

@@ -54,7 +54,7 @@ class Arena:
                 last = self._dead.pop()
             except IndexError:
                 return self.allocate(nbytes)
-            if last.size == size:
+            if last.size == size and self._claims.get(last.address) is last:
                 self.ledger.hits += 1
                 return self._lease(last.address, size)
             self._dead.append(last)
@@ -66,11 +66,9 @@ class Arena:
         """From now on give chunks back, as soon as they are idle, while the pool has more than this. None is never."""
         self._tolerance = idle_bytes
         self._on_death = self._dead.append if idle_bytes is None else self._trim_after
-        # Only the new claims may be left when the tokens are let go, or a piece would be freed twice.
-        pieces = [(claim.address, claim.size, claim()) for claim in list(self._claims.values())]
-        for address, size, token in pieces:
-            if token is not None:
-                self._lease(address, size, token)
+        for claim in list(self._claims.values()) if idle_bytes is not None else ():
+            if (token := claim()) is not None and claim.__callback__ != self._on_death:
+                self._lease(claim.address, claim.size, token)
         self._trim()
 
     def settle(self) -> None:
@@ -82,10 +80,12 @@ class Arena:
                 claim = self._dead.pop()
             except IndexError:
                 break
-            del self._claims[claim.address]
-            self._gaps.add(claim.address, claim.size)
-            self._live -= claim.size
-            self.ledger.live -= claim.size
+            # One that `tolerate` has replaced may have lived to see the death too.
+            if self._claims.get(claim.address) is claim:
+                del self._claims[claim.address]
+                self._gaps.add(claim.address, claim.size)
+                self._live -= claim.size
+                self.ledger.live -= claim.size
         self._changing = False
 
     def evict(self, enough: int | None = None) -> bool:

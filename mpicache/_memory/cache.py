@@ -79,10 +79,11 @@ class BucketCache:
         """Whether a block for this request stays in the cache when it is freed."""
         return self.size_class(nbytes) <= min(self._settings.max_cache_size, self._settings.max_idle_size)
 
-    def allocate(self, nbytes: int, stream: User | None = None) -> int:
+    def allocate(self, nbytes: int, stream: User | None = None, insist: bool = True) -> int:
+        """Without `insist`, nothing is evicted to make room."""
         if nbytes <= 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
-        block = self._run(self._take, self.size_class(nbytes), stream)
+        block = self._run(self._take, self.size_class(nbytes), stream, insist)
         if block.stream != stream:
             block.wait()
         return block.address
@@ -128,7 +129,7 @@ class BucketCache:
         self._discard(block)
         return True
 
-    def _take(self, size: int, stream: User | None) -> _Block:
+    def _take(self, size: int, stream: User | None, insist: bool) -> _Block:
         bucket = self._buckets.get(size)
         if bucket:
             block = self._choose(bucket, stream)
@@ -136,7 +137,7 @@ class BucketCache:
             block.live = True
             self.ledger.hits += 1
         else:
-            address = self.ledger.obtain(size, self.memory.allocate)
+            address = self.ledger.obtain(size, self.memory.allocate, insist=insist)
             block = self._index[address] = _Block(address, size)
         self.ledger.live += size
         return block

@@ -84,6 +84,6 @@ class GrowingArena(Arena):
 
     def _close_if_unused(self) -> None:
         if self._range and not any(map(self._range.holds, self._chunks)):
-            self._gaps.walls.discard(self._range.base)
-            self._range.close()
-            self._range = None
+            space, self._range = self._range, None
+            self._gaps.walls.discard(space.base)
+            space.close()

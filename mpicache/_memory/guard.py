@@ -40,6 +40,13 @@ class Guard:
             self._pending.append((action, arguments))
             self._catch_up()
 
+    def run_or_leave(self, action: Callable[..., object], *arguments: Any) -> None:
+        """`run`, or `soon` if the caller has interrupted this thread's own use of the lock."""
+        try:
+            self.run(action, *arguments)
+        except ReentryError:
+            self.soon(action, *arguments)
+
     def _catch_up(self) -> None:
         if not self._busy:
             self.run(self._drain)

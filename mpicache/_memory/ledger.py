@@ -42,10 +42,15 @@ class Ledger:
         """Whether the limit would allow it with all idle memory gone."""
         return self._limit is None or self.live + size <= self._limit
 
-    def obtain(self, size: int, allocate: Callable[[int], int], spare: Holder | None = None) -> int:
-        """Get `size` bytes from the driver, making room with the idle memory of any holder but `spare`."""
+    def obtain(
+        self, size: int, allocate: Callable[[int], int], spare: Holder | None = None, insist: bool = True
+    ) -> int:
+        """Get `size` bytes from the driver. With `insist`, make room with the idle memory of any holder but `spare`."""
         self.settle()
-        holders = [holder for holder in self.holders if holder is not spare]
+        holders = [holder for holder in self.holders if insist and holder is not spare]
+        for holder in holders:
+            while self.memory.crowded() and holder.evict():
+                pass
         if self._limit is not None:
             for holder in holders if self.could_fit(size) else ():
                 while self.total + size > self._limit and holder.evict():
@@ -55,7 +60,7 @@ class Ledger:
                 if self.could_fit(size):
                     reason += f", and {self.total - self.live} share a block with a live array or are mapped by a peer"
                 raise self._no_memory(size, reason)
-        address = self._ask_driver(size, allocate, holders)
+        address = self._ask_driver(size, allocate, holders) if insist else allocate(size)
         self._misses += 1
         self.total += size
         self._peak = max(self._peak, self.total)

@@ -15,7 +15,7 @@ def to_managed(data: Any, *, read_mostly: bool = True, prefetch: bool = False) -
     """Return a copy in managed memory of a NumPy or CuPy array, or of a SciPy or CuPy CSR or COO matrix.
 
     The copy is CuPy's kind of array or matrix. ``read_mostly`` lets the driver keep a page on the host and the GPU at
-    once, which makes writing it slow. ``prefetch`` starts moving all of it to the GPU.
+    once, which makes writing it slow. ``prefetch`` moves all of it to the GPU.
     """
     frontend = _accelerator.frontend()
     copy = functools.partial(_copy, read_mostly=read_mostly, prefetch=prefetch)

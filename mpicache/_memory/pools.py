@@ -65,7 +65,6 @@ class _WithinTheCard(Memory):
             for start in range(0, nbytes, _STEP):
                 self._check_room(nbytes - start)
                 self._gpu.prefetch(address + start, min(_STEP, nbytes - start))
-                self._gpu.wait(self._gpu.current_stream())
         except BaseException:
             self.free(address)
             raise

@@ -65,7 +65,7 @@ class Scope:
     def __exit__(self, kind: object, *exception: object) -> None:
         _thread.leave()
         for arena in list(self._arenas.values()) if kind else ():
-            arena.ledger.guard.run(arena.evict)
+            arena.ledger.guard.run_or_leave(arena.evict)
 
     def close(self) -> None:
         """Give the memory back to the driver. Arrays that are alive stay valid, and their blocks follow them."""
@@ -73,11 +73,13 @@ class Scope:
             self._closed = True
             arenas, self._arenas = self._arenas, {}
         for arena in arenas.values():
-            arena.ledger.guard.run(arena.tolerate, 0)
+            arena.ledger.guard.run_or_leave(arena.tolerate, 0)
 
     def __del__(self) -> None:
-        for arena in self._arenas.values():
-            arena.ledger.guard.soon(arena.tolerate, self._pools.settings.max_idle_size)
+        # Watching the small arrays too would slow a loop that makes a scope, and keeps a loss, in every step.
+        for (_, _, small), arena in self._arenas.items():
+            if not small:
+                arena.ledger.guard.soon(arena.tolerate, self._pools.settings.max_idle_size)
         if self._arenas:
             _unowned.append(self._arenas)
 

@@ -16,6 +16,8 @@ _arenas: dict[tuple[Ledger, int], GrowingArena] = {}
 
 class Workspace:
     def __init__(self, stream: Any, memory: str | None) -> None:
+        if isinstance(stream, str):
+            raise TypeError(f"stream must be a CUDA stream, not {stream!r}. The kind of memory is a keyword")
         if memory is None:
             memory = "host" if stream is None and not _accelerator.has_gpu() else "device"
         arrays.check_kind(memory, ("device", "host"))

@@ -14,14 +14,14 @@ SMALLEST_SEGMENT = 64 << 10
 
 
 def reserve(cache: BucketCache, segment: int, copies: int, roomy: int = 0) -> tuple[int, int, str | None]:
-    """Allocate `copies` segments, halving them until they fit. A `roomy` block that holds them is tried first.
+    """Allocate `copies` segments, halving them until they fit. A `roomy` block is better, if one comes easily.
 
     Returns the address, the segment size, and the reason if that is less than was asked. Raises what the
     last attempt raised.
     """
-    if roomy > segment * copies:
+    if roomy > segment * copies and cache.keeps(roomy):
         with contextlib.suppress(MemoryError):
-            return cache.allocate(roomy), segment, None
+            return cache.allocate(roomy, insist=False), segment, None
     shortage = None
     while True:
         try:

@@ -85,8 +85,9 @@ class _Route:
         self.own_slots = 0 if alone else counts[self.team.rank]
         self.longest = max((step.nbytes for step in self.steps), default=0)
         segment = context.segment_size(not self.on_gpus, call.bucket)
-        self.segment = steps.slot_size(call.bucket or self.longest, max(1, *counts), segment)
+        self.segment = steps.slot_size(self.longest, max(1, *counts), segment)
         self.roomy = segment if call.bucket else 0
+        """Fused calls take a block of one size where they can, so that the cache comes to keep only one."""
         self.sends, self.recvs = (
             [
                 (step.nbytes, offset, slots[rank])
@@ -110,6 +111,7 @@ class _Route:
                 segment, problem = 0, describe(error)
         # Until the call is known to have ended well, copies may still be queued on the block.
         last_user: Stream | None = call.device.stream
+        failure = None
         try:
             fingerprint = _FINGERPRINT.pack(identity, segment, self.accelerator.ordinal, bool(shortage), self.executes)
             key, layout = self.links.look_up(fingerprint)
@@ -119,9 +121,11 @@ class _Route:
             if layout.problem is None:
                 if layout.shortage:
                     count_fallback(call.label, "shared", layout.shortage, trouble=True)
-                self._move(call, block, layout)
+                failure = self._move(call, block, layout)
             if layout.transient:
                 self.links.reset()
+            if failure is not None:
+                raise failure
             last_user = None
         finally:
             if block:
@@ -136,7 +140,7 @@ class _Route:
             ticket = self.links.ticket(self.accelerator, block) if block else None
         except Exception as error:
             problem = describe(error)
-        kept = not block or self.cache.keeps(max(segment * self.own_slots, self.roomy))
+        kept = not block or self.cache.keeps(segment * self.own_slots)
         loans = self.links.introduce(_Loan(segment, ticket, kept, shortage, problem))
         if problem := _first([loan.problem for loan in loans]):
             return _Layout(0, {}, False, None, problem)
@@ -156,7 +160,8 @@ class _Route:
         transient = bool(shortage) or not all(loan.kept for loan in loans)
         return _Layout(min(loan.segment for loan in loans), blocks, transient, shortage, self.team.agree(problem))
 
-    def _move(self, call: Call, block: int, layout: _Layout) -> None:
+    def _move(self, call: Call, block: int, layout: _Layout) -> Exception | None:
+        """Returns a failure in the last copies, which the other ranks know nothing of."""
         team, stream, segment = self.team, call.device.stream, layout.segment
         failure = None
         for position in range(0, self.longest, segment):
@@ -179,9 +184,11 @@ class _Route:
                     call.first.write(stream.copy, block + slot, offset, nbytes)
             except Exception as error:
                 failure = error
-        stream.synchronize()
-        if failure is not None:
-            raise failure
+        try:
+            stream.synchronize()
+        except Exception as error:
+            failure = error
+        return failure
 
     def _copy_in(self, call: Call, block: int, position: int, segment: int) -> None:
         stream, send = call.device.stream, call.send or call.first

@@ -207,6 +207,7 @@ def test_a_forked_child_neither_frees_nor_reuses_its_parents_blocks(launch):
 def test_many_host_arrays_leave_the_program_its_files(launch):
     script = """
         import contextlib, resource, mpicache
+        from mpi4py import MPI
         from mpicache import comm
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         arrays = [mpicache.empty(8, "i4", "host") for _ in range(400)]
@@ -215,7 +216,8 @@ def test_many_host_arrays_leave_the_program_its_files(launch):
         comm.Allreduce_many(arrays)
         files = [open("/dev/null") for _ in range(50)]
         del arrays[100:]
-        mpicache.empty_cache()
+        comm.Allreduce(MPI.IN_PLACE, mpicache.empty(1 << 22, "u1", "host"))
+        assert "direct" in mpicache.stats()["calls"]["Allreduce"], "idle blocks kept their files"
         with contextlib.suppress(OSError):
             while True:
                 files.append(open("/dev/null"))

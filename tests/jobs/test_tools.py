@@ -115,7 +115,7 @@ def test_the_example_reaches_the_same_accuracy_on_1_2_and_4_ranks(launch):
     [
         ("mapped_arrays.py --mib 4", 2, r"mpicache.empty .* by direct"),
         ("workspace_pipeline.py --samples 1000000 --passes 2", 0, "held after empty_cache: 0 bytes"),
-        (f"managed_als.py --sweeps 2 --users {20_000 if places.REAL_GPU else 1000}", 2, "peak MiB under a limit"),
+        (f"managed_als.py --sweeps 2 --users {20_000 if places.REAL_GPU else 1000}", 2, r"NumPy +loss"),
         ("parameter_sync.py --width 8 --calls 1", 2, "Bcast_sharded, level 1 .* direct"),
         pytest.param(
             "cached_training.py --width 256 --batch 2048 --epochs 2",

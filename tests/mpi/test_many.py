@@ -89,8 +89,9 @@ def test_allreduce_of_any_types_shapes_and_strides(setting, level, op):
     kinds = random_list(level + 2, ["i1", "f2", "f4", "u8"])
     randoms = [np.random.default_rng([number, RANK * (number % 2)]) for number in range(len(kinds))]
     carved = [Carved(place(), values(RANK, *kind), random) for kind, random in zip(kinds, randoms, strict=True)]
-    # Dicts are matched by key.
+    # Dicts are matched by key, which may be NumPy's.
     arrays = dict(list(enumerate(each.array for each in carved))[:: -1 if RANK % 2 else 1])
+    arrays = {np.int64(key) if RANK else key: array for key, array in arrays.items()}
     expected = [[values(rank, *kind) for rank in range(SIZE)] for kind in kinds]
     for _ in range(2):
         comm.Allreduce_many(arrays, getattr(MPI, op), memory_level=level)
@@ -232,8 +233,9 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
 
 
 @several_ranks
-def test_a_failure_in_one_lane_is_raised_on_all_ranks(make_comm, gpu, monkeypatch):
-    comm = make_comm(shared_threshold=0)
+@pytest.mark.parametrize("idle", [0, 1 << 30])
+def test_a_failure_in_one_lane_is_raised_on_all_ranks(make_comm, gpu, monkeypatch, idle):
+    comm = make_comm(shared_threshold=0, max_idle_size=idle)
     if RANK == 1:
         monkeypatch.setattr(packing.Packed, "write", lambda *_: 1 / 0)
     with pytest.raises(mpicache.Error, match="rank 1: ZeroDivisionError"):
@@ -256,11 +258,37 @@ def test_one_bucket_serves_all_calls_and_goes_back_when_evicted(make_comm, gpu):
 
 
 @several_ranks
+@pytest.mark.parametrize("cause", ["card", "idle size"])
+def test_a_short_list_does_without_a_whole_bucket(make_comm, gpu, monkeypatch, takes, cause):
+    def nearly_full(nbytes):
+        if nbytes > KIB * KIB:
+            raise MemoryError
+        return allocate(nbytes)
+
+    comm = make_comm("shared", max_idle_size=1 << (30 if cause == "card" else 22))
+    memory, array = gpu.accelerator.memory, gpu.put(np.ones(1000))
+    allocate = memory.allocate
+    monkeypatch.setattr(memory, "allocate", nearly_full if cause == "card" else allocate)
+    monkeypatch.setattr(memory, "reclaim", pytest.fail)
+    for _ in range(3):
+        with takes("shared"):
+            comm.Allreduce_many([array])
+    assert (comm.pools.stats()["device:0"]["misses"], gpu.get(array)[0]) == (1, SIZE**3)
+
+
+@several_ranks
 def test_under_a_limit_the_relay_leaves_room_for_packing(make_comm, gpu, takes):
     comm, array = make_comm("staged", limit=KIB * KIB), gpu.put(np.full((600, 600), RANK + 1.0, "f4")).transpose()
     with takes("staged") if RANK < 2 else contextlib.nullcontext():
         comm.Bcast_sharded([array], [array] if RANK == 1 else None, [[1]])
     assert_array_equal(gpu.get(array), 1 if RANK < 2 else RANK + 1)
+
+
+def test_with_no_room_at_all_buckets_are_still_of_a_useful_size(make_comm, monkeypatch):
+    array, rounds, read = np.ones(KIB * KIB, "u1"), [], packing.Packed.read
+    monkeypatch.setattr(packing.Packed, "read", lambda *arguments: rounds.append(read(*arguments)))
+    make_comm(limit=0).Allreduce_many([array])
+    assert (len(rounds), array.min(), array.max()) == (16, SIZE, SIZE)
 
 
 def test_a_list_that_looks_the_same_at_the_same_addresses_is_not_taken_for_the_last(make_comm, gpu):
@@ -322,10 +350,13 @@ def read_only(array):
 A = np.zeros
 SHARED = np.zeros(8)
 DIFFERENCES = {
-    "length": (lambda: [A(4)], r"arrays\[1\] is absent on rank"),
-    "shape": (lambda: [A(4), A((3, 2))], r"arrays\[1\] is float64 of shape \(3, 2\) .* float64 of shape \(2, 3\)"),
-    "type": (lambda: [A(4, "i8"), A((2, 3))], r"arrays\[0\] is int64"),
-    "keys": (lambda: {0: A(4), "x": A((2, 3))}, "absent"),
+    "length": (lambda: [A(4)], r"arrays\[1\] on rank . is absent"),
+    "shape": (
+        lambda: [A(4), A((3, 2))],
+        r"arrays\[1\] on rank . is float64 of shape \(3, 2\) .* float64 of shape \(2, 3\)",
+    ),
+    "type": (lambda: [A(4, "i8"), A((2, 3))], r"arrays\[0\] on rank . is int64"),
+    "keys": (lambda: {0: A(4), "x": A((2, 3))}, r"absent \(there is a \['x'\]"),
 }
 REFUSALS = {
     "one array": (lambda: A(4), TypeError, "list or a dict"),
@@ -379,7 +410,11 @@ def test_other_differences_between_ranks(make_comm):
         (lambda comm, a: comm.Allreduce_many([A(2, np.dtype("i1,f8", align=True))]), TypeError, "cannot combine"),
         (lambda comm, a: comm.Allreduce_many(a, MPI.MAXLOC), TypeError, "MAXLOC"),
         (lambda comm, a: comm.Bcast_sharded(a, a, [0, 1]), TypeError, "lists of ranks"),
-        (lambda comm, a: comm.Bcast_sharded(a, a, [[0], [0]]), ValueError, "once at most"),
+        (lambda comm, a: comm.Bcast_sharded(a, a, [[0], [0]]), ValueError, "rank 0 more than once"),
+        (lambda comm, a: comm.Bcast_sharded(a, a, [[SIZE]]), ValueError, "the last is"),
+        (lambda comm, a: comm.Bcast_sharded(a, a, [[0], []]), ValueError, "group 1 is empty"),
+        (lambda comm, a: comm.Bcast_sharded(a, None, [range(SIZE)]), ValueError, "must not be None"),
+        (lambda comm, a: comm.Bcast_many(enumerate(a)), TypeError, r"dict\(pairs\)"),
         (lambda comm, a: comm.Bcast_sharded(a, a, []), ValueError, "in no group"),
         (lambda comm, a: comm.Bcast_sharded(a, a, [range(SIZE)], 1), ValueError, "no axis 1"),
         (lambda comm, a: comm.Bcast_sharded(a, a, [range(SIZE)], [0, 0]), ValueError, r"no sendbufs\[1\]"),

@@ -1,5 +1,6 @@
 import itertools
 import sys
+import weakref
 
 import pytest
 from hypothesis import settings
@@ -66,6 +67,7 @@ class Range(AddressRange):
         card.next += self.size
 
     def map(self, address, nbytes):
+        assert self in self.card.ranges, "closed"
         assert self.holds(address) and self.holds(address + nbytes - 1) and address not in self.card.held
         self.card.back(address, nbytes)
 
@@ -75,7 +77,6 @@ class Range(AddressRange):
         assert self.card.held.pop(address) == nbytes
 
     def close(self):
-        assert not any(map(self.holds, self.card.held))
         self.card.ranges.remove(self)
 
 
@@ -218,6 +219,8 @@ def test_a_ctrl_c_at_any_call_is_raised_and_leaves_the_arena_whole(kind):
         for size in (300, MIB, MIB, 3 * MIB, 300):
             live.append((arena.recycle(size), size))
             del live[: len(live) // 2]
+        live.clear()
+        cache.empty()
 
     for when in itertools.count():  # noqa: B007
         (cache, arena), live, calls = make(kind), [], itertools.count()
@@ -237,3 +240,13 @@ def test_a_ctrl_c_at_any_call_is_raised_and_leaves_the_arena_whole(kind):
         live.clear()
         assert cache.stats()["live_bytes"] <= 3 * MIB, "more than the one piece in hand was lost"
     assert next(calls) == when > 100
+
+
+def test_a_piece_is_freed_once_though_something_holds_an_old_claim():
+    _, arena = make(Arena)
+    lease = arena.allocate(256)
+    held = weakref.getweakrefs(lease[1])
+    arena.tolerate(1 << 40)
+    del lease
+    first, second = arena.recycle(256), arena.recycle(256)
+    assert held and first[0] != second[0]

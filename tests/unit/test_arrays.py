@@ -353,13 +353,16 @@ def test_a_signal_handler_may_interrupt_an_allocation(monkeypatch, gpu):
         seen.extend([figure("misses"), gpu.empty(8).nbytes])
         with pytest.raises(mpicache.Error, match="signal handler"):
             mpicache.empty(8)
+        other.close()
         return allocate(nbytes)
 
+    with mpicache.cached() as other:
+        gpu.empty(4 * MIB)
     seen, allocate = [], gpu.accelerator.memory.allocate
     monkeypatch.setattr(gpu.accelerator.memory, "allocate", interrupted)
     with mpicache.cached():
         gpu.empty(8)
-    assert seen == [0, 8]
+    assert (seen, held()) == ([1, 8], 2 * MIB)
 
 
 @needs_cupy

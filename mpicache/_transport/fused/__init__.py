@@ -85,14 +85,16 @@ def _plan(engine: Engine, request: Request) -> _Plan:
     # Packed in this order, no array is less aligned in its bucket than its size allows.
     left.sort(key=lambda item: -math.gcd(16, item.whole.nbytes))
     bucket = min(each.bucket for each in manifests)
-    # All lanes take a block of one size, so the cache keeps only one. At level 1 that holds between calls too.
+    # A short list needs no whole segment. At level 1 a smaller block would be one more for the cache to keep.
     if not request.level:
         total = sum(item.whole.nbytes for item in left)
         bucket = min(bucket, steps.round_up(max(total, 4 * context.settings.host_segment_size)))
     if request.groups is not None:
         # At level 0 the relay is on the device too, so the calls that fill and empty it get the other half.
         half = steps.round_up(bucket // 2)
-        return _Plan(route, bucket if request.level else half, [], half, relay.lanes(context, request, left))
+        relays = relay.lanes(context, request, left)
+        longest = max((steps.round_up(lane.nbytes) * lane.windows for lane in relays), default=0)
+        return _Plan(route, bucket if request.level else half, [], min(half, longest), relays)
 
     lanes: dict[object, list[manifest.Item]] = {}
     for item in left:

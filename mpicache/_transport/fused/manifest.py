@@ -10,6 +10,7 @@ from ..._buffers.views import View
 from ..._errors import MismatchError, describe
 from .. import steps
 from ..context import Context
+from ..scratch import SMALLEST_SEGMENT
 from .request import Listing, Request
 
 _PAGE = 2 << 20  # The driver rounds an allocation up to this.
@@ -89,7 +90,7 @@ def _bucket(context: Context, level: int) -> int:
     settings, size_class = context.settings, context.pools.of(HOST.memory).size_class
     bound = min(settings.bucket_size, settings.segment_size) if level else settings.segment_size
     # Relays, tables and the user's own arrays need room under the limit too.
-    bound = bound if settings.limit is None else min(bound, settings.limit // 2)
+    bound = bound if settings.limit is None else min(bound, max(settings.limit // 2, 4 * SMALLEST_SEGMENT))
     size = bound = bound - bound % _PAGE or bound
     while size > steps.GRAIN and size_class(size) > bound:
         size -= size // 64
@@ -105,8 +106,8 @@ def items(request: Request, manifests: list[Manifest]) -> list[Item]:
     for rank, side in receivers.items():
         for name, there, here in _differences(model, side, axes, shares.get(rank, 1), bool(request.op)):
             raise MismatchError(
-                f"the lists of {request.label} differ: {side.argument}{name} is {here} on rank {rank}, "
-                f"but by rank {root}'s it must be {there}"
+                f"the lists of {request.label} differ: {side.argument}{name} on rank {rank} is {here}, "
+                f"but to match rank {root} it must be {there}"
             )
     result = []
     for name, end in model.ends.items():
@@ -132,7 +133,9 @@ def _differences(
         wanted = model.ends[name].view.shard(axes.get(name), 0, shares) if name in model.ends else None
         found = side.ends[name].view if name in side.ends else None
         if text(wanted) != text(found):
-            yield name, text(wanted), text(found)
+            cut = f", one of {shares} slices along axis {axes[name]}" if axes.get(name) is not None else ""
+            extra = "" if found else next((f" (there is a {each})" for each in side.ends if each not in model.ends), "")
+            yield name, text(wanted) + cut, text(found) + extra
     for name in model.ends:
         theirs, ours = model.twins.get(name), side.twins.get(name)
         if combines and theirs != ours:

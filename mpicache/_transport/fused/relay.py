@@ -64,7 +64,6 @@ def run(engine: Engine, request: Request, lane: Lane, size: int, stage: Callable
     place = lane.recv.accelerator if lane.recv else HOST
     cache = context.pools.of(place.staging if request.level else place.memory)
     byte = elements.of_datatype(MPI.BYTE)
-    size = min(size, steps.round_up(lane.nbytes) * lane.windows)
 
     with scratch.agreed(context, cache, request.label, max(size, lane.windows), int(relays)) as (relay, size):
         step = steps.round_down(size // lane.windows) or size // lane.windows

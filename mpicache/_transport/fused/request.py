@@ -3,6 +3,7 @@
 import itertools
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -151,14 +152,21 @@ def sharded(
     rank, size = context.team.rank, context.team.size
     root, groups = checked_root(root, size), _groups(groups, size)
     member = any(rank in group for group in groups)
-    if recvbufs is not None and not member:
-        raise ValueError(f"rank {rank} is in no group, so its recvbufs must be None")
+    if (recvbufs is None) == member:
+        raise ValueError(
+            f"rank {rank} is in {'a' if member else 'no'} group, so its recvbufs must{' not' * member} be None"
+        )
     sends = _read(keep, "sendbufs", sendbufs, False) if rank == root else None
     recvs = _read(keep, "recvbufs", recvbufs, True) if member else None
     axes = _frozen(axes) if sends else None
     return _requests.find(
         keep, _Arguments("Bcast_sharded", rank, _level(context, level), None, root, groups, axes, sends, recvs)
     )
+
+
+def _subscript(key: Any) -> str:
+    """Ranks match keys by this."""
+    return f"[{key.item() if isinstance(key, np.generic) else key!r}]"
 
 
 def _level(context: Context, level: Any) -> int:
@@ -171,8 +179,9 @@ def _level(context: Context, level: Any) -> int:
 
 def _read(keep: list[Any], argument: str, arrays: Any, writable: bool) -> _Arrays:
     keys = None
-    if isinstance(arrays, Mapping):
-        keys, arrays = tuple(arrays), arrays.values()
+    # Not every mapping says that it is one: PyTorch's ParameterDict does not.
+    if hasattr(arrays, "keys") and hasattr(arrays, "values"):
+        keys, arrays = tuple(arrays.keys()), arrays.values()
     elif hasattr(arrays, "shape") or not isinstance(arrays, Iterable) or isinstance(arrays, set | frozenset):
         raise TypeError(f"{argument} must be a list or a dict of arrays, not {type(arrays).__name__}")
     arrays = list(arrays)
@@ -193,7 +202,7 @@ def _listing(arrays: _Arrays | None) -> Listing | None:
     named = {}
     for key, sketch in zip(arrays.keys or itertools.count(), arrays.sketches, strict=False):
         try:
-            named[f"[{key!r}]"] = views.view_of(sketch)
+            named[_subscript(key)] = views.view_of(sketch)
         except TypeError as error:
             raise TypeError(f"cannot take {arrays.argument}[{key!r}]: {error}") from None
     if len(named) < len(arrays.sketches):
@@ -207,8 +216,13 @@ def _groups(groups: Any, size: int) -> Groups:
     except TypeError:
         raise TypeError(f"groups must be lists of ranks, such as [[0, 1], [2, 3]], not {groups!r}") from None
     ranks = [rank for group in result for rank in group]
-    if not all(result) or len(set(ranks)) < len(ranks) or not all(0 <= rank < size for rank in ranks):
-        raise ValueError(f"groups must not be empty, and must hold each of the ranks 0 to {size - 1} once at most")
+    if not all(result):
+        raise ValueError(f"group {result.index(())} is empty")
+    for rank, count in Counter(ranks).items():
+        if not 0 <= rank < size:
+            raise ValueError(f"groups name rank {rank}, but the last is {size - 1}")
+        if count > 1:
+            raise ValueError(f"groups name rank {rank} more than once")
     return result
 
 
@@ -222,9 +236,9 @@ def _frozen(axes: Any) -> Any:
             raise TypeError(f"an axis is an integer, or None for a replicated array, not {value!r}") from None
 
     if isinstance(axes, Mapping):
-        return tuple((f"[{key!r}]", axis(value)) for key, value in axes.items()), False
+        return tuple((_subscript(key), axis(value)) for key, value in axes.items()), False
     if isinstance(axes, Sequence):
-        return tuple((f"[{index}]", axis(value)) for index, value in enumerate(axes)), True
+        return tuple((_subscript(index), axis(value)) for index, value in enumerate(axes)), True
     return axis(axes)
 
 
@@ -232,7 +246,9 @@ def _axes(frozen: Any, sends: Listing, groups: Groups) -> dict[str, int | None]:
     pairs, complete = frozen if isinstance(frozen, tuple) else (dict.fromkeys(sends.views, frozen), True)
     given = dict(pairs)
     if unknown := [name for name in given if name not in sends.views]:
-        raise ValueError(f"there is an axes{unknown[0]} but no sendbufs{unknown[0]}")
+        raise ValueError(
+            f"there is an axes{unknown[0]} but no sendbufs{unknown[0]}: give both as lists, or both as dicts"
+        )
     if complete and len(given) < len(sends.views):
         raise ValueError(f"axes has {len(given)} entries for {len(sends.views)} arrays")
     axes: dict[str, int | None] = dict.fromkeys(sends.views)
