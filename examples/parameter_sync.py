@@ -148,9 +148,7 @@ def main() -> None:
     for kind, empty in kinds.items():
         model = Model(arguments.width, empty)
         size = sum(array.nbytes for array in model.arrays.values()) / 1e6
-        say(
-            f"\n{WORLD.size} ranks, {len(model.arrays)} {xp.__name__} arrays that {kind} be mapped, {size:.0f} MB in all"
-        )
+        say(f"\n{WORLD.size} ranks, {size:.0f} MB in {len(model.arrays)} {xp.__name__} arrays that {kind} be mapped")
         say(f"{'':26}{'ms':>9}{'driver':>9}{'device':>9}{'host':>9}  transport")
         for method in ("Bcast", "Allreduce"):
             say(measure(model, method, None, arguments.calls, arguments.peer))

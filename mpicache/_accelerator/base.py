@@ -97,6 +97,10 @@ class Memory(ABC):
         """Whether there are so many blocks that the next would be a worse one."""
         return False
 
+    def worth_keeping(self, address: int) -> bool:
+        """False for such a worse block."""
+        return True
+
     def reserve(self) -> AddressRange:
         """More addresses than there is memory of this kind. Raises RuntimeError or OSError if that cannot be done."""
         raise NotImplementedError(f"pool {self.pool} cannot reserve addresses")

@@ -80,8 +80,7 @@ class _DeviceRange(AddressRange):
 
     @on_its_gpu
     def close(self) -> None:
-        # This fails only where a Ctrl-C has left a mapping behind, and then it is only addresses that are lost.
-        driver.cuMemAddressFree(self.base, self.size)
+        checked(driver.cuMemAddressFree(self.base, self.size))
 
 
 def _unless_full(result: tuple[Any, ...]) -> Any:

@@ -106,6 +106,9 @@ class SharedMemory(Memory):
         """The program needs descriptors too."""
         return len(self._blocks) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
+    def worth_keeping(self, address: int) -> bool:
+        return self._blocks[address].descriptor is not None or bool(unavailable())
+
     def reserve(self) -> AddressRange:
         return _PrivateRange()
 

@@ -54,6 +54,7 @@ class BucketCache:
         self.ledger.holders.append(self)
         self.size_class = functools.lru_cache(1024)(self._size_class)
         self._settings = settings
+        self._largest_kept = min(settings.max_cache_size, settings.max_idle_size)
         self._run = self.ledger.guard.run
         self._index: dict[int, _Block] = {}
         # Both in the order of freeing, so the least recently used block comes first.
@@ -77,7 +78,7 @@ class BucketCache:
 
     def keeps(self, nbytes: int) -> bool:
         """Whether a block for this request stays in the cache when it is freed."""
-        return self.size_class(nbytes) <= min(self._settings.max_cache_size, self._settings.max_idle_size)
+        return self.size_class(nbytes) <= self._largest_kept
 
     def allocate(self, nbytes: int, stream: User | None = None, insist: bool = True) -> int:
         """Without `insist`, nothing is evicted to make room."""
@@ -154,7 +155,7 @@ class BucketCache:
             block.stream, block.last_use = stream, stream.record()
         block.live = False
         self.ledger.live -= block.size
-        if block.size > settings.max_cache_size or block.size > settings.max_idle_size:
+        if block.size > self._largest_kept or not self.memory.worth_keeping(address):
             self._discard(block)
             return
         self._idle[address] = self._buckets[block.size][address] = block

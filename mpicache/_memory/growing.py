@@ -1,12 +1,13 @@
 """An arena that grows in place."""
 
 import contextlib
-from collections.abc import Iterator
 
+from .._accelerator import Accelerator
 from .._accelerator.base import AddressRange
 from .._errors import OutOfMemoryError, describe
 from .._stats import count_fallback
 from .arena import Arena
+from .ledger import Ledger
 
 # A mapping goes back whole or not at all, so this is the most that one small array can keep.
 _LONGEST_MAPPING = 32 << 20
@@ -15,7 +16,11 @@ _LONGEST_MAPPING = 32 << 20
 class GrowingArena(Arena):
     """Its chunks are mapped side by side into reserved addresses, so free ranges merge across them."""
 
-    _range: AddressRange | None = None
+    def __init__(self, ledger: Ledger, accelerator: Accelerator, stream: int) -> None:
+        super().__init__(ledger, accelerator, stream)
+        self._range: AddressRange | None = None
+        self._mappings: dict[int, int] = {}
+        """Entered before the driver is asked, so that after a failure or a Ctrl-C none is left in the way."""
 
     def _grow(self, size: int) -> bool:
         try:
@@ -25,7 +30,7 @@ class GrowingArena(Arena):
                 return False
             reason = "there is no room for whole pages"
         finally:
-            self._close_if_unused()
+            self._tidy()
         if reason:
             super()._grow(size)
             count_fallback("workspace", "reserved addresses", f"{reason}, so the arena adds blocks", trouble=False)
@@ -48,42 +53,38 @@ class GrowingArena(Arena):
         chunks = {start: min(step, end + lacking - start) for start in range(end, end + lacking, step)}
 
         def map_all(_: int) -> int:
-            with self._undoing(space, chunks):
-                for chunk in chunks.items():
-                    space.map(*chunk)
+            self._unmap_unused(space)
+            for start, length in chunks.items():
+                self._mappings[start] = length
+                space.map(start, length)
             return end
 
         self._gaps.walls.add(space.base)
-        with self._undoing(space, chunks):
-            self.ledger.obtain(lacking, map_all, spare=self)
-            for chunk in chunks.items():
-                self._add_chunk(*chunk)
+        self.ledger.obtain(lacking, map_all, spare=self)
+        for chunk in chunks.items():
+            self._add_chunk(*chunk)
         return None
-
-    @contextlib.contextmanager
-    def _undoing(self, space: AddressRange, chunks: dict[int, int]) -> Iterator[None]:
-        """A mapping that the arena does not know of would be in the way of the next."""
-        try:
-            yield
-        except BaseException:
-            for start in chunks.keys() - self._chunks.keys():
-                # It may not have been mapped yet.
-                with contextlib.suppress(RuntimeError):
-                    space.unmap(start, chunks[start])
-            raise
 
     def _is_idle(self, start: int, size: int) -> bool:
         return self._gaps.around(start, size) is not None
 
     def _release(self, start: int, size: int) -> None:
-        if self._range and self._range.holds(start):
-            self._range.unmap(start, size)
-            self._close_if_unused()
+        if start in self._mappings:
+            self._tidy()
         else:
             super()._release(start, size)
 
-    def _close_if_unused(self) -> None:
-        if self._range and not any(map(self._range.holds, self._chunks)):
-            space, self._range = self._range, None
-            self._gaps.walls.discard(space.base)
-            space.close()
+    def _tidy(self) -> None:
+        if space := self._range:
+            self._unmap_unused(space)
+            if not self._mappings:
+                self._range = None
+                self._gaps.walls.discard(space.base)
+                space.close()
+
+    def _unmap_unused(self, space: AddressRange) -> None:
+        for start in self._mappings.keys() - self._chunks.keys():
+            # It may never have been mapped.
+            with contextlib.suppress(RuntimeError):
+                space.unmap(start, self._mappings[start])
+            del self._mappings[start]

@@ -77,6 +77,7 @@ class Range(AddressRange):
         assert self.card.held.pop(address) == nbytes
 
     def close(self):
+        assert not any(map(self.holds, self.card.held))
         self.card.ranges.remove(self)
 
 
