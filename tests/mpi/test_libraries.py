@@ -223,3 +223,15 @@ def test_a_list_may_mix_libraries_and_jax_may_send(make_comm, torch, jnp):
     if RANK:
         assert_array_equal([received[0].cpu(), places.gpu().get(received[2])], [expected] * 2)
         assert_array_equal(received[1].astype("f4"), 1)
+
+
+@needs_gpu
+def test_a_workspace_on_a_torch_stream_and_numba_arrays_in_a_list(make_comm, torch):
+    cuda, cupy, stream = pytest.importorskip("numba.cuda"), places.gpu().cupy, torch.cuda.Stream()
+    with mpicache.workspace(stream) as workspace, cupy.cuda.Stream.from_external(stream):
+        temporary = workspace.empty(5000, "f4")
+        temporary.fill(RANK + 1)
+    strided = cuda.to_device(np.full((40, 30), RANK + 1.0))[::2]
+    make_comm().Allreduce_many([temporary, strided])
+    assert_array_equal(temporary.get(), TOTAL)
+    assert_array_equal(cupy.asarray(strided).get(), TOTAL)

@@ -149,8 +149,8 @@ def test_memory_is_not_given_back_under_a_kernel(source, gpu):
 
 
 def test_a_pinned_array_is_not_reused_under_a_copy(gpu):
-    target, pinned = gpu.empty(MIB), filled(mpicache.empty(MIB, "u1", "pinned"), 1)
     with gpu.on(stream := gpu.new_stream()):
+        target, pinned = gpu.empty(MIB), filled(mpicache.empty(MIB, "u1", "pinned"), 1)
         gpu.fill(target, 0, slowly=True)
         if places.REAL_GPU:
             target.data.copy_from_host_async(address(pinned), MIB, stream)
@@ -221,6 +221,24 @@ def test_managed_memory_stays_within_the_card_unless_allowed(configure, monkeypa
     assert mpicache.empty(8 * MIB, "u1", "managed").nbytes == figure("peak_bytes", "managed:0")
 
 
+def test_managed_memory_is_given_up_if_other_ranks_fill_the_card_meanwhile(monkeypatch, gpu):
+    free = iter([20 * MIB, 20 * MIB, 4 * MIB])
+    monkeypatch.setattr(gpu.accelerator, "free_and_total", lambda: (next(free, 0), 64 * MIB))
+    monkeypatch.setattr(pools, "_STEP", MIB)
+    with pytest.raises(mpicache.OutOfMemoryError, match="has room for 0"):
+        mpicache.empty(2 * MIB, "u1", "managed")
+    assert not figure("peak_bytes", "managed:0")
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_prefetch_is_optional_where_oversubscribing_is_allowed(configure, monkeypatch, gpu, prefetch):
+    configure(oversubscribe=True)
+    moved, move = [], gpu.accelerator.prefetch
+    monkeypatch.setattr(gpu.accelerator, "prefetch", lambda *span: moved.append(span) or move(*span))
+    array = mpicache.to_managed(np.zeros(MIB, "u1"), prefetch=prefetch)
+    assert moved == [(address(array), MIB)] * prefetch
+
+
 def step(gpu, batch):
     tape = [gpu.empty((batch, width)) for width in (4096, 1024, 16, 8192)]
     while tape:
@@ -255,6 +273,13 @@ def test_closing_returns_the_memory_and_survivors_follow(gpu, fails):
     scope.close()
     with pytest.raises(mpicache.Error, match="closed"), scope:
         pass
+
+
+def test_an_exception_that_leaves_a_scope_returns_its_idle_memory(gpu):
+    scope = mpicache.cached()
+    with pytest.raises(ZeroDivisionError), scope:
+        assert gpu.empty(4 * MIB).nbytes / 0
+    assert (figure("peak_bytes"), held()) == (4 * MIB, 0)
 
 
 def test_a_scope_that_is_dropped_keeps_no_more_than_the_idle_size(configure, gpu):
