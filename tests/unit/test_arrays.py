@@ -278,7 +278,7 @@ def test_closing_returns_the_memory_and_survivors_follow(gpu, fails):
 def test_an_exception_that_leaves_a_scope_returns_its_idle_memory(gpu):
     scope = mpicache.cached()
     with pytest.raises(ZeroDivisionError), scope:
-        assert gpu.empty(4 * MIB).nbytes / 0
+        divmod(gpu.empty(4 * MIB).nbytes, 0)
     assert (figure("peak_bytes"), held()) == (4 * MIB, 0)
 
 
