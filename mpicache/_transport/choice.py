@@ -40,9 +40,10 @@ def preference(call: Call, offers: list[Offer], settings: Settings) -> tuple[lis
         # The library moves data with a single copy, which scratch cannot beat.
         combines = call.method in ("Allreduce", "Reduce")
         faster = call.nbytes >= settings.host_shared_threshold and combines and len(offers) > 1
-        mappable = all(offer.send or offer.recv or offer.not_exported for offer in offers if offer.longest)
+        cached = [bool(offer.send or offer.recv or offer.not_exported) for offer in offers]
+        mappable = any(cached) and all(each or not offer.longest for each, offer in zip(cached, offers, strict=True))
         order = ["shared", "native", "staged"] if faster else ["native", "shared", "staged"]
-        return ["direct", *order] if mappable and any(offer.longest for offer in offers) else order, "on the host"
+        return ["direct", *order] if mappable else order, "on the host"
     return ["staged", "shared"], "on both the host and GPUs"
 
 

@@ -284,6 +284,7 @@ def test_under_a_limit_the_relay_leaves_room_for_packing(make_comm, gpu, takes):
     assert_array_equal(gpu.get(array), 1 if RANK < 2 else RANK + 1)
 
 
+@several_ranks
 def test_with_no_room_at_all_buckets_are_still_of_a_useful_size(make_comm, monkeypatch):
     array, rounds, read = np.ones(KIB * KIB, "u1"), [], packing.Packed.read
     monkeypatch.setattr(packing.Packed, "read", lambda *arguments: rounds.append(read(*arguments)))
