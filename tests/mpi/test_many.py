@@ -354,7 +354,7 @@ DIFFERENCES = {
     "length": (lambda: [A(4)], r"arrays\[1\] on rank . is absent"),
     "shape": (
         lambda: [A(4), A((3, 2))],
-        r"arrays\[1\] on rank . is float64 of shape \(3, 2\) .* float64 of shape \(2, 3\)",
+        r"arrays\[1\] on rank . is float64 of shape \(3, 2\), .* float64 of shape \(2, 3\)",
     ),
     "type": (lambda: [A(4, "i8"), A((2, 3))], r"arrays\[0\] on rank . is int64"),
     "keys": (lambda: {0: A(4), "x": A((2, 3))}, r"absent \(there is a \['x'\]"),
