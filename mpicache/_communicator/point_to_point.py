@@ -11,7 +11,7 @@ from .._buffers import Buffer, describe, likely_size, on_device
 from .._buffers.arrays import array_of, misread_by_mpi4py, without_host_jax
 from .._errors import UnsupportedError
 from .._stats import Tally, tally
-from .._transport import messages, threads
+from .._transport import messages, repeats, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
 from .._transport.operations import Watched
@@ -89,12 +89,17 @@ def _send(label: str) -> Callable[..., Any]:
 
     @functools.wraps(native)
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
-        if _for_library(counter, buf, dest):
+        known = repeats.sent.get(id(buf))
+        # A description names the stream that was current, which matters only if the call does not wait for them all.
+        if known and dest != _PROC_NULL and (local := self._local()).settings.sync_device:
+            messages.send(local, label, known[0], native, self, dest, tag)
+        elif _for_library(counter, buf, dest):
             native(self, buf, dest, tag)
         elif (buffer := describe(buf, False)).accelerator.is_host and (view := without_host_jax(buf)) is not buf:
             send(self, view, dest, tag)
         else:
             messages.send(self._local(), label, buffer, native, self, dest, tag)
+            repeats.remember_sent(buf, buffer)
 
     return send
 

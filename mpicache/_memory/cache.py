@@ -133,7 +133,10 @@ class BucketCache:
     def _take(self, size: int, stream: User | None, insist: bool) -> _Block:
         bucket = self._buckets.get(size)
         if bucket:
-            block = self._choose(bucket, stream)
+            # The newest block that needs no wait, or else the one whose last use is oldest.
+            for block in reversed(bucket.values()):
+                if block.stream is None or block.stream == stream:
+                    break
             self._unlist(block)
             block.live = True
             self.ledger.hits += 1
@@ -168,14 +171,6 @@ class BucketCache:
         block.holds += count
         if not (block.holds or block.live or address in self._idle):
             self._discard(block)
-
-    @staticmethod
-    def _choose(bucket: dict[int, _Block], stream: User | None) -> _Block:
-        """The newest block that needs no wait, or else the one whose last use is oldest."""
-        for block in reversed(bucket.values()):
-            if block.stream is None or block.stream == stream:
-                break
-        return block
 
     def _unlist(self, block: _Block) -> None:
         del self._idle[block.address], self._buckets[block.size][block.address]

@@ -7,11 +7,19 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .._buffers import arrays
+from .._buffers import Buffer, arrays
 from .call import Call
 
 _MAX_CALLS = 4096
 _PLAIN = (int, type(None), type(MPI.IN_PLACE), MPI.Op)
+
+sent: dict[int, tuple[Buffer, Any]] = {}
+"""Arrays that a blocking send has described, by `id`. Entries go as those of Repeats do."""
+
+
+def remember_sent(array: Any, buffer: Buffer) -> None:
+    if arrays.is_fixed(array):
+        sent[id(array)] = buffer, weakref.ref(array, functools.partial(sent.pop, id(array)))
 
 
 class Repeats:

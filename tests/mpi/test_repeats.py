@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import places
 from mpicache._buffers import arrays
-from mpicache._transport import offer
+from mpicache._transport import offer, repeats
 from mpicache._transport.links import Links
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -109,3 +109,23 @@ def test_only_memory_that_cupy_owns_is_trusted_to_stay(gpu):
     unowned = cuda.MemoryPointer(cuda.UnownedMemory(array.data.ptr, array.nbytes, None), 0)
     assert arrays.is_fixed(array[1:])
     assert not arrays.is_fixed(gpu.cupy.ndarray(8, float, unowned))
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("sync_device", [True, False])
+def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(make_comm, gpu, sync_device):
+    comm, received = make_comm(sync_device=sync_device), np.zeros(300)
+    for length in (300, 100, 200):
+        array = gpu.put(np.zeros(length))
+        for value in (1.0, 2.0):
+            if comm.rank == 0:
+                with gpu.fill_slowly(array, np.full(length, value)):
+                    comm.Send(array, 1)
+                    comm.Send(array, MPI.PROC_NULL)
+            elif comm.rank == 1:
+                comm.Recv(received, 0, status=(status := MPI.Status()))
+                assert (status.Get_count(MPI.DOUBLE), received[length - 1]) == (length, value)
+        key = id(array)
+        assert (key in repeats.sent) == (comm.rank == 0)
+        del array
+        assert key not in repeats.sent
