@@ -11,6 +11,9 @@ from typing import NamedTuple, Protocol
 from .exports import Exports
 from .reduction import Reduction
 
+DRIVER_PAGE = 2 << 20
+"""The driver rounds device memory up to this, so a smaller block would hold as much."""
+
 
 class Event(Protocol):
     @property

@@ -69,6 +69,12 @@ def between(target: int, source: int, shape: Sequence[int], to: Sequence[int], f
     return Box(target, source, axes)
 
 
+def positions(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """range(count) for each count, end to end."""
+    ends = np.cumsum(counts)
+    return np.arange(counts.sum()) - np.repeat(ends - counts, counts)
+
+
 def table(boxes: Sequence[Box]) -> NDArray[np.int64]:
     """The rows that boxes.cu reads. They have room for a number of axes that is a power of two."""
     worded = [box.in_words(16) for box in boxes]
@@ -79,7 +85,7 @@ def table(boxes: Sequence[Box]) -> NDArray[np.int64]:
         row[: _HEAD + 3 * len(axes)] = (box.target, box.source, 0, count, word, *itertools.chain(*axes))
     tiles = -(-rows[:, 3] // _TILE)
     rows = np.repeat(rows, tiles, axis=0)
-    rows[:, 2] = (np.arange(len(rows)) - np.repeat(np.cumsum(tiles) - tiles, tiles)) * _TILE
+    rows[:, 2] = positions(tiles) * _TILE
     rows[:, 3] = np.minimum(rows[:, 3] - rows[:, 2], _TILE)
     return rows
 

@@ -13,7 +13,7 @@ from .. import _errors
 from . import gpu
 from .base import Accelerator
 
-_PER_THREAD = 2  # cudaStreamPerThread, which is another stream in every thread.
+_PER_THREAD = cupy.cuda.runtime.streamPerThread  # Another stream in every thread.
 _device, _stream, _pointer = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.MemoryPointer
 _gpu = functools.cache(gpu)
 

@@ -122,6 +122,11 @@ def interface_size(interface: dict[str, Any]) -> tuple[int, int]:
     return math.prod(interface["shape"]) * itemsize, itemsize
 
 
+def interface_code(array: Any, interface: dict[str, Any]) -> Any:
+    """The interface has no name for bfloat16."""
+    return getattr(array, "dtype", "<V2") if interface["typestr"] == "<V2" else interface["typestr"]
+
+
 def is_instance(array: Any, module: str, name: str) -> bool:
     kind = getattr(sys.modules.get(module), name, None)
     return isinstance(kind, type) and isinstance(array, kind)
@@ -157,8 +162,7 @@ def _from_interface(array: Any, interface: dict[str, Any], writable: bool) -> Ex
     (address, readonly), itemsize = interface["data"], interface_size(interface)[1]
     address = address or 0
     nbytes = _checked_size(interface["shape"], interface.get("strides"), itemsize, readonly and writable)
-    # The interface has no name for bfloat16.
-    code = getattr(array, "dtype", "<V2") if interface["typestr"] == "<V2" else interface["typestr"]
+    code = interface_code(array, interface)
     return address, nbytes, code, _accelerator.locate(address, pinned_too=True), interface.get("stream")
 
 
@@ -173,12 +177,13 @@ def _checked_size(shape: Sequence[int], strides: Sequence[int] | None, itemsize:
     nbytes = math.prod(shape) * itemsize
     if strides is not None and nbytes:
         axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length != 1]
-        if not (_packed(axes, itemsize) or _packed(axes[::-1], itemsize)):
+        if not (packed(axes, itemsize) or packed(axes[::-1], itemsize)):
             raise BufferError(f"the array is not contiguous (shape {shape}, strides {strides})")
     return nbytes
 
 
-def _packed(axes: list[tuple[int, int]], step: int) -> bool:
+def packed(axes: list[tuple[int, int]], step: int) -> bool:
+    """Whether these lengths and strides, from the inside out, leave no gap between items of `step` bytes."""
     for length, stride in axes:
         if stride != step:
             return False

@@ -6,6 +6,8 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
+from .._accelerator.boxes import positions
+
 Runs = NDArray[np.int64]
 
 
@@ -69,12 +71,6 @@ def _decoded(datatype: MPI.Datatype, base: MPI.Datatype, combiner: str, details:
                 extent *= size
             return runs
     return _by_packing(datatype)
-
-
-def positions(counts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """range(count) for each count, end to end."""
-    ends = np.cumsum(counts)
-    return np.arange(counts.sum()) - np.repeat(ends - counts, counts)
 
 
 def _placed(runs: Runs, offsets: ArrayLike) -> Runs:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from .. import _accelerator
 from .._accelerator import HOST, Accelerator
 from .._accelerator.host import strided
 from . import dlpack
-from .arrays import is_instance, torch_codes
+from .arrays import interface_code, is_instance, packed, torch_codes
 
 Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Accelerator]
 """Address, shape, strides (None for C order), their unit in bytes, type code, and where it lives. A plain tuple of
@@ -43,25 +43,24 @@ class View(NamedTuple):
     @property
     def dense(self) -> bool:
         """Whether it is the `nbytes` from its address on, in whatever order."""
-        step = self.itemsize
-        for stride, length in sorted(self._axes()):
-            if stride != step:
-                return False
-            step *= length
-        return True
+        return packed(sorted(self._axes(), key=lambda axis: axis[1]), self.itemsize)
+
+    @property
+    def in_c_order(self) -> bool:
+        return packed(self._axes()[::-1], self.itemsize)
 
     @property
     def repeats_itself(self) -> bool:
         """Whether two items may share memory."""
         reach = self.itemsize
-        for stride, length in sorted((abs(stride), length) for stride, length in self._axes()):
+        for stride, length in sorted((abs(stride), length) for length, stride in self._axes()):
             if stride < reach:
                 return True
             reach += stride * (length - 1)
         return False
 
     def extent(self) -> tuple[int, int]:
-        spans = [stride * (length - 1) for stride, length in self._axes()]
+        spans = [stride * (length - 1) for length, stride in self._axes()]
         low = self.address + sum(span for span in spans if span < 0)
         return low, low + sum(map(abs, spans)) + self.itemsize
 
@@ -74,8 +73,8 @@ class View(NamedTuple):
         address = self.address + number * length * self.strides[axis]
         return self._replace(address=address, shape=shape, strides=_plain(shape, self.strides))
 
-    def _axes(self) -> Iterator[tuple[int, int]]:
-        return ((stride, length) for stride, length in zip(self.strides, self.shape, strict=True) if length > 1)
+    def _axes(self) -> list[tuple[int, int]]:
+        return [(length, stride) for length, stride in zip(self.shape, self.strides, strict=True) if length > 1]
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -104,7 +103,7 @@ def sketch(array: Any, writable: bool) -> Sketch:
             raise TypeError("it has a mask")
         address, readonly = interface["data"]
         _check_writable(writable and readonly)
-        code = getattr(array, "dtype", "<V2") if interface["typestr"] == "<V2" else interface["typestr"]
+        code = interface_code(array, interface)
         strides = tuple(interface.get("strides") or ()) or None
         return (
             address or 0,

@@ -4,18 +4,18 @@ A piece that is freed is reused at once, as its stream keeps the uses in order. 
 to the driver, only behind all the work that has been queued on the device.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 
 from .._accelerator import Accelerator
+from .._accelerator.base import DRIVER_PAGE
 from .._errors import OutOfMemoryError
 from .gaps import Gaps
 from .leases import Lease, new_token
 from .ledger import Ledger
 
 _ALIGNMENT = 256
-# The driver's own page. A smaller block would hold as much.
-_PAGE = 2 << 20
 
 
 class _Claim(weakref.ref[object]):
@@ -167,15 +167,12 @@ class Arena:
 
     def _grow(self, size: int) -> bool:
         """Make progress towards a gap of this size. Returns whether that took memory from the driver."""
-        ledger, roomy = self.ledger, size + -size % _PAGE
-        try:
-            self._add_block(ledger.obtain(roomy, ledger.memory.allocate), roomy)
-        except OutOfMemoryError:
-            if roomy == size:
-                raise
-            roomy = 0
-        if not roomy:
-            self._add_block(ledger.obtain(size, ledger.memory.allocate), size)
+        ledger, roomy = self.ledger, size + -size % DRIVER_PAGE
+        if roomy > size:
+            with contextlib.suppress(OutOfMemoryError):
+                self._add_block(ledger.obtain(roomy, ledger.memory.allocate), roomy)
+                return True
+        self._add_block(ledger.obtain(size, ledger.memory.allocate), size)
         return True
 
     def _is_idle(self, start: int, size: int) -> bool:

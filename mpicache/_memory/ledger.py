@@ -48,15 +48,12 @@ class Ledger:
         """Get `size` bytes from the driver. With `insist`, make room with the idle memory of any holder but `spare`."""
         self.settle()
         holders = [holder for holder in self.holders if insist and holder is not spare]
-        for holder in holders:
-            while self.memory.crowded() and holder.evict():
-                pass
-        if self._limit is not None:
-            for holder in holders if self.could_fit(size) else ():
-                while self.total + size > self._limit and holder.evict():
-                    pass
-            if self.total + size > self._limit:
-                reason = f"allocator_devicebucket_limit is {self._limit} and {self.live} are in use"
+        _evict(holders, self.memory.crowded)
+        if (limit := self._limit) is not None:
+            if self.could_fit(size):
+                _evict(holders, lambda: self.total + size > limit)
+            if self.total + size > limit:
+                reason = f"allocator_devicebucket_limit is {limit} and {self.live} are in use"
                 if self.could_fit(size):
                     reason += f", and {self.total - self.live} share a block with a live array or are mapped by a peer"
                 raise self._no_memory(size, reason)
@@ -72,7 +69,7 @@ class Ledger:
         return self._spills
 
     def empty(self) -> None:
-        _evict_all(list(self.holders))
+        _evict(list(self.holders))
 
     def stats(self) -> dict[str, int]:
         """Needs no guard."""
@@ -87,7 +84,7 @@ class Ledger:
         }
 
     def _ask_driver(self, size: int, allocate: Callable[[int], int], holders: list[Holder]) -> int:
-        for relieve in (functools.partial(_evict_all, holders), self.memory.reclaim):
+        for relieve in (functools.partial(_evict, holders), self.memory.reclaim):
             try:
                 return allocate(size)
             except MemoryError:
@@ -101,7 +98,7 @@ class Ledger:
         return OutOfMemoryError(f"pool {self.memory.pool} cannot allocate {size} bytes: {reason}")
 
 
-def _evict_all(holders: list[Holder]) -> None:
+def _evict(holders: list[Holder], needed: Callable[[], bool] = lambda: True) -> None:
     for holder in holders:
-        while holder.evict():
+        while needed() and holder.evict():
             pass

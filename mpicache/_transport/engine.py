@@ -145,6 +145,7 @@ class Engine:
             except Exception as error:
                 self._announce(error)
                 raise
+            routes: list[_Route] | None
             key, routes = links.look_up(fingerprint)
             if routes is None:
                 if links.all_start_with_one(key):
@@ -160,7 +161,7 @@ class Engine:
                 except Unavailable as failure:
                     self.fall_back(call.label, route.transport, str(failure), trouble=True)
             self.tidy()
-            return str(route.transport)
+            return route.transport
 
     def tidy(self) -> None:
         """Collective, at the end of a call that holds the mappings' lock."""

@@ -3,6 +3,7 @@
 import numpy as np
 from mpi4py import MPI
 
+from .._accelerator.boxes import positions
 from .._accelerator.host import view
 from .._buffers import Buffer, runs
 from .._errors import OutOfMemoryError, UnsupportedError, describe
@@ -10,7 +11,7 @@ from .._stats import count_fallback
 from .context import Local
 
 # A copy costs some microseconds to queue. A kernel does any number, but needs this process's turn on a shared GPU.
-_FEW_COPIES = 16
+FEW_COPIES = 16
 _LONG_RUN = 256 << 10
 _WARPS_SHARE = 8 << 10
 _ROW = 24
@@ -105,10 +106,10 @@ def _runs_of(buffer: Buffer, keep_layout: bool) -> tuple[runs.Runs, int]:
     starts, lengths = runs.joined(
         [np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]
     ).T
-    by_kernel = len(starts) > _FEW_COPIES + buffer.nbytes // _LONG_RUN
+    by_kernel = len(starts) > FEW_COPIES + buffer.nbytes // _LONG_RUN
     if by_kernel and lengths.max() > _WARPS_SHARE:
         shares = -(-lengths // _WARPS_SHARE)
-        skipped = runs.positions(shares) * _WARPS_SHARE
+        skipped = positions(shares) * _WARPS_SHARE
         starts = np.repeat(starts, shares) + skipped
         lengths = np.minimum(np.repeat(lengths, shares) - skipped, _WARPS_SHARE)
     on_host = starts if keep_layout else np.cumsum(lengths) - lengths

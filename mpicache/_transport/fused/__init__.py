@@ -41,6 +41,7 @@ def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.O
         raise
     engine.drain()
     links = engine.context.links
+    carried: dict[str, int] = {}
     with links.mappings.lock:
         key, plan = links.look_up(offer.fingerprint_of(request.serial))
         if plan is None:
@@ -48,7 +49,9 @@ def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.O
             links.remember(key, plan, min(_HEAVIEST_PLAN, 1 + request.count // _ARRAYS_PER_PLAN))
         for reason, trouble in plan.unpacked.fallbacks:
             engine.fall_back(request.label, "direct", reason, trouble)
-        carried = {"direct": plan.unpacked.nbytes} if plan.unpacked.run() else {}
+        if plan.unpacked.run:
+            plan.unpacked.run()
+            carried["direct"] = plan.unpacked.nbytes
         engine.tidy()
 
     def stage(part: Engine | None, call: Call) -> None:

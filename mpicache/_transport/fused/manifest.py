@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._accelerator import HOST
+from ..._accelerator.base import DRIVER_PAGE
 from ..._accelerator.exports import Ticket
 from ..._accelerator.mappings import MAX_COUNT
 from ..._buffers.views import View
@@ -12,8 +13,6 @@ from .. import steps
 from ..context import Context
 from ..scratch import SMALLEST_SEGMENT
 from .request import Listing, Request
-
-_PAGE = 2 << 20  # The driver rounds an allocation up to this.
 
 
 class End(NamedTuple):
@@ -57,14 +56,17 @@ class Item(NamedTuple):
 def make(context: Context, request: Request) -> Manifest:
     details = {"op": request.op, "root": request.root, "groups": request.groups, "memory level": request.level}
     summary = ", ".join([request.label, *(f"{name} {value}" for name, value in details.items() if value is not None)])
-    sends, recvs = (_side(context, request, each) if each else None for each in (request.sends, request.recvs))
+    sends, recvs = (
+        _Side(each.argument, _ends(context, request, each), each.twins()) if each else None
+        for each in (request.sends, request.recvs)
+    )
     return Manifest(summary, sends, recvs, request.axes, _bucket(context, request.level))
 
 
-def _side(context: Context, request: Request, listing: Listing) -> _Side:
+def _ends(context: Context, request: Request, listing: Listing) -> dict[str, End]:
     ends = {name: End(view, None) for name, view in listing.views.items()}
     if not context.one_node or "direct" not in context.settings.transport:
-        return _Side(listing.argument, ends, listing.twins())
+        return ends
     # An executor maps the arrays of all other ranks. Past its bounds it would do so anew in every call.
     peers = context.team.size - 1
     crowded = request.allocation_count * peers > MAX_COUNT
@@ -82,7 +84,7 @@ def _side(context: Context, request: Request, listing: Listing) -> _Side:
     if crowded or sum(sizes.values()) * peers > context.settings.max_mapped_size:
         reason = "its list is in too many allocations, or in more than coll_mpicache_max_mapped_size can keep mapped"
         ends.update({name: End(view, None, reason) for name, view in mappable.items()})
-    return _Side(listing.argument, ends, listing.twins())
+    return ends
 
 
 def _bucket(context: Context, level: int) -> int:
@@ -91,7 +93,7 @@ def _bucket(context: Context, level: int) -> int:
     bound = min(settings.bucket_size, settings.segment_size) if level else settings.segment_size
     # Relays, tables and the user's own arrays need room under the limit too.
     bound = bound if settings.limit is None else min(bound, max(settings.limit // 2, 4 * SMALLEST_SEGMENT))
-    size = bound = bound - bound % _PAGE or bound
+    size = bound = bound - bound % DRIVER_PAGE or bound
     while size > steps.GRAIN and size_class(size) > bound:
         size -= size // 64
     return max(steps.GRAIN, steps.round_down(min(bound, size_class(size))))

@@ -16,10 +16,9 @@ from ..._buffers.views import View, c_strides
 from ..._errors import describe
 from ..._stats import count_fallback
 from ..context import Local
+from ..mirror import FEW_COPIES
 from .request import Request, element_of
 
-# A kernel needs this process's turn on a shared GPU, which a few copies to or from the host do not.
-_FEW_COPIES = 16
 _MAX_COPIERS = 4096
 
 _Slab = tuple[int, tuple[int, ...], tuple[int, ...]]
@@ -36,7 +35,7 @@ class Copier:
         self._label, self._accelerator, self._boxes = label, accelerator, copies
         self._cache = local.pools.of(accelerator.staging)
         self._bucket = bucket
-        self._few = sum(box.run_count for box in copies) <= _FEW_COPIES
+        self._few = sum(box.run_count for box in copies) <= FEW_COPIES
         self._table = functools.cache(lambda: boxes.table(copies))
         self._on_host = [box.on_host() for box in copies if accelerator.is_host]
 
@@ -137,7 +136,7 @@ class Packed(Buffer):
 
 
 def _bytes_of(view: View) -> _Slab:
-    if view.dense and sorted(strides := list(filter(None, view.strides)), reverse=True) == strides:
+    if view.in_c_order:
         return view.address, (view.nbytes,), (1,)
     return view.address, (*view.shape, view.itemsize), (*view.strides, 1)
 

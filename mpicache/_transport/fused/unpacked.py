@@ -19,8 +19,8 @@ from .request import Request, element_of
 
 
 class Route(NamedTuple):
-    run: Callable[[], bool]
-    """Collective. Returns whether there was anything to do."""
+    run: Callable[[], None] | None
+    """Collective. None if no array can be reached."""
     nbytes: int
     fallbacks: list[tuple[str, bool]]
     """Why arrays are left to the buckets, and whether that is a failure."""
@@ -46,7 +46,7 @@ def prepare(context: Context, request: Request, items: list[Item]) -> tuple[Rout
         if not (problem := context.team.agree(problem)):
             return Route(share.run, sum(item.whole.nbytes for item in reached), list(reasons.items())), left
         reasons[problem] = True
-    return Route(lambda: False, 0, list(reasons.items())), list(items)
+    return Route(None, 0, list(reasons.items())), list(items)
 
 
 def _obstacle(context: Context, request: Request, item: Item) -> str | None:
@@ -102,7 +102,7 @@ class _Share:
         for accelerator, strided in self._boxes.items():
             self._queues[accelerator].append(Copier(self._context, self._request.label, accelerator, strided).queue)
 
-    def run(self) -> bool:
+    def run(self) -> None:
         failure = None
         for accelerator, queues in self._queues.items():
             try:
@@ -112,7 +112,6 @@ class _Share:
             except Exception as error:
                 failure = error
         self._context.team.confirm(failure)
-        return True
 
     def _add_copies(self, item: Item) -> None:
         ((root, source),) = item.sources.items()
