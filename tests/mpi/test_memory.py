@@ -199,3 +199,12 @@ def test_collectives_take_every_kind_of_array(make_comm, gpu, monkeypatch, kind,
     assert_array_equal(gpu.get(array)[-2:], np.array([SIZE, 1]) * sum(range(SIZE + 1)))
     del _, array, gathered
     mpicache.empty_cache()
+
+
+def test_arrays_of_a_scope_take_direct(make_comm, gpu, takes):
+    with contextlib.closing(mpicache.cached()) as scope, scope:
+        array = gpu.empty(MIB, "f4")
+    gpu.fill(array, 1)
+    with takes("direct"):
+        make_comm().Allreduce(MPI.IN_PLACE, array)
+    assert_array_equal(gpu.get(array), SIZE)

@@ -10,9 +10,13 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import mpicache
 import places
+from mpicache._accelerator import boxes
 from mpicache._buffers import arrays
+from mpicache._communicator import point_to_point
 from mpicache._transport import offer, repeats
+from mpicache._transport.fused import manifest, request
 from mpicache._transport.links import Links
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -129,3 +133,35 @@ def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(make
         assert (key in repeats.sent) == (comm.rank == 0)
         del array
         assert key not in repeats.sent
+
+
+def test_a_repeated_send_is_not_described_again(make_comm, gpu):
+    comm, array, received = make_comm(), gpu.put(np.ones(8)), np.zeros((2, 8))
+    requests = [comm.Irecv(row, RANK) for row in received]
+    comm.Send(array, RANK)
+    with mock.patch.object(point_to_point, "describe", pytest.fail):
+        comm.Send(array, RANK)
+    MPI.Request.Waitall(requests)
+    assert_array_equal(received, 1)
+
+
+@pytest.mark.parametrize("kind", ["plain", "async"])
+def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_comm, gpu, kind):
+    comm, arrays = make_comm(shared_threshold=0), [gpu.put(np.ones(3000), kind) for _ in range(3)]
+    # A plan is not remembered while there is news of freed memory.
+    for _ in range(3):
+        comm.Allreduce_many(arrays)
+    with (
+        mock.patch.object(request, "Request", pytest.fail),
+        mock.patch.object(manifest, "make", pytest.fail),
+        mock.patch.object(boxes, "table", pytest.fail),
+    ):
+        comm.Allreduce_many(list(arrays))
+    assert_array_equal(gpu.get(arrays[2]), SIZE**4)
+
+
+def test_the_driver_is_not_asked_about_arrays_that_hold_their_memory(make_comm, gpu):
+    context, arrays = make_comm()._engine.context, [gpu.put(np.ones(8)), mpicache.empty(8)]
+    first = request.allreduce(context, [], arrays, MPI.SUM, None)
+    with mock.patch.object(gpu.accelerator, "identify", pytest.fail):
+        assert request.allreduce(context, [], arrays, MPI.SUM, None) is first

@@ -100,3 +100,9 @@ def test_to_managed_names_what_it_cannot_take(data):
     with pytest.raises(TypeError, match=r"list|NoneType|lil|object"):
         mpicache.to_managed(data)
     assert not held("managed:0")
+
+
+def test_the_copy_follows_work_on_another_stream(gpu):
+    source = gpu.put(np.zeros(1000))
+    gpu.fill_slowly(source, np.ones(1000))
+    assert_array_equal(values(mpicache.to_managed(source)), 1)

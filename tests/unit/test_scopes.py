@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 from cached_arrays import MIB, address, figure, filled, held, needs_cupy, values
+from mpicache._memory import pools
 
 pytestmark = pytest.mark.usefixtures("configure")
 
@@ -139,3 +140,11 @@ def test_a_scope_can_be_captured_into_a_graph_and_raises_cupys_error(configure, 
             assert_array_equal(y.get(), 3)
         with pytest.raises(gpu.cupy.cuda.memory.OutOfMemoryError, match="limit"):
             gpu.empty(64 * MIB)
+
+
+def test_a_temporary_of_the_last_ones_size_takes_no_lock(monkeypatch, gpu):
+    with mpicache.cached():
+        first = address(gpu.empty(MIB))
+        with monkeypatch.context() as patch:
+            patch.setattr(pools.default().of(gpu.accelerator.memory).ledger.guard, "run", pytest.fail)
+            assert [address(gpu.empty(MIB)) for _ in range(3)] == [first] * 3
