@@ -154,9 +154,10 @@ def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_co
     with (
         mock.patch.object(request, "Request", pytest.fail),
         mock.patch.object(manifest, "make", pytest.fail),
-        mock.patch.object(boxes, "table", pytest.fail),
+        mock.patch.object(boxes, "table", wraps=boxes.table) as table,
     ):
         comm.Allreduce_many(list(arrays))
+    table.assert_not_called()
     assert_array_equal(gpu.get(arrays[2]), SIZE**4)
 
 
