@@ -14,13 +14,24 @@ class Tally:
     """Calls of one method on one transport. The small-message paths add to the fields themselves: a function
     call would cost more than they may."""
 
-    __slots__ = ("bytes", "count")
+    __slots__ = ("bytes", "count", "seconds")
 
     def __init__(self) -> None:
         self.count = 0
         self.bytes = 0
+        self.seconds = 0.0
 
 
+class Clocks:
+    """Seconds in blocking collectives, and the part of them in which this rank waited for its own kernels."""
+
+    __slots__ = ("collectives", "own_kernels")
+
+    def __init__(self) -> None:
+        self.collectives = self.own_kernels = 0.0
+
+
+clocks = Clocks()
 _tallies: dict[tuple[str, str], Tally] = {}
 _fallbacks: Counter[tuple[str, str, str]] = Counter()
 
@@ -54,6 +65,15 @@ def calls() -> dict[str, dict[str, dict[str, int]]]:
     for (method, transport), entry in list(_tallies.items()):
         if entry.count:
             result.setdefault(method, {})[transport] = {"count": entry.count, "bytes": entry.bytes}
+    return result
+
+
+def seconds() -> dict[str, dict[str, float]]:
+    """As `calls`, for those that were timed."""
+    result: dict[str, dict[str, float]] = {}
+    for (method, transport), entry in list(_tallies.items()):
+        if entry.seconds:
+            result.setdefault(method, {})[transport] = entry.seconds
     return result
 
 

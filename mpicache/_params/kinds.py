@@ -11,6 +11,8 @@ SOURCE_GROUPS = ("default", "file", "enviro")
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)?", re.ASCII)
+_SECONDS = {"ms": Fraction(1, 1000), "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600}
+_DURATION = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:({'|'.join(_SECONDS)})s?)?", re.ASCII)
 _HEX = re.compile(r"0x[0-9a-f]+")
 _TRUE = ("1", "true", "t", "yes", "y", "on", "enabled")
 _FALSE = ("0", "false", "f", "no", "n", "off", "disabled")
@@ -53,6 +55,18 @@ def show_size(size: int) -> str:
         if size and size % scale == 0:
             return f"{size // scale}{unit.upper()}"
     return "0"
+
+
+def _duration(text: str) -> float:
+    match = _DURATION.fullmatch(text.lower())
+    milliseconds = round(1000 * Fraction(match[1]) * _SECONDS[match[2] or "s"]) if match else 0
+    if not 0 < milliseconds <= 1 << 40:
+        raise ValueError(text)
+    return milliseconds / 1000
+
+
+def _show_duration(seconds: float) -> str:
+    return f"{seconds:.3f}".rstrip("0").removesuffix(".")
 
 
 def _within(parse: Callable[[str], int], low: int, high: int) -> Callable[[str], int]:
@@ -135,6 +149,7 @@ def _show_boolean(value: bool) -> str:
 
 
 BOOLEAN = Kind("true or false", "Write true, false, on, off, yes, no, 1 or 0.", _boolean, *[_show_boolean] * 2)
+DURATION = Kind("a time", "Write seconds, or a number with ms, s, min or h.", _duration, *[_show_duration] * 2)
 TEXT = Kind("text", "", str)
 PATHS = Kind("a list of files", "Write paths with commas between them.", _items, ",".join, ",".join)
 TRANSPORT_LIST = _listed(

@@ -207,6 +207,27 @@ class Settings:
         "A call first waits for all of the rank's work on the array's GPU. With false it waits only for the "
         "stream that the array names, which for CuPy is the current one. The fused calls always wait for all.",
     )
+    check: bool = _parameter(
+        _COLL,
+        kinds.BOOLEAN,
+        "false",
+        "Ranks compare every collective before it runs, however small, and a MismatchError gives each one's file "
+        "and line.",
+        steers=True,
+    )
+    warn_after: float | None = _parameter(
+        _COLL,
+        kinds.optional(kinds.DURATION, "never", "none"),
+        "300",
+        "Seconds after which a collective that has not ended logs which ranks it waits for.",
+    )
+    timeout: float | None = _parameter(
+        _COLL,
+        kinds.optional(kinds.DURATION, "none", "never", "0"),
+        "none",
+        "Seconds after which a collective that waits for other ranks raises TimeoutError.",
+        steers=True,
+    )
     param_files: tuple[str, ...] = _parameter(
         _BASE,
         kinds.PATHS,
@@ -225,6 +246,16 @@ class Settings:
         "0",
         "1 logs each choice of transport and each fallback, with its reason. 2 adds allocations and mappings.",
     )
+    stats_dir: str | None = _parameter(
+        _BASE,
+        kinds.optional(kinds.TEXT, "none", ""),
+        "none",
+        "A folder in which each rank writes its statistics at exit, for mpicache report. Calls are then timed.",
+    )
+    stats_summary: bool = _parameter(
+        _BASE, kinds.BOOLEAN, "false", "Rank 0 prints a summary of its statistics at exit. Calls are then timed."
+    )
+    nvtx: bool = _parameter(_BASE, kinds.BOOLEAN, "false", "Calls show as NVTX ranges in NVIDIA's profilers.")
     show_mca_params: tuple[str, ...] = _parameter(
         _BASE, kinds.SOURCE_LIST, "none", "Rank 0 prints the values that come from these sources."
     )
