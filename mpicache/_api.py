@@ -2,25 +2,20 @@
 
 from typing import Any
 
-from . import _stats
 from ._accelerator import mappings
 from ._memory import pools
-
-STATS_VERSION = 1
+from ._statistics import figures
 
 
 def stats() -> dict[str, Any]:
     """Return this rank's counters as a plain dict, ready for JSON.
 
     ``pools`` has the cache's figures for each pool, ``calls`` the count and bytes of each method on each
-    transport, and ``fallbacks`` each reason why a call left the transport it would have taken.
+    transport, and ``fallbacks`` each reason why a call left the transport it would have taken. ``buckets`` divides
+    a pool's figures by size class, and ``history`` has the bytes that it held over time. ``seconds`` and
+    ``waited_seconds`` are filled if calls are timed, and ``last_calls`` lists the latest collectives.
     """
-    return {
-        "version": STATS_VERSION,
-        "pools": pools.default().stats(),
-        "calls": _stats.calls(),
-        "fallbacks": _stats.fallbacks(),
-    }
+    return figures.collect()
 
 
 def empty_cache() -> None:

@@ -97,7 +97,7 @@ class Arena:
         freed = 0
         for start, size in idle:
             self._remove_chunk(start, size)
-            self.ledger.total -= size
+            self.ledger.give_back(size)
             self.ledger.evictions += 1
             self._release(start, size)
             freed += size

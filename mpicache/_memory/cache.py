@@ -10,14 +10,16 @@ the host (no stream), and before it goes back to the driver, the cache first wai
 
 import contextlib
 import functools
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._accelerator.base import Memory
 from .._errors import InvalidFreeError, ReentryError
 from .._params import Settings
 from .ledger import Ledger
+
+OVERSIZE = "oversize"
+_FIGURES = ("hits", "misses", "evictions", "overflows", "requested_bytes", "block_bytes", "peak_blocks")
 
 
 class Pending(Protocol):
@@ -31,9 +33,28 @@ class User(Protocol):
 
 
 @dataclass(slots=True)
+class _Bucket:
+    """The idle blocks and the figures of one size class, or of all requests that are too large for any."""
+
+    idle: dict[int, "_Block"] = field(default_factory=dict)
+    hits: int = 0
+    misses: int = 0
+    evictions: int = 0
+    overflows: int = 0
+    requested_bytes: int = 0
+    block_bytes: int = 0
+    blocks: int = 0
+    peak_blocks: int = 0
+
+    def stats(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _FIGURES}
+
+
+@dataclass(slots=True)
 class _Block:
     address: int
     size: int
+    bucket: _Bucket
     live: bool = True
     stream: User | None = None
     last_use: Pending | None = None
@@ -57,9 +78,10 @@ class BucketCache:
         self._largest_kept = min(settings.max_cache_size, settings.max_idle_size)
         self._run = self.ledger.guard.run
         self._index: dict[int, _Block] = {}
-        # Both in the order of freeing, so the least recently used block comes first.
+        # In the order of freeing, as each bucket is, so the least recently used block comes first.
         self._idle: dict[int, _Block] = {}
-        self._buckets: defaultdict[int, dict[int, _Block]] = defaultdict(dict)
+        self._buckets: dict[int, _Bucket] = {}
+        self._oversize = _Bucket()
         self._idle_bytes = self._condemnations = 0
 
     def _size_class(self, nbytes: int) -> int:
@@ -84,7 +106,7 @@ class BucketCache:
         """Without `insist`, nothing is evicted to make room."""
         if nbytes <= 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
-        block = self._run(self._take, self.size_class(nbytes), stream, insist)
+        block = self._run(self._take, nbytes, stream, insist)
         if block.stream != stream:
             block.wait()
         return block.address
@@ -117,6 +139,11 @@ class BucketCache:
             self._run(self.ledger.settle)
         return self.ledger.stats()
 
+    def buckets(self) -> dict[str, dict[str, int]]:
+        """Needs no guard."""
+        named = [*sorted(self._buckets.copy().items()), (OVERSIZE, self._oversize)]
+        return {str(name): bucket.stats() for name, bucket in named if bucket.misses}
+
     def settle(self) -> None:
         """Its frees are counted at once."""
 
@@ -127,24 +154,35 @@ class BucketCache:
         block = next(iter(self._idle.values()))
         self._unlist(block)
         self.ledger.evictions += 1
+        block.bucket.evictions += 1
         self._discard(block)
         return True
 
-    def _take(self, size: int, stream: User | None, insist: bool) -> _Block:
-        bucket = self._buckets.get(size)
-        if bucket:
+    def _take(self, nbytes: int, stream: User | None, insist: bool) -> _Block:
+        size = self.size_class(nbytes)
+        bucket = self._buckets.get(size) or self._new_bucket(size)
+        if bucket.idle:
             # The newest block that needs no wait, or else the one whose last use is oldest.
-            for block in reversed(bucket.values()):
+            for block in reversed(bucket.idle.values()):
                 if block.stream is None or block.stream == stream:
                     break
             self._unlist(block)
             block.live = True
             self.ledger.hits += 1
+            bucket.hits += 1
         else:
             address = self.ledger.obtain(size, self.memory.allocate, insist=insist)
-            block = self._index[address] = _Block(address, size)
+            block = self._index[address] = _Block(address, size, bucket)
+            bucket.misses += 1
+            bucket.blocks += 1
+            bucket.peak_blocks = max(bucket.peak_blocks, bucket.blocks)
+            bucket.block_bytes = max(bucket.block_bytes, size)
         self.ledger.live += size
+        bucket.requested_bytes += nbytes
         return block
+
+    def _new_bucket(self, size: int) -> _Bucket:
+        return self._oversize if size > self._settings.max_cache_size else self._buckets.setdefault(size, _Bucket())
 
     def _free(self, address: int, stream: User | None) -> None:
         settings = self._settings
@@ -159,11 +197,13 @@ class BucketCache:
         block.live = False
         self.ledger.live -= block.size
         if block.size > self._largest_kept or not self.memory.worth_keeping(address):
+            block.bucket.overflows += block.size > self._largest_kept
             self._discard(block)
             return
-        self._idle[address] = self._buckets[block.size][address] = block
+        self._idle[address] = block.bucket.idle[address] = block
         self._idle_bytes += block.size
         while self._idle_bytes > settings.max_idle_size:
+            next(iter(self._idle.values())).bucket.overflows += 1
             self.evict()
 
     def _add_holds(self, address: int, count: int) -> None:
@@ -173,7 +213,7 @@ class BucketCache:
             self._discard(block)
 
     def _unlist(self, block: _Block) -> None:
-        del self._idle[block.address], self._buckets[block.size][block.address]
+        del self._idle[block.address], block.bucket.idle[block.address]
         self._idle_bytes -= block.size
 
     def _discard(self, block: _Block) -> None:
@@ -182,5 +222,6 @@ class BucketCache:
             return
         block.wait()
         del self._index[block.address]
-        self.ledger.total -= block.size
+        block.bucket.blocks -= 1
+        self.ledger.give_back(block.size)
         self.memory.free(block.address)

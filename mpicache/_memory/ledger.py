@@ -9,6 +9,7 @@ from .._accelerator.base import Memory
 from .._errors import OutOfMemoryError
 from .._log import log
 from .guard import Guard
+from .history import History
 
 
 class Holder(Protocol):
@@ -26,6 +27,7 @@ class Ledger:
         self.memory = memory
         self.guard = Guard()
         self.holders: list[Holder] = []
+        self.history = History()
         self.live = self.total = self.hits = self.evictions = 0
         self._limit = limit
         self._peak = self._misses = self._spills = 0
@@ -61,8 +63,14 @@ class Ledger:
         self._misses += 1
         self.total += size
         self._peak = max(self._peak, self.total)
+        self.history.record(self.total)
         log(logging.DEBUG, f"pool {self.memory.pool} allocated {size} bytes")
         return address
+
+    def give_back(self, size: int) -> None:
+        """Count bytes that return to the driver."""
+        self.total -= size
+        self.history.record(self.total)
 
     def count_spill(self) -> int:
         self._spills += 1

@@ -8,6 +8,7 @@ from .. import _params
 from .._accelerator import HOST, Accelerator
 from .._accelerator.base import Memory
 from .cache import BucketCache
+from .history import History, together
 
 # A card with less than this share free counts as full.
 _MARGIN = 1 / 16
@@ -39,15 +40,36 @@ class Pools:
         for cache in self._all():
             cache.empty()
 
-    def stats(self) -> dict[str, dict[str, int]]:
+    def stats(self, settle: bool = True) -> dict[str, dict[str, int]]:
+        """Without `settle` it waits for no lock, and an arena's dead arrays may still count as live."""
         pools: dict[str, dict[str, int]] = {}
         for cache in self._all():
-            figures = pools.setdefault(cache.memory.pool, {})
-            figures.update({name: figures.get(name, 0) + value for name, value in cache.stats().items()})
+            _add(pools.setdefault(cache.memory.pool, {}), cache.stats() if settle else cache.ledger.stats())
         return pools
+
+    def buckets(self) -> dict[str, dict[str, dict[str, int]]]:
+        pools: dict[str, dict[str, dict[str, int]]] = {}
+        for cache in self._all():
+            buckets = pools.setdefault(cache.memory.pool, {})
+            for name, figures in cache.buckets().items():
+                total = buckets.setdefault(name, {})
+                largest = max(total.get("block_bytes", 0), figures["block_bytes"])
+                _add(total, figures)
+                total["block_bytes"] = largest
+        return pools
+
+    def history(self) -> dict[str, list[list[float]]]:
+        pools: dict[str, list[History]] = {}
+        for cache in self._all():
+            pools.setdefault(cache.memory.pool, []).append(cache.ledger.history)
+        return {pool: [list(point) for point in together(each)] for pool, each in pools.items()}
 
     def _all(self) -> list[BucketCache]:
         return [*self._caches.values(), *self._unlimited.values()]
+
+
+def _add(total: dict[str, int], figures: dict[str, int]) -> None:
+    total.update({name: total.get(name, 0) + value for name, value in figures.items()})
 
 
 class _WithinTheCard(Memory):

@@ -13,6 +13,8 @@ from .registry import BY_NAME, PARAMETERS, Parameter, Settings
 
 _OUR_PREFIX = "MPICACHE_MCA_"
 _OPEN_MPI_PREFIX = "OMPI_MCA_"
+# Finding the nearest name takes a millisecond, and a wrong file can have thousands of lines.
+_MAX_WARNINGS = 20
 _FILES = BY_NAME["mpicache_param_files"]
 _OUR_GROUPS = tuple({parameter.name.removesuffix(parameter.key) for parameter in PARAMETERS})
 
@@ -43,8 +45,10 @@ def resolve(environ: Mapping[str, str]) -> Resolved:
     def offer(name: str, text: str, source: Source) -> None:
         parameter = BY_NAME.get(name.lower())
         if parameter is None:
-            nearest = difflib.get_close_matches(name.lower(), BY_NAME, n=1, cutoff=0)[0]
-            warnings.setdefault(name, f"unknown parameter {name} ({source}) is ignored. Did you mean {nearest}?")
+            if len(warnings) >= _MAX_WARNINGS:
+                warnings[""] = "more unknown parameters are ignored."
+            elif name not in warnings:
+                warnings[name] = _unknown(name, source)
         elif parameter is _FILES and source.group == "file":
             warnings[name] = f"{name} ({source}) is ignored: set it in the environment."
         elif parameter.key not in values:
@@ -58,6 +62,13 @@ def resolve(environ: Mapping[str, str]) -> Resolved:
         for name, text, place in reversed(list(files.read(path))):
             offer(name, text, Source("file", place))
     return Resolved(Settings(**values), sources, tuple(warnings.values()))
+
+
+def _unknown(name: str, source: Source) -> str:
+    name = name[:80]
+    nearest = difflib.get_close_matches(name.lower(), BY_NAME, n=1, cutoff=0)[0]
+    shown = name if name.isprintable() else repr(name)
+    return f"unknown parameter {shown} ({source}) is ignored. Did you mean {nearest}?"
 
 
 def _variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:

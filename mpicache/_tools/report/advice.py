@@ -1,0 +1,128 @@
+"""The changes of parameter that a job's figures call for."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..._memory.cache import OVERSIZE
+from ..._params.registry import BY_KEY
+from ..._statistics.wording import counted, size
+from .job import Job
+from .load import Bucket, Rank
+
+_LEAST_REPEATS = 8
+_LEAST_WASTE = 16 << 20
+_LEAST_SHARE = 0.1
+_OVER_THE_LIMIT = re.compile(
+    r"cannot allocate (\d{1,19}) bytes: allocator_devicebucket_limit is (\d{1,19}) and (\d{1,19}) are in use", re.ASCII
+)
+_NOT_ALLOWED = "no transport in coll_mpicache_transport can carry"
+
+
+class Change(NamedTuple):
+    name: str
+    value: str
+    why: str
+
+    @property
+    def command(self) -> str:
+        return f"export MPICACHE_MCA_{self.name}={self.value}"
+
+
+class _Need(NamedTuple):
+    key: str
+    value: int
+    why: str
+
+
+def changes(job: Job) -> list[Change]:
+    """One value serves all ranks, so the rank and the pool that need most decide."""
+    needs = sorted(need for rank in job.ranks for need in _needs(rank))
+    found = []
+    for key, value, why in {need.key: need for need in needs}.values():
+        parameter = BY_KEY[key]
+        shown = parameter.kind.show(value)
+        if _parsed(key, shown) == value:
+            found.append(Change(parameter.name, shown, why))
+    refused = max(sum(each.count for each in rank.fallbacks if _NOT_ALLOWED in each.reason) for rank in job.ranks)
+    if refused:
+        why = f"{counted(refused, 'call')} had no allowed transport and fell back to staging."
+        found.append(Change(BY_KEY["transport"].name, "all", why))
+    return found
+
+
+def _needs(rank: Rank) -> Iterator[_Need]:
+    for fallback in rank.fallbacks:
+        if match := _OVER_THE_LIMIT.search(fallback.reason):
+            wanted, limit, in_use = map(int, match.groups())
+            if wanted + in_use > limit:
+                why = f"{fallback.method} wanted {size(wanted)} of scratch with {size(in_use)} in use"
+                yield _Need("limit", _round_up(wanted + in_use), f"{why}, and the limit is {size(limit)}.")
+    for pool, buckets in rank.buckets.items():
+        yield from _to_keep_blocks(rank, pool, buckets)
+        yield from _to_waste_less(rank, pool, buckets)
+
+
+def _to_keep_blocks(rank: Rank, pool: str, buckets: dict[str, Bucket]) -> Iterator[_Need]:
+    """A bucket that kept all its blocks would miss only `peak_blocks` times."""
+    repeats = {name: min(each.overflows, each.misses - each.peak_blocks) for name, each in buckets.items()}
+    oversize = repeats.pop(OVERSIZE, 0)
+    idle = _setting(rank, "max_idle_size")
+    if idle is None:
+        return
+    room = sum(each.block_bytes * each.peak_blocks for name, each in buckets.items() if name != OVERSIZE)
+    again = sum(repeats.values())
+    needs = []
+    if oversize >= _LEAST_REPEATS:
+        bucket = buckets[OVERSIZE]
+        largest = _round_up(bucket.block_bytes)
+        room += largest * bucket.peak_blocks
+        again += oversize
+        why = f"Pool {pool} allocated and freed {counted(bucket.misses, 'block')} that were too large to cache"
+        needs.append(_Need("max_cache_size", largest, f"{why}, of up to {size(bucket.block_bytes)}."))
+    if again >= _LEAST_REPEATS and room > idle:
+        why = f"Pool {pool} allocated {counted(again, 'block')} again that it had let go. Keeping all takes"
+        needs.append(_Need("max_idle_size", _round_up(room), f"{why} {size(room)}, and it may keep {size(idle)}."))
+    # Under a lower limit the blocks would be evicted all the same.
+    if (limit := _setting(rank, "limit")) is None or room <= limit:
+        yield from needs
+
+
+def _to_waste_less(rank: Rank, pool: str, buckets: dict[str, Bucket]) -> Iterator[_Need]:
+    divisions, smallest = _setting(rank, "divisions"), _setting(rank, "min_cache_size")
+    if divisions is None or smallest is None or divisions > 8:
+        return
+    held = wasted = 0.0
+    for name, each in buckets.items():
+        blocks = each.block_bytes * each.peak_blocks
+        held += blocks
+        if each.block_bytes > smallest:
+            wasted += blocks * waste(name, each)
+    if wasted >= max(_LEAST_WASTE, _LEAST_SHARE * held):
+        why = (
+            f"Rounding up to size classes wastes about {size(wasted)} of the {size(held)} in the blocks of pool {pool}."
+        )
+        yield _Need("divisions", 16, why)
+
+
+def waste(name: str, bucket: Bucket) -> float:
+    """The share of the bytes handed out that were not asked for."""
+    given = bucket.block_bytes * (bucket.hits + bucket.misses)
+    return max(0.0, 1 - bucket.requested_bytes / given) if given and name != OVERSIZE else 0.0
+
+
+def _round_up(nbytes: int) -> int:
+    """To a value that is short to write, and a size class by default."""
+    step = 1 << max(10, nbytes.bit_length() - 3)
+    return nbytes + -nbytes % step
+
+
+def _setting(rank: Rank, key: str) -> Any:
+    return _parsed(key, rank.parameters.get(BY_KEY[key].name, ""))
+
+
+def _parsed(key: str, text: str) -> Any:
+    try:
+        return BY_KEY[key].kind.parse(text[:80])
+    except ValueError:
+        return None

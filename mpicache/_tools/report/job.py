@@ -1,0 +1,106 @@
+"""The files of one job, out of all that were named."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..._statistics.recorder import FILE_PREFIX
+from ..._statistics.wording import counted
+from .load import Rank, ReportError, load
+
+_CLOCK_ERROR = 5.0
+_MOST_SPANS = 8
+_MOST_NAMES = 3
+
+
+@dataclass
+class Job:
+    ranks: list[Rank]
+    """In order, and at least one."""
+    size: int
+    notes: list[str]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.ranks) == self.size and all(rank.finished for rank in self.ranks)
+
+    @property
+    def duration(self) -> float:
+        return max(rank.duration for rank in self.ranks)
+
+
+def find(paths: list[Path]) -> Job:
+    """Of several jobs, the one that started last."""
+    unique = {os.path.realpath(file): file for path in paths for file in _files(path)}
+    files = {file: load(file) for file in unique.values()}
+    newest = max(files.values(), key=lambda rank: (bool(rank.format), rank.started))
+    if not newest.format:
+        return _from_plain_stats(files)
+    ranks: dict[int, Rank] = {}
+    others = []
+    for file, rank in sorted(files.items(), key=lambda item: (-item[1].started, -item[1].duration)):
+        if _same_job(rank, newest) and rank.rank not in ranks:
+            ranks[rank.rank] = rank
+        else:
+            others.append(file)
+    numbers = sorted(ranks)
+    size = newest.size or numbers[-1] + 1
+    notes = []
+    if gaps := [
+        (low + 1, high - 1) for low, high in zip([-1, *numbers], [*numbers, size], strict=True) if high > low + 1
+    ]:
+        notes.append(f"No file for {_spans(gaps)} of {size:,}. A rank that is killed writes none.")
+    if stuck := [number for number in numbers if not ranks[number].finished]:
+        notes.append(f"Saved during a stuck collective, and not again at exit: {name_ranks(stuck)}.")
+    if others:
+        notes.append(f"Left out, as copies or from an earlier job: {_name_files(sorted(others))}.")
+    return Job([ranks[number] for number in numbers], size, notes)
+
+
+def name_ranks(numbers: Iterable[int]) -> str:
+    spans: list[tuple[int, int]] = []
+    for number in sorted(set(numbers)):
+        first = spans.pop()[0] if spans and spans[-1][1] == number - 1 else number
+        spans.append((first, number))
+    return _spans(spans)
+
+
+def _spans(spans: list[tuple[int, int]]) -> str:
+    sizes = [last - first + 1 for first, last in spans]
+    shown = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans[:_MOST_SPANS])
+    more = sum(sizes[_MOST_SPANS:])
+    return f"rank{'s' * (sum(sizes) > 1)} {shown}" + f" and {more:,} more" * bool(more)
+
+
+def _name_files(files: list[Path]) -> str:
+    more = len(files[_MOST_NAMES:])
+    return ", ".join(map(str, files[:_MOST_NAMES])) + f" and {counted(more, 'more file')}" * bool(more)
+
+
+def _files(path: Path) -> list[Path]:
+    if not os.path.isdir(path):
+        return [path]
+    try:
+        names = [name for name in os.listdir(path) if name.lower().endswith(".json") and not name.startswith(".")]
+    except OSError as error:
+        raise ReportError(f"cannot read {path}: {error.strerror}") from None
+    if not names:
+        raise ReportError(f"{path} has no .json files. Ranks write them at exit if mpicache_stats_dir is set")
+    ours = [name for name in names if name.lower().startswith(FILE_PREFIX)]
+    return [path / name for name in ours or names]
+
+
+def _same_job(rank: Rank, newest: Rank) -> bool:
+    """Not every launcher names its job, but the ranks of one are all alive at some moment."""
+    alive = rank.started + rank.duration + _CLOCK_ERROR >= newest.started
+    return bool(rank.format) and alive and (rank.job, rank.size) == (newest.job, newest.size)
+
+
+def _from_plain_stats(files: dict[Path, Rank]) -> Job:
+    order = sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+    for number, file in enumerate(order):
+        files[file].rank = number
+    note = "Plain stats() does not name its rank, so the files are numbered in the order of their names."
+    return Job([files[file] for file in order], len(order), [note] * (len(order) > 1))

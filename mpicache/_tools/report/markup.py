@@ -1,0 +1,16 @@
+"""The one way for text to get into the page."""
+
+import html
+
+from ..._statistics.wording import printable
+
+
+class Markup(str):
+    """What `tag` has made. Any other string is text."""
+
+
+def tag(name: str, *children: str, **attributes: object) -> Markup:
+    """An attribute that is a Python keyword takes a trailing underscore."""
+    pairs = "".join(f' {key.rstrip("_")}="{html.escape(printable(str(value)))}"' for key, value in attributes.items())
+    inner = "".join(child if isinstance(child, Markup) else html.escape(printable(child)) for child in children)
+    return Markup(f"<{name}{pairs}>{inner}</{name}>")

@@ -1,0 +1,36 @@
+"""A report as lines of text."""
+
+from collections.abc import Iterator
+
+from ..._statistics.wording import counted, printable
+from .content import Report, Table
+
+_MOST_ROWS = 12
+# A longer cell pushes its own row out of line, and not all the others.
+_WIDEST = 48
+
+
+def lines(report: Report) -> Iterator[str]:
+    yield f"mpicache report: {report.headline}"
+    yield from report.notes
+    for section in report.sections:
+        yield ""
+        yield section.title
+        if section.text:
+            yield f"  {section.text}"
+        for change in section.changes:
+            yield f"  # {change.why}"
+            yield f"  {change.command}"
+        if section.table:
+            yield from _table(section.table)
+
+
+def _table(table: Table) -> Iterator[str]:
+    rows = [[name.lstrip(">") for name in table.columns]]
+    rows += [[printable(str(cell)) for cell in row] for row in table.rows[:_MOST_ROWS]]
+    widths = [min(_WIDEST, max(map(len, column))) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(table.columns, row, widths, strict=True)
+        yield "".join(f"  {cell:{'>' if name[0] == '>' else '<'}{width}}" for name, cell, width in cells).rstrip()
+    if more := len(table.rows[_MOST_ROWS:]):
+        yield f"  and {counted(more, 'more row')}, which --html shows"
