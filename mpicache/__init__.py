@@ -7,7 +7,8 @@ CUDA: MPI starts when ``comm``, ``wrap`` or ``select_device`` is first asked for
 import importlib as _importlib
 import typing as _typing
 
-from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError
+from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError, TimeoutError
+from ._journal import print_last_calls
 
 if _typing.TYPE_CHECKING:
     from ._api import empty_cache, stats
@@ -23,10 +24,12 @@ __all__ = [
     "MismatchError",
     "OutOfMemoryError",
     "ParameterError",
+    "TimeoutError",
     "cached",
     "comm",
     "empty",
     "empty_cache",
+    "print_last_calls",
     "select_device",
     "stats",
     "to_managed",
@@ -55,6 +58,7 @@ def __getattr__(name: str) -> object:
         # First by itself: under `mpicache run` this import goes on to import ours, which must not be half done.
         _importlib.import_module("mpi4py.MPI")
     value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
+    _importlib.import_module("._statistics", __name__).at_exit()
     return value
 
 

@@ -1,5 +1,7 @@
 """Our errors. Each also derives from the builtin that a Python user would catch."""
 
+import builtins
+
 
 class Error(Exception):
     """Base of every error that mpicache defines."""
@@ -15,6 +17,10 @@ class OutOfMemoryError(Error, MemoryError):
 
 class MismatchError(Error, ValueError):
     """The ranks made different calls, or another rank's arguments were refused. No buffer has changed."""
+
+
+class TimeoutError(Error, builtins.TimeoutError):
+    """A collective waited for longer than coll_mpicache_timeout. Its communicator cannot be used any more."""
 
 
 class UnsupportedError(Error, NotImplementedError):

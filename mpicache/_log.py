@@ -29,4 +29,6 @@ def set_verbosity(level: int) -> None:
 
 
 def log(level: int, message: str) -> None:
-    logger.log(level, "mpicache[%d]: %s", launch_rank(), message)
+    if logger.isEnabledFor(level):
+        rank = launch_rank()
+        logger.log(level, "mpicache[%d]: %s", rank, message, extra={"mpi_rank": rank})

@@ -25,9 +25,10 @@ class Tally:
 class Clocks:
     """Seconds in blocking collectives, and the part of them in which this rank waited for its own kernels."""
 
-    __slots__ = ("collectives", "own_kernels")
+    __slots__ = ("collectives", "own_kernels", "running")
 
     def __init__(self) -> None:
+        self.running = False
         self.collectives = self.own_kernels = 0.0
 
 
@@ -41,7 +42,7 @@ def tally(method: str, transport: str) -> Tally:
 
 
 def count_call(method: str, transport: str, nbytes: int) -> None:
-    entry = tally(method, transport)
+    entry = _tallies.get((method, transport)) or tally(method, transport)
     entry.count += 1
     entry.bytes += nbytes
 

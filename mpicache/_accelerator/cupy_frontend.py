@@ -74,6 +74,14 @@ class Frontend:
             raise ImportError("CuPy finds no NCCL")
         return nccl
 
+    def nvtx(self) -> Any:
+        """Likewise."""
+        from cupy.cuda import nvtx
+
+        if not nvtx.available:
+            raise ImportError("CuPy was built without NVTX")
+        return nvtx
+
     def allocator(self) -> Callable[[int], Any]:
         allocator: Callable[[int], Any] = cupy.cuda.get_allocator()
         return allocator

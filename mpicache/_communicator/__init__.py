@@ -2,8 +2,9 @@
 
 import contextlib
 
-from .. import _params
+from .. import _params, _statistics
 from .._errors import ParameterError
+from . import checked, observed
 from .classes import PREDEFINED, wrap
 from .devices import select_device
 
@@ -14,4 +15,9 @@ comm = PREDEFINED["COMM_WORLD"]
 
 # A rank that raised here would leave the others waiting. The first collective raises on all of them.
 with contextlib.suppress(ParameterError):
-    _params.current()
+    _settings = _params.current().settings
+    _statistics.at_exit()
+    # Only the programs that ask for these pay for them.
+    if _settings.checks:
+        checked.install()
+    observed.install(_settings)

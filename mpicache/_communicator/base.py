@@ -1,6 +1,7 @@
 """What every wrapped communicator has, and how a collective in each of its three forms is run."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +11,16 @@ from mpi4py import MPI
 from .. import _accelerator
 from .._buffers.arrays import array_of, on_device
 from .._errors import MismatchError, UnsupportedError, describe
+from .._journal import OUTCOME, note
 from .._stats import count_call, count_fallback
 from .._transport import library, persistent, threads, whole
 from .._transport.arguments import BUILDERS, likely_nbytes
-from .._transport.call import Call, wait_for_producers
+from .._transport.call import Call, op_name, wait_for_producers
 from .._transport.context import Local, process_defaults
 from .._transport.engine import Engine
+from .._transport.vigil import Vigil
 from . import requests
-from .state import engine_of, existing_engine
+from .state import engine_of, existing_engine, vigil_of
 
 PLANNED = frozenset(method for method in BUILDERS if not method.startswith(("Neighbor", "Alltoallw")))
 """The collectives that an engine takes. The others are always staged whole."""
@@ -45,9 +48,13 @@ class Base(MPI.Comm):
     _planned: frozenset[str] = frozenset()
     _early_calls = 0
 
-    def _attach(self) -> Engine:
+    @functools.cached_property
+    def _vigil(self) -> Vigil:
+        return vigil_of(self)
+
+    def _attach(self, label: str = "wrap") -> Engine:
         """Collective, unless the communicator is set up."""
-        engine = self._engine = engine_of(self)
+        engine = self._engine = engine_of(self, label=label)
         OPS.update(library.plain_ops())
         SUMS.update(OPS[id(MPI.SUM)])
         self._native_limit = engine.eager_limit if "native" in engine.context.settings.transport else -1
@@ -60,24 +67,38 @@ class Base(MPI.Comm):
             return self._attach() if existing_engine(self) else None
         return self._engine
 
+    def _set_up(self, label: str) -> Engine:
+        return self._find_engine() or self._attach(label)
+
+    @contextlib.contextmanager
+    def _noted(self, label: str, arguments: object = None) -> Iterator[list[Any]]:
+        """For a blocking call that the library makes by itself."""
+        note(entry := [label, arguments, self._vigil, None])
+        try:
+            yield entry
+        finally:
+            entry[OUTCOME] = entry[OUTCOME] or "native"
+
     def _local(self) -> Local:
         return process_defaults() if self._engine is None else self._engine.context
 
     def _run(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if method not in self._planned:
             call, local = self._build(None, method, method, arguments, keywords), self._local()
-            wait_for_producers(call.send, call.recv, local.settings.sync_device)
-            whole.run(local, self, call)
-            count_call(method, whole.transport(call), call.nbytes)
+            with self._noted(method, call) as entry:
+                wait_for_producers(call.send, call.recv, local.settings.sync_device)
+                whole.run(local, self, call)
+                entry[OUTCOME] = whole.transport(call)
+            count_call(method, entry[OUTCOME], call.nbytes)
             return
         engine = self._engine
         if engine is None or engine.closed:
-            engine = self._attach()
+            engine = self._attach(method)
         engine.run(self._described(engine, method, method, arguments, keywords))
 
     def _queue(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any], stream: Any) -> None:
         """`_run`, in the order of a stream."""
-        engine = (self._find_engine() or self._attach()) if method in self._planned else None
+        engine = self._set_up(method) if method in self._planned else None
         try:
             if not _accelerator.has_gpu():
                 raise UnsupportedError(f"{method} was given a stream, but this rank has no GPU: pass stream=None")
@@ -90,7 +111,7 @@ class Base(MPI.Comm):
                     engine.repeats.remember(key, (*arguments, *keywords.values()), call)
         except Exception as error:
             if engine:
-                engine.refuse(error, later=False)
+                engine.refuse(method, error, later=False)
             raise
         if engine:
             engine.queue(call, device, handle)
@@ -114,10 +135,10 @@ class Base(MPI.Comm):
             return requests.started(engine.start(call, keep), keep)
         if engine is None and method in self._planned:
             self._note_early(call)
-        return requests.started(whole.start(self._local(), self, call, keep), keep)
+        return requests.started(whole.start(self._local(), self, call, keep), keep, (label, self._vigil))
 
     def _init(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Prequest:
-        engine = self._attach() if method in self._planned else None
+        engine = self._attach(label) if method in self._planned else None
         if not threads.possible():
             with _all_or_none(engine, label):
                 _refuse_device_arrays(label, arguments, keywords)
@@ -154,12 +175,13 @@ class Base(MPI.Comm):
         try:
             call = BUILDERS[method](self, *arguments, **keywords)
         except Exception as error:
-            if engine and engine.exchanges(method, likely_nbytes(method, self.size, arguments, keywords)):
-                engine.refuse(error, later=label != method)
+            later, nbytes = label != method, likely_nbytes(method, self.size, arguments, keywords) if engine else 0
+            if engine and ((later and engine.checks) or engine.exchanges(method, nbytes)):
+                engine.refuse(label, error, later)
             raise
         call.label = label
         if call.op is not None and call.reduction is None and self._local().settings.reproducible:
-            what = f"{library.op_name(call.op)} on {call.first.element.name}"
+            what = f"{op_name(call.op)} on {call.first.element.name}"
             count_fallback(label, "reproducible", f"the MPI library chooses the order of {what}", trouble=True)
         return call
 
@@ -176,14 +198,6 @@ class Base(MPI.Comm):
         if not call.device.is_host:
             persists = self._early_calls >= _EARLY_CALLS_BEFORE_WARNING
             count_fallback(call.label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)
-        # On the instance, so that other communicators' barriers cost nothing more.
-        vars(self).update(Barrier=self._barrier_with_set_up, barrier=self._barrier_with_set_up)
-
-    def _barrier_with_set_up(self) -> None:
-        self._attach()
-        for name in ("Barrier", "barrier"):
-            vars(self).pop(name, None)
-        self.Barrier()
 
 
 @contextlib.contextmanager
@@ -193,9 +207,9 @@ def _all_or_none(engine: Engine | None, label: str) -> Iterator[None]:
         yield
     except Exception as error:
         if engine:
-            engine.agree(describe(error))
+            engine.agree(label, describe(error))
         raise
-    if engine and (problem := engine.agree(None)):
+    if engine and (problem := engine.agree(label, None)):
         raise MismatchError(f"{label} was refused on {problem}")
 
 

@@ -102,12 +102,13 @@ def wrap(comm: _C) -> _C:
 def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Callable[..., Comm]:
     @functools.wraps(method)
     def derive(self: Comm, *arguments: Any, **keywords: Any) -> Comm:
-        child = wrapper(method(self, *arguments, **keywords))
+        with self._noted(method.__name__):
+            child = wrapper(method(self, *arguments, **keywords))
         if all_take_part and isinstance(self, Intracomm):
-            engine = self._find_engine() or self._attach()
+            engine = self._set_up(method.__name__)
             engine.children += 1
             if child and engine.children <= _CHILDREN_SET_UP_AT_BIRTH:
-                child._attach()
+                child._attach(method.__name__)
         return child
 
     return derive
@@ -115,6 +116,9 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
 
 add_collectives(Intracomm, MPI.Intracomm)
 add_collectives(Topocomm, MPI.Topocomm)
+
+CONSTRUCTORS: list[str] = []
+"""Those that all ranks of an intracommunicator call."""
 
 # Idup keeps the class by itself. Spawn, Accept and Connect are left alone, as the other side may not be ours.
 for _ours, _all_take_part, _names in (
@@ -127,3 +131,4 @@ for _ours, _all_take_part, _names in (
 ):
     for _name in _names.split():
         setattr(_ours, _name, _staying_wrapped(getattr(_ours, _name), _all_take_part))
+        CONSTRUCTORS += [_name] * _all_take_part

@@ -8,6 +8,7 @@ from typing import Any, cast
 from mpi4py import MPI
 from numpy import may_share_memory, ndarray
 
+from .._journal import note
 from .._stats import tally
 from .._transport import library, persistent
 from .._transport.arguments import BUILDERS
@@ -22,7 +23,7 @@ _SPECS = frozenset({list, tuple})
 _NONE: dict[Any, Any] = {}
 _IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
 _from_code = functools.cache(MPI.Datatype.fromcode)
-_allreduce, _reduce, _bcast = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast
+_allreduce, _reduce, _bcast, _barrier = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast, MPI.Comm.Barrier
 _allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
 
 
@@ -63,11 +64,15 @@ class Collectives(Base):
             and sendbuf is not recvbuf
             and (native := (SUMS if op is _SUM else OPS.get(id(op), _NONE)).get(recvbuf.dtype)) is not None
         ):
-            _allreduce(self, sendbuf, recvbuf, native)
+            note(entry := ["Allreduce", nbytes, self._vigil, None])
+            try:
+                _allreduce(self, sendbuf, recvbuf, native)
+            finally:
+                entry[3] = "native"
             _allreduces.count += 1
             _allreduces.bytes += nbytes
         elif type(recvbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
-            self.Allreduce(*bare, op)
+            Collectives.Allreduce(self, *bare, op)
         else:
             self._run("Allreduce", (sendbuf, recvbuf, op), _NONE)
 
@@ -80,11 +85,15 @@ class Collectives(Base):
             and sendbuf is not recvbuf
             and (native := (SUMS if op is _SUM else OPS.get(id(op), _NONE)).get(sendbuf.dtype)) is not None
         ):
-            _reduce(self, sendbuf, recvbuf, native, root)
+            note(entry := ["Reduce", nbytes, self._vigil, None])
+            try:
+                _reduce(self, sendbuf, recvbuf, native, root)
+            finally:
+                entry[3] = "native"
             _reduces.count += 1
             _reduces.bytes += nbytes
         elif type(sendbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
-            self.Reduce(*bare, op, root)
+            Collectives.Reduce(self, *bare, op, root)
         else:
             self._run("Reduce", (sendbuf, recvbuf, op, root), _NONE)
 
@@ -93,11 +102,15 @@ class Collectives(Base):
         if stream is not None:
             self._queue("Bcast", (buf, root), _NONE, stream)
         elif type(buf) is ndarray and (nbytes := buf.nbytes) <= self._native_limit and buf.dtype in _PLAIN_TYPES:
-            _bcast(self, buf, root)
+            note(entry := ["Bcast", nbytes, self._vigil, None])
+            try:
+                _bcast(self, buf, root)
+            finally:
+                entry[3] = "native"
             _bcasts.count += 1
             _bcasts.bytes += nbytes
         elif type(buf) in _SPECS and (bare := _bare(buf)) is not buf:
-            self.Bcast(bare, root)
+            Collectives.Bcast(self, bare, root)
         else:
             self._run("Bcast", (buf, root), _NONE)
 
@@ -114,6 +127,19 @@ class Collectives(Base):
             self._run("Reduce_scatter_block", (sendbuf, recvbuf, op), _NONE)
         else:
             self._queue("Reduce_scatter_block", (sendbuf, recvbuf, op), _NONE, stream)
+
+    def Barrier(self) -> None:
+        """Barrier synchronization."""
+        # Nonblocking calls have had to do without set-up, and all ranks are here.
+        if self._early_calls:
+            self._set_up("Barrier")
+        note(entry := ["Barrier", None, self._vigil, None])
+        try:
+            _barrier(self)
+        finally:
+            entry[3] = "native"
+
+    barrier = Barrier
 
     def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
         """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
@@ -149,10 +175,16 @@ def _moving(method: str, label: str) -> Callable[..., Any]:
             if method not in self._planned or (
                 self._uneven_native if uneven else nbytes * self.size <= self._native_limit
             ):
-                result = native(self, sendbuf, recvbuf, *arguments, **keywords)
+                note(entry := [label, nbytes, self._vigil, None])
+                try:
+                    result = native(self, sendbuf, recvbuf, *arguments, **keywords)
+                finally:
+                    entry[3] = "native"
                 counter.count += 1
                 counter.bytes += nbytes
-                return result if result is None else requests.started(result, owners((sendbuf, recvbuf), {}))
+                if result is None:
+                    return None
+                return requests.started(result, owners((sendbuf, recvbuf), {}), (label, self._vigil))
         if label == method:
             return self._run(method, (sendbuf, recvbuf, *arguments), keywords)
         return self._start(method, label, (sendbuf, recvbuf, *arguments), keywords)

@@ -1,24 +1,25 @@
 """The collectives that mpi4py lacks: each takes a whole list or dict of arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mpi4py import MPI
 
 from .._transport import fused
-from .._transport.engine import Engine
 from .._transport.fused import request
 from .base import Base
+
+FUSED = ("Bcast_many", "Allreduce_many", "Bcast_sharded")
 
 
 class Many(Base):
     def Bcast_many(self, arrays: Any, root: int = 0, *, memory_level: int | None = None) -> None:
         """Copy each of the root's `arrays`, a list or a dict, to the same entry on every other rank."""
-        fused.run(self._set_up(), request.bcast, arrays, root, memory_level)
+        self._fuse("Bcast_many", request.bcast, arrays, root, memory_level)
 
     def Allreduce_many(self, arrays: Any, op: MPI.Op = MPI.SUM, *, memory_level: int | None = None) -> None:
         """Combine each of the `arrays`, a list or a dict, over all ranks with `op`, in place."""
-        fused.run(self._set_up(), request.allreduce, arrays, op, memory_level, op=op)
+        self._fuse("Allreduce_many", request.allreduce, arrays, op, memory_level, op=op)
 
     def Bcast_sharded(
         self,
@@ -35,7 +36,9 @@ class Many(Base):
         Member i of a group of n gets slice i of n along an array's entry in `axes`, or all of it where that is None.
         Only the root's `sendbufs` and `axes` count. A rank that is in no group passes None for `recvbufs`.
         """
-        fused.run(self._set_up(), request.sharded, sendbufs, recvbufs, groups, axes, root, memory_level)
+        self._fuse("Bcast_sharded", request.sharded, sendbufs, recvbufs, groups, axes, root, memory_level)
 
-    def _set_up(self) -> Engine:
-        return self._find_engine() or self._attach()
+    def _fuse(
+        self, label: str, read: Callable[..., request.Request], *arguments: Any, op: MPI.Op | None = None
+    ) -> None:
+        fused.run(self._set_up(label), label, read, *arguments, op=op)

@@ -17,11 +17,17 @@ from .._buffers import on_device, pickling
 from .._buffers.pickling import HoldsDeviceArray
 from .._errors import UnsupportedError
 from .._exit import outlive_python
+from .._journal import note
 from .._stats import count_call
 from .._transport import library, threads
 from .._transport.operations import Watched
 from . import parcels
 from .base import Base
+
+COLLECTIVES = (
+    *("bcast", "gather", "scatter", "allgather", "alltoall", "reduce", "allreduce", "scan", "exscan"),
+    *("neighbor_allgather", "neighbor_alltoall"),
+)
 
 _ANY_SOURCE, _ANY_TAG, _SUM = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUM
 _ONE_ITEM_EACH = ("scatter", "alltoall", "neighbor_alltoall")
@@ -65,14 +71,14 @@ def _send_again(comm: MPI.Comm, name: str, obj: Any, dest: int, tag: int) -> Any
     result = library.method("isend" if name == "sendrecv" else name)(comm, parcel or obj, dest, tag)
     # After the claim, which a receive with any tag must get first. And the receiver may unpickle much later.
     if parcel and threads.possible():
-        MPI.Request(Watched(parcel.post()).watch(None).request).Free()
+        Watched(parcel.post()).watch(None).ignore()
     elif parcel:
         _unfinished[:] = [request for request in (*_unfinished, *parcel.post()) if not request.Test()]
     return result
 
 
 @pickling.converts
-def _collective_again(comm: MPI.Comm, name: str, obj: Any, *root: int) -> Any:
+def _collective_again(comm: Base, name: str, obj: Any, *root: int) -> Any:
     destinations = _destinations(comm, name, root[0] if root else 0)
     sends: list[MPI.Request] = []
 
@@ -85,8 +91,10 @@ def _collective_again(comm: MPI.Comm, name: str, obj: Any, *root: int) -> Any:
         obj = [posted(item, [rank]) for item, rank in zip(obj, destinations, strict=True)]
     else:
         obj = posted(obj, destinations)
-    result = library.method(name)(comm, obj, *root)
-    MPI.Request.Waitall(sends)
+    with comm._noted(name) as entry:
+        result = library.method(name)(comm, obj, *root)
+        MPI.Request.Waitall(sends)
+        entry[3] = "staged"
     return result
 
 
@@ -114,10 +122,13 @@ def _collective(name: str) -> Callable[..., Any]:
     def bcast(self: Base, obj: Any, root: int = 0) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
+        note(entry := [name, None, self._vigil, None])
         try:
             return native(self, obj, root)
         except HoldsDeviceArray:
             pass
+        finally:
+            entry[3] = "native"
         return _collective_again(self, name, obj, root)
 
     @pickling.stops
@@ -126,10 +137,13 @@ def _collective(name: str) -> Callable[..., Any]:
             _look_for_libraries()
         if items and type(sendobj) is not list and sendobj is not None:
             sendobj = _repeatable(sendobj)
+        note(entry := [name, None, self._vigil, None])
         try:
             return native(self, sendobj, root)
         except HoldsDeviceArray:
             pass
+        finally:
+            entry[3] = "native"
         return _collective_again(self, name, sendobj, root)
 
     @pickling.stops
@@ -138,10 +152,13 @@ def _collective(name: str) -> Callable[..., Any]:
             _look_for_libraries()
         if items and type(sendobj) is not list:
             sendobj = _repeatable(sendobj)
+        note(entry := [name, None, self._vigil, None])
         try:
             return native(self, sendobj)
         except HoldsDeviceArray:
             pass
+        finally:
+            entry[3] = "native"
         return _collective_again(self, name, sendobj)
 
     items = name in _ONE_ITEM_EACH
@@ -193,7 +210,11 @@ def _reduction(name: str) -> Callable[..., Any]:
         sends = None
         if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, name, sendobj, root)
-        result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op), root)
+        note(entry := [name, None, self._vigil, None])
+        try:
+            result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op), root)
+        finally:
+            entry[3] = "native"
         return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
 
     @pickling.converts
@@ -203,7 +224,11 @@ def _reduction(name: str) -> Callable[..., Any]:
         sends = None
         if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, name, sendobj, 0)
-        result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op))
+        note(entry := [name, None, self._vigil, None])
+        try:
+            result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op))
+        finally:
+            entry[3] = "native"
         return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
 
     return functools.wraps(native)(rooted if name == "reduce" else rootless)

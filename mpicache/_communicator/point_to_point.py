@@ -55,12 +55,12 @@ class _Transfer(NamedTuple):
 
 
 def _needs_us(buf: Any) -> bool:
-    return _is_bfloat16(buf) or on_device(buf) or misread_by_mpi4py(buf)
+    return _is_half(buf) or on_device(buf) or misread_by_mpi4py(buf)
 
 
-def _is_bfloat16(buf: Any) -> bool:
-    """mpi4py cannot take it from NumPy."""
-    return type(buf) is ndarray and buf.itemsize == 2 and buf.dtype.name == "bfloat16"
+def _is_half(buf: Any) -> bool:
+    """mpi4py cannot take bfloat16 from NumPy, nor float16 where the library has no such type."""
+    return type(buf) is ndarray and buf.itemsize == 2 and buf.dtype.name in ("bfloat16", "float16")
 
 
 def _for_library(counter: Tally, buf: Any, peer: int) -> bool:
@@ -194,7 +194,7 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        buf = buf.view("u2") if _is_bfloat16(buf) else buf
+        buf = buf.view("u2") if _is_half(buf) else buf
         if not _needs_us(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
             MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
         else:
@@ -219,7 +219,7 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        buf = buf.view("u2") if _is_bfloat16(buf) else buf
+        buf = buf.view("u2") if _is_half(buf) else buf
         if not _needs_us(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)

@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 from mpi4py import MPI
 
+from .._journal import OUTCOME, note
 from .._transport.operations import Operation
 from .._transport.persistent import Restartable
+from .._transport.vigil import Vigil
 from .amend import amend
 
 _startall = MPI.Prequest.Startall
@@ -15,8 +17,20 @@ _startall = MPI.Prequest.Startall
 class Request(MPI.Request):
     _operation: Operation | None = None
     _keep: object = None
+    _collective: tuple[str, Vigil] | None = None
+    """The name of one that the library runs by itself, which the journal sees only while it is waited for."""
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
+        if (collective := self._collective) is None:
+            return self._wait(status)
+        self._collective = None
+        note(entry := [f"Wait for {collective[0]}", None, collective[1], None])
+        try:
+            return self._wait(status)
+        finally:
+            entry[OUTCOME] = "done"
+
+    def _wait(self, status: MPI.Status | None) -> Literal[True]:
         operation = self._pending()
         if operation is None:
             super().Wait(status)
@@ -98,7 +112,7 @@ class _NativePrequest(MPI.Prequest):
 _NULL = MPI.REQUEST_NULL.handle
 
 
-def started(work: MPI.Request | Operation, keep: object) -> MPI.Request:
+def started(work: MPI.Request | Operation, keep: object, collective: tuple[str, Vigil] | None = None) -> MPI.Request:
     """`keep` owns the buffers: mpi4py itself does not hold on to those of a collective."""
     if isinstance(work, Operation):
         request = Request(work.request)
@@ -106,6 +120,7 @@ def started(work: MPI.Request | Operation, keep: object) -> MPI.Request:
     else:
         request = Request(work)
         request._keep = keep
+    request._collective = collective
     return request
 
 

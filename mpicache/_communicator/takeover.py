@@ -7,6 +7,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from .._transport import ending
 from .amend import amend
 from .classes import PREDEFINED, wrap, wrapper
 from .point_to_point import attachable
@@ -16,6 +17,7 @@ _init_thread, _attach_buffer = MPI.Init_thread, MPI.Attach_buffer
 
 def take_over(in_step: bool) -> None:
     """`in_step` says that all ranks come here if one does, so that set-up may wait for them."""
+    ending.strict = True
     vars(MPI).update(PREDEFINED, Init=_init, Init_thread=_init_with_threads, Attach_buffer=_attach)
     # mpi4py pickles a copy of a predefined communicator by the name of the original, which is now taken.
     copyreg.pickle(MPI.Intracomm, _reduce_copy)

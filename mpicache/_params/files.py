@@ -19,7 +19,8 @@ _COMMENT = re.compile(r"(?:^|\s)#.*")
 
 
 def clean(value: str) -> str:
-    """A value without the space, quotes and comment around it."""
+    """A value without the space, quotes and comment around it. Web pages give no-break spaces."""
+    value = value.replace("\xa0", " ")
     quoted = _QUOTED.fullmatch(value.strip())
     return (quoted[quoted.lastindex or 0] if quoted else _COMMENT.sub("", value)).strip()
 

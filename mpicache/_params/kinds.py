@@ -11,7 +11,7 @@ SOURCE_GROUPS = ("default", "file", "enviro")
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(?:i?b|i)?|b|bytes?)?", re.ASCII)
-_SECONDS = {"ms": Fraction(1, 1000), "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600}
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600}
 _DURATION = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:({'|'.join(_SECONDS)})s?)?", re.ASCII)
 _HEX = re.compile(r"0x[0-9a-f]+")
 _TRUE = ("1", "true", "t", "yes", "y", "on", "enabled")
@@ -59,7 +59,7 @@ def show_size(size: int) -> str:
 
 def _duration(text: str) -> float:
     match = _DURATION.fullmatch(text.lower())
-    milliseconds = round(1000 * Fraction(match[1]) * _SECONDS[match[2] or "s"]) if match else 0
+    milliseconds = round(Fraction(match[1]) * round(1000 * _SECONDS[match[2] or "s"])) if match else 0
     if not 0 < milliseconds <= 1 << 40:
         raise ValueError(text)
     return milliseconds / 1000

@@ -225,7 +225,7 @@ class Settings:
         _COLL,
         kinds.optional(kinds.DURATION, "none", "never", "0"),
         "none",
-        "Seconds after which a collective that waits for other ranks raises TimeoutError.",
+        "Seconds after which a collective that waits for other ranks raises TimeoutError. It turns the check on too.",
         steers=True,
     )
     param_files: tuple[str, ...] = _parameter(
@@ -259,6 +259,11 @@ class Settings:
     show_mca_params: tuple[str, ...] = _parameter(
         _BASE, kinds.SOURCE_LIST, "none", "Rank 0 prints the values that come from these sources."
     )
+
+    @property
+    def checks(self) -> bool:
+        """Nothing can end a wait inside the MPI library, so a timeout needs all ranks to meet, and match, before."""
+        return self.check or self.timeout is not None
 
 
 PARAMETERS = tuple(Parameter(entry.name, *entry.metadata["spec"]) for entry in fields(Settings))

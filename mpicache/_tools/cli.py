@@ -1,6 +1,7 @@
 """``mpicache`` and ``python -m mpicache``."""
 
 import argparse
+import io
 import os
 import sys
 
@@ -15,6 +16,9 @@ def main(argv: list[str] | None = None) -> int:
         # All that follows the script is the script's, which argparse cannot be told.
         if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
             return run.main(words[1:])
+        # Paths and values from files may have letters that the locale lacks.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         arguments = _parser().parse_args(words)
         status: int = arguments.run(arguments)
         sys.stdout.flush()

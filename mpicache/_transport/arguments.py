@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -129,9 +130,16 @@ _BUILDERS: dict[str, Callable[..., Call]] = {
     "Reduce_scatter": _reduce_scatter,
     "Neighbor_allgather Neighbor_allgatherv Neighbor_alltoall Neighbor_alltoallv Neighbor_alltoallw": _neighbor,
 }
-BUILDERS: dict[str, Callable[..., Call]] = {
-    method: functools.partial(build, method) for methods, build in _BUILDERS.items() for method in methods.split()
-}
+
+
+def _for_method(build: Callable[..., Call], method: str) -> Callable[..., Call]:
+    """A copy with that name, which Python gives in its TypeError for a wrong argument."""
+    named = types.FunctionType(build.__code__, build.__globals__, method, build.__defaults__)
+    named.__qualname__ = method
+    return functools.partial(named, method)
+
+
+BUILDERS = {method: _for_method(build, method) for methods, build in _BUILDERS.items() for method in methods.split()}
 """By the name of the blocking form. Each takes the communicator, then mpi4py's arguments."""
 
 

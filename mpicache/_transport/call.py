@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 from .._accelerator import HOST, Accelerator
 from .._accelerator.base import Event
-from .._accelerator.reduction import Reduction
+from .._accelerator.reduction import OPS, Reduction
 from .._buffers import Buffer, describe
 
 Range = tuple[int, int]
@@ -17,6 +17,12 @@ ELEMENTWISE = frozenset({"Allreduce", "Reduce", "Bcast", "Scan", "Exscan"})
 """Each buffer is one block, of the same size on every rank."""
 UNEVEN = frozenset({"Gatherv", "Scatterv", "Alltoallv"})
 """No rank knows how much the others pass."""
+
+_OP_NAMES = {getattr(MPI, name).handle: name for name in (*OPS, "MAXLOC", "MINLOC", "REPLACE", "NO_OP")}
+
+
+def op_name(op: MPI.Op) -> str:
+    return _OP_NAMES.get(op.handle, "a user-defined op")
 
 
 class Call:
@@ -78,6 +84,28 @@ class Call:
         self.fingerprint = b""
         """Kept here once the engine has taken it."""
 
+    def __str__(self) -> str:
+        return self.summary(self.label, self.type_name)
+
+    def summary(self, name: str, type_name: str | None = None) -> str:
+        """What MPI requires to be equal on all ranks, in words. A copy's type is left to the caller."""
+        what = name if self.method in UNEVEN or self.method == "Alltoallw" else f"{name} of {self.nbytes} bytes"
+        if self.op is not None:
+            what += f" of {self.first.element.name}, {op_name(self.op)}"
+        elif type_name:
+            what += f" of {type_name}"
+        return what + ("" if self.root is None else f", root {self.root}") + ", on a stream" * self.queued
+
+    @property
+    def type_name(self) -> str | None:
+        """None where it may stand for any other: bytes, a derived type, or a rank that mixes types itself."""
+        names = {
+            element.name if element.dtype is not None and element.datatype != MPI.BYTE else None
+            for element in (buffer.element for buffer in (self.send, self.recv) if buffer and buffer.nbytes)
+        }
+        # Python's bytes and bytearray come as uint8.
+        return None if len(names) != 1 or "uint8" in names or self.method == "Alltoallw" else names.pop()
+
     @property
     def family(self) -> str:
         """The method without what tells its regular form from its v form."""
@@ -127,6 +155,17 @@ class Call:
                     recvs = [(0, self.receives)]
         return sends, recvs
 
+    def misfit(self, rank: int) -> str | None:
+        """How the block that this rank sends to itself differs from the place for it."""
+        sends, recvs = self.ranges(rank)
+        if self.method in ELEMENTWISE or self.in_place or not (sends and recvs):
+            return None
+        sent, room = (blocks[rank if len(blocks) > 1 else 0][1] for blocks in (sends, recvs))
+        if sent == room:
+            return None
+        sizes = f"a rank sends itself a block of {sent} bytes, and has room for {room}"
+        return f"the counts of {self.method} do not match: {sizes}"
+
     def _overlaps(self, rank: int) -> bool:
         """MPI forbids it, but libraries tolerate it. A block that is sent to where it already is does no harm."""
         send, recv = self.send, self.recv
@@ -139,6 +178,19 @@ class Call:
             if sent and received and -received < distance < sent and (distance or (i, j) != own):
                 return True
         return False
+
+
+def misfit(method: str, sender: int, nbytes: int, receiver: int, room: int) -> str | None:
+    """How a block differs from the place for it."""
+    # MPI forbids a receive count that is too large as well, but libraries let it pass in these forms.
+    # Unless the block is empty: that they do not send, and its receiver waits for ever.
+    loose = (method in UNEVEN or method == "Alltoallw") and (nbytes or receiver == sender)
+    if room == nbytes or (room > nbytes and loose):
+        return None
+    return (
+        f"the counts of {method} do not match: a block has {nbytes} bytes on rank {sender}, "
+        f"which sends it, and room for {room} on rank {receiver}"
+    )
 
 
 def wait_for_producers(send: Buffer | None, recv: Buffer | None, whole_device: bool) -> None:

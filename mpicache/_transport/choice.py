@@ -1,7 +1,7 @@
 """Which transports to try for a call, in order. A pure function of what all ranks know alike."""
 
 from . import aware, combining, library, nccl, steps, twolevel
-from .call import UNEVEN, Call
+from .call import UNEVEN, Call, op_name
 from .context import Context
 from .offer import Offer, executors_of
 
@@ -108,7 +108,7 @@ def obstacle(transport: str, context: Context, call: Call, offers: list[Offer], 
     if not divisible:
         return "a datatype is derived or has gaps, or a rank's buffers overlap"
     if call.op is not None and call.reduction is None:
-        return f"only the MPI library can apply {library.op_name(call.op)} to {call.first.element.name}"
+        return f"only the MPI library can apply {op_name(call.op)} to {call.first.element.name}"
     split = any(not (offer.gpu or offer.on_host) for offer in offers)
     if split and (call.bucket or transport == "twolevel" or not any(offer.on_host for offer in offers)):
         return "a rank's two buffers are in different places"

@@ -18,6 +18,7 @@ from .._stats import count_fallback
 from . import grain, scratch
 from .call import Call
 from .context import Context
+from .team import Attempt
 
 METHODS = ("Allreduce", "Reduce", "Reduce_scatter", "Reduce_scatter_block")
 MAX_RANKS = 64
@@ -53,28 +54,18 @@ def run(context: Context, call: Call) -> None:
         try:
             pipeline.run()
         finally:
-            with pipeline:
+            with pipeline.attempt:
                 call.device.stream.synchronize()
-    context.team.confirm(pipeline.failure)
+    context.team.confirm(pipeline.attempt.error)
 
 
 class _Pipeline:
-    """As a context it keeps a failure of the GPU for the end: the other ranks need this one in the library's calls."""
-
     def __init__(self, context: Context, call: Call, block: int, width: int) -> None:
         self._comm, self._rank, self._size = context.team.private, context.team.rank, context.team.size
         self._call, self._block, self._width = call, block, width
         self._stream, self._combiner = call.device.stream, call.device
         self._blocks = call.ranges(self._rank)[0] if call.family == "Reduce_scatter" else None
-        self.failure: Exception | None = None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self.failure = self.failure or error
-        return isinstance(error, Exception)
+        self.attempt = Attempt()
 
     def run(self) -> None:
         rounds = self._rounds()
@@ -107,7 +98,7 @@ class _Pipeline:
         if round is None:
             return None
         send, copy = self._call.send or self._call.first, self._stream.copy
-        with self:
+        with self.attempt:
             if self._blocks:
                 for (offset, _), start, length in zip(self._blocks, round.starts, round.lengths, strict=True):
                     if length:
@@ -122,12 +113,12 @@ class _Pipeline:
         outgoing, incoming = list(round.lengths), [length] * self._size
         outgoing[rank] = incoming[rank] = 0
         offsets = [other * self._width for other in range(self._size)]
-        with self:
+        with self.attempt:
             downloaded.synchronize()
         self._comm.Alltoallv(_spec(round.slot, outgoing, round.starts), _spec(round.inbox, incoming, offsets))
         sources = [round.inbox + offset for offset in offsets]
         sources[rank] = own = round.slot + round.starts[rank]
-        with self:
+        with self.attempt:
             if length:
                 self._queue(Work(sources, [own], length))
             return round, self._stream.record()
@@ -154,7 +145,7 @@ class _Pipeline:
     def _deliver(self, round: _Round, combined: Event) -> None:
         call, pieces = self._call, _spec(round.slot, round.lengths, round.starts)
         own, length = round.slot + round.starts[self._rank], round.lengths[self._rank]
-        with self:
+        with self.attempt:
             combined.synchronize()
         if call.method == "Allreduce":
             self._comm.Allgatherv(MPI.IN_PLACE, pieces)
@@ -164,7 +155,7 @@ class _Pipeline:
             self._comm.Gatherv([_at(own, length), MPI.BYTE], None, call.root)
         source, length = (own, length) if self._blocks else (round.slot, sum(round.lengths))
         if call.recv and length:
-            with self:
+            with self.attempt:
                 call.recv.write(self._stream.upload, source, round.position, length)
 
 

@@ -17,6 +17,7 @@ from . import grain, library, scratch
 from .call import ELEMENTWISE, Call, Range
 from .context import Context, Unavailable
 from .links import Links
+from .team import Attempt
 
 
 class Needs(NamedTuple):
@@ -57,36 +58,32 @@ def run(context: Context, needs: Needs, inner: Callable[[Call], None], call: Cal
             count_fallback(call.label, needs.transport, shortage, trouble=True)
         if transient and call.queued and needs.mapper:
             count_fallback(call.label, "stream", "the cache cannot keep the scratch that peers map", trouble=False)
-        failure = None
+        attempt = Attempt()
         for position in range(0, rounds.longest, width):
             part = rounds.call_at(block, position, width)
-            failure = failure or _attempt(rounds.load, block, position, width)
-            team.confirm(failure)
+            with attempt:
+                rounds.load(block, position, width)
+            team.confirm(attempt.error)
             try:
                 inner(part)
             except Unavailable as error:
                 if position:
                     raise CollectiveError(f"{needs.transport} failed in the middle of the call: {error}") from None
                 raise
-            failure = _attempt(rounds.store, block, position, width)
-        if failure:
-            raise failure
+            with attempt:
+                rounds.store(block, position, width)
+        if attempt.error:
+            raise attempt.error
     finally:
-        # Only now, as a call inside may have ended all loans. Host memory may be freed under a mapping.
-        if mapper := needs.mapper:
-            mapper.lend(cache, None if device.is_host else block or None)
-            if transient:
-                mapper.reset() if mapper is context.links else mapper.give_back()
-        if block:
-            cache.free(block, device.stream)
-
-
-def _attempt(copy: Callable[[int, int, int], None], *arguments: int) -> Exception | None:
-    try:
-        copy(*arguments)
-    except Exception as error:
-        return error
-    return None
+        # In an abandoned call a late rank may still write to the block.
+        if not team.vigil.failure:
+            # Only now, as a call inside may have ended all loans. Host memory may be freed under a mapping.
+            if mapper := needs.mapper:
+                mapper.lend(cache, None if device.is_host else block or None)
+                if transient:
+                    mapper.reset() if mapper is context.links else mapper.give_back()
+            if block:
+                cache.free(block, device.stream)
 
 
 class _Rounds:

@@ -3,46 +3,32 @@
 from collections.abc import Callable
 
 from .._accelerator.base import Work
-from .._errors import describe
 from . import steps
 from .call import Call
 from .context import Context, Unavailable
 from .offer import Offer, executors_of
+from .team import Attempt
 
 
 def kernels_for(context: Context, call: Call, offers: list[Offer]) -> list[Callable[[], None]]:
     """Collective. The functions that queue this rank's share of the call."""
     plan = steps.of(call, offers)
     kernels: list[Callable[[], None]] = []
-    problem = None
-    try:
+    with Attempt() as attempt:
         works = _works(context, call, offers, plan)
         batches = [[work] for work in works] if steps.tangled(call, offers) else [works]
         kernels = [call.device.prepare(batch, call.reduction) for batch in batches if batch]
-    except Exception as error:
-        problem = describe(error)
     # No executor may write until all are able to: a call in place could not be started again.
-    if problem := context.team.agree(problem):
+    if problem := context.team.agree(attempt.problem):
         raise Unavailable(problem)
     return kernels
 
 
 def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call], None]:
     """Collective. Returns the function that runs this call, and any later one with the same fingerprints."""
-    team, stream, kernels = context.team, call.device.stream, kernels_for(context, call, offers)
-
-    def run(_: Call) -> None:
-        failure = None
-        if kernels:
-            try:
-                for queue in kernels:
-                    queue()
-                stream.synchronize()
-            except Exception as error:
-                failure = error
-        team.confirm(failure)
-
-    return run
+    kernels, perform = kernels_for(context, call, offers), context.team.perform
+    work = [*kernels, call.device.stream.synchronize] if kernels else []
+    return lambda _: perform(work)
 
 
 def _works(context: Context, call: Call, offers: list[Offer], plan: list[steps.Step]) -> list[Work]:

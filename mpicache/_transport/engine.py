@@ -1,6 +1,8 @@
 """Runs one communicator's calls: small ones at once, the others by a plan that all ranks agree on."""
 
+import functools
 import logging
+import time
 from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
@@ -8,15 +10,17 @@ from mpi4py import MPI
 from .._accelerator import Accelerator
 from .._accelerator.base import Event
 from .._errors import describe
+from .._journal import OUTCOME, note
 from .._log import log, logger
-from .._stats import count_call, count_fallback
-from . import choice, library, nccl, offer, queued, threads, whole
+from .._stats import clocks, count_call, count_fallback, tally
+from . import choice, gate, library, nccl, offer, queued, threads, whole
 from .call import UNEVEN, Call, mark_producers, wait_for_producers
 from .context import Context, Local, Unavailable
 from .levels import Levels
 from .operations import Backlog, Queued
 from .plan import NOT_ALLOWED, Plan
 from .repeats import Repeats
+from .vigil import Vigil
 
 # Plans remember failures, whose cause may have passed.
 _FAILURES_BEFORE_RETRY = 200
@@ -24,8 +28,11 @@ _BLOCKS = "only direct, shared and nccl, with every rank's arrays on a GPU, can 
 
 
 class Engine:
-    def __init__(self, context: Context, set_up: Callable[[MPI.Intracomm, Local, bool], "Engine"]) -> None:
+    def __init__(self, context: Context, set_up: Callable[[MPI.Intracomm, Vigil, Local], "Engine"]) -> None:
         self.context = context
+        self.vigil = context.team.vigil
+        self.checks = context.settings.checks
+        """Every collective passes the gate first."""
         self.eager_limit = choice.eager_limit(context)
         self.repeats = Repeats()
         self.nccl = nccl.Session(context.team)
@@ -49,18 +56,32 @@ class Engine:
         """Whether the nonblocking form can be left to `start`. A user's op may be freed before it has run."""
         return (
             self.context.threads
-            and self.exchanges(call.method, call.nbytes)
+            and (self.checks or self.exchanges(call.method, call.nbytes))
             and (call.op is None or call.op.is_predefined)
         )
 
     def run(self, call: Call) -> None:
-        if not self.exchanges(call.method, call.nbytes):
-            wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
-            count_call(call.label, self._run_eager(self.context.team.comm, call), call.nbytes)
+        if not (call.fingerprint or self.exchanges(call.method, call.nbytes)):
+            self._run_small(call)
             return
         if self._backlog.pending:
             self._backlog.drain()
-        count_call(call.label, self._run_planned(call, None), call.nbytes)
+        entry = self.vigil.begin(call.label, call)
+        try:
+            entry[OUTCOME] = transport = self._run_planned(call, None)
+        except BaseException as error:
+            self.vigil.fail(entry, error)
+            raise
+        count_call(call.label, transport, call.nbytes)
+
+    def admit(self, claim: gate.Claim, where: str) -> None:
+        """Collective, before a blocking call."""
+        if self._backlog.pending:
+            self._backlog.drain()
+        gate.admit(self.context.team, claim, where)
+
+    def admit_later(self, claim: gate.Claim) -> Queued:
+        return self._backlog.add(functools.partial(gate.admit, self.context.team, claim, gate.origin()), None)
 
     def queue(self, call: Call, device: Accelerator, stream: int) -> None:
         """Run a call that is `queued`, in the order of the user's stream on `device`. It exchanges at any size."""
@@ -78,10 +99,12 @@ class Engine:
                 if not ours:
                     count_fallback(call.label, "stream", "the stream is on another GPU than the arrays", trouble=True)
         except Exception as error:
-            self.refuse(error, later=False)
+            self.refuse(call.label, error, later=False)
             raise
         try:
-            count_call(call.label, self._run_planned(call, ()), call.nbytes)
+            with self.vigil.during(call.label, call) as entry:
+                entry[OUTCOME] = self._run_planned(call, ())
+            count_call(call.label, entry[OUTCOME], call.nbytes)
         finally:
             if ours:
                 device.stream.precede(stream)
@@ -101,36 +124,55 @@ class Engine:
         try:
             ready = mark_producers(call.send, call.recv, self.context.settings.sync_device)
         except Exception as error:
-            self.refuse(error, later=True)
+            self.refuse(call.label, error, later=True)
             raise
+        team = self.context.team
+        check = self.checks and (gate.claim_of(call, team.rank, team.size), gate.origin())
 
-        def work() -> None:
+        def work(keep: object = keep) -> None:
+            """Its frame holds the arrays, for Vigil to keep if the call is abandoned."""
             threads.adopt(call.device)
+            begun = time.perf_counter()
             try:
-                count_call(call.label, self._run_planned(call, ready), call.nbytes)
+                if check:
+                    gate.admit(team, *check)
+                with self.vigil.during(call.label, call) as entry:
+                    if self.exchanges(call.method, call.nbytes):
+                        entry[OUTCOME] = self._run_planned(call, ready)
+                    else:
+                        self._await_producers(call, ready)
+                        entry[OUTCOME] = self._run_eager(team.private, call)
             finally:
-                if then:
+                if then and not self.vigil.failure:
                     then()
+            count_call(call.label, entry[OUTCOME], call.nbytes)
+            if clocks.running:
+                tally(call.label, entry[OUTCOME]).seconds += (seconds := time.perf_counter() - begun)
+                clocks.collectives += seconds
 
         return self._backlog.add(work, keep)
 
-    def refuse(self, error: Exception, later: bool) -> None:
+    def refuse(self, label: str, error: Exception, later: bool) -> None:
         """Tell the others, in the exchange that they will make, that this rank cannot make the call."""
 
         def announce() -> None:
-            with self.context.links.mappings.lock:
+            with self.vigil.during(label) as entry, self.context.links.mappings.lock:
                 self._announce(error)
+                entry[OUTCOME] = type(error).__name__
 
-        if later:
-            MPI.Request(self._backlog.add(announce, None).request).Free()
+        if later and self.checks:
+            self.admit_later(gate.refusal(label, error)).ignore()
+        elif later:
+            self._backlog.add(announce, None).ignore()
         else:
             self._backlog.drain()
             announce()
 
-    def agree(self, problem: str | None) -> str | None:
+    def agree(self, label: str, problem: str | None) -> str | None:
         """Collective. The first problem that any rank has."""
         self._backlog.drain()
-        return self.context.team.agree(problem)
+        with self.vigil.during(label):
+            return self.context.team.agree(problem)
 
     def return_scratch(self) -> None:
         """Collective. After it, `close` waits for nobody."""
@@ -139,6 +181,10 @@ class Engine:
     def close(self) -> None:
         self._backlog.drain()
         self.closed = True
+        if self.vigil.failure:
+            # What the others may still use, or would have to help to close, stays.
+            self.context.team.close()
+            return
         self.close_helpers()
         if self.levels:
             self.context.links.followers.clear()
@@ -153,7 +199,7 @@ class Engine:
         comm = self.context.team.private.Split(MPI.UNDEFINED if colour is None else colour, key)
         if not comm:
             return None
-        helper = self._set_up(MPI.Intracomm(comm), local, True)
+        helper = self._set_up(MPI.Intracomm(comm), self.vigil, local)
         self.context.links.followers.append(helper.context.links)
         return helper
 
@@ -164,16 +210,39 @@ class Engine:
                 self.context.links.followers.remove(helper.context.links)
                 helper.close()
 
-    def _run_planned(self, call: Call, ready: Sequence[Event] | None) -> str:
+    def _await_producers(self, call: Call, ready: Sequence[Event] | None) -> None:
         """`ready` stands for the work that the call follows. None means all that has been queued by now."""
+        begun = clocks.running and time.perf_counter()
+        self.vigil.on_gpu = True
+        try:
+            if ready is None:
+                wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
+            else:
+                for event in ready:
+                    event.synchronize()
+        finally:
+            self.vigil.on_gpu = False
+        if begun:
+            clocks.own_kernels += time.perf_counter() - begun
+
+    def _run_small(self, call: Call) -> None:
+        if self.vigil.failure:
+            raise self.vigil.refusal()
+        note(entry := [call.label, call, self.vigil, None])
+        try:
+            self._await_producers(call, None)
+            entry[OUTCOME] = transport = self._run_eager(self.context.team.comm, call)
+        except BaseException as error:
+            entry[OUTCOME] = type(error).__name__
+            raise
+        count_call(call.label, transport, call.nbytes)
+
+    def _run_planned(self, call: Call, ready: Sequence[Event] | None) -> str:
         links = self.context.links
         with links.mappings.lock:
             try:
                 fingerprint = call.fingerprint = call.fingerprint or self._fingerprint(call)
-                if ready is None:
-                    wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
-                for event in ready or ():
-                    event.synchronize()
+                self._await_producers(call, ready)
             except Exception as error:
                 self._announce(error)
                 raise

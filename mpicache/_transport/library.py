@@ -23,12 +23,6 @@ PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfdFD")
 UNSAFE_IN_PLACE = ("Ialltoallv", "Ialltoallw", "Alltoallv_init", "Alltoallw_init")
 """Open MPI delivers wrong data if some blocks are empty. So every rank gives the library a copy to send."""
 
-_OP_NAMES = {getattr(MPI, name).handle: name for name in (*OPS, "MAXLOC", "MINLOC", "REPLACE", "NO_OP")}
-
-
-def op_name(op: MPI.Op) -> str:
-    return _OP_NAMES.get(op.handle, "a user-defined op")
-
 
 def _trusted(reduction: Reduction) -> bool:
     """Whether every MPI library gets this right.

@@ -13,7 +13,7 @@ from .._errors import MismatchError, describe
 from . import aware
 from .call import ELEMENTWISE, UNEVEN, Call, Range
 from .context import Context
-from .library import op_name
+from .team import Team
 
 _FINGERPRINT = struct.Struct("<? 16s Q Q 32s Q ? h h 4Q")
 REFUSED = bytes(_FINGERPRINT.size)
@@ -31,6 +31,8 @@ _Answer = TypeVar("_Answer", bound=_Summarized)
 class Offer(NamedTuple):
     summary: str
     """What MPI requires to be equal on all ranks, in words."""
+    type_name: str | None
+    """Equal on the ranks that give one."""
     divisible: bool
     on_host: bool
     gpu: bytes | None
@@ -63,7 +65,7 @@ def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
     )
     shape = f"{call.method} {call.root} {send is recv} {call.bucket} {call.queued}"
     if call.method not in ELEMENTWISE:
-        shape += str(call.ranges(rank))
+        shape += f"{call.ranges(rank)} {call.type_name}"
     return _FINGERPRINT.pack(
         for_library,
         hashlib.blake2b(shape.encode(), digest_size=16).digest(),
@@ -104,7 +106,8 @@ def make(context: Context, call: Call, export: bool) -> Offer:
     sends, recvs = call.ranges(rank)
     longest = max(nbytes for _, nbytes in sends + recvs)
     offer = Offer(
-        summary(call),
+        call.summary(call.method),
+        call.type_name,
         call.divisible(rank),
         device.is_host,
         b"any" if on_gpu else None,
@@ -140,21 +143,9 @@ def unreachable_from(device: Accelerator) -> tuple[bytes, ...]:
     return device.unreachable()
 
 
-def summary(call: Call) -> str:
-    more = ("" if call.root is None else f", root {call.root}") + ", on a stream" * call.queued
-    if call.method in UNEVEN:
-        return f"{call.method}{more}"
-    if call.op is None:
-        return f"{call.method} of {call.nbytes} bytes{more}"
-    return f"{call.method} of {call.nbytes} bytes of {call.first.element.name}, {op_name(call.op)}{more}"
-
-
 def _with_counts(offer: Offer, call: Call, rank: int, sends: list[Range], recvs: list[Range]) -> Offer:
     """For ranks that do not see each other's blocks."""
-    if sends and recvs and not call.in_place:
-        sent, room = (blocks[rank if len(blocks) > 1 else 0][1] for blocks in (sends, recvs))
-        if sent != room:
-            offer = offer._replace(misfit=f"a rank sends itself a block of {sent} bytes, and has room for {room}")
+    offer = offer._replace(misfit=call.misfit(rank))
     if call.method not in ("Allgatherv", "Reduce_scatter"):
         return offer
     lengths = str([nbytes for _, nbytes in (recvs if call.op is None else sends)]).encode()
@@ -169,16 +160,23 @@ def same_call(context: Context, mine: _Answer) -> dict[int, _Answer]:
         if isinstance(answer, str):
             raise MismatchError(f"rank {rank} could not take part in this call. {answer}")
     if len({answer.summary for answer in answers.values()}) > 1:
-        calls = "; ".join(f"{ranks}: {text}" for text, ranks in context.team.who_has(mine.summary).items())
-        raise MismatchError(f"the ranks made different calls. {calls}")
+        raise different_calls(context.team, mine.summary)
     return answers
+
+
+def different_calls(team: Team, mine: str) -> MismatchError:
+    """Collective."""
+    calls = "; ".join(f"{ranks}: {text}" for text, ranks in team.who_has(mine).items())
+    return MismatchError(f"the ranks made different calls. {calls}")
 
 
 def gather(context: Context, call: Call, export: bool) -> list[Offer]:
     """Collective, likewise. On one node the offers are by rank."""
     offers = list(same_call(context, make(context, call, export)).values())
     if misfit := next((offer.misfit for offer in offers if offer.misfit), None):
-        raise MismatchError(f"the counts of {call.method} do not match: {misfit}")
+        raise MismatchError(misfit)
+    if len({offer.type_name for offer in offers} - {None}) > 1:
+        raise different_calls(context.team, call.summary(call.method, call.type_name))
     # A rank with no data counts as being wherever the first with some is.
     busy = next((offer for offer in offers if offer.longest), offers[0])
     return [offer if offer.longest else offer._replace(on_host=busy.on_host, gpu=busy.gpu) for offer in offers]

@@ -19,7 +19,7 @@ from mpi4py import MPI
 from .._accelerator.base import Event
 from .._exit import outlive_python
 from . import threads
-from .team import POLLS_BEFORE_YIELD
+from .vigil import POLLS_BEFORE_YIELD
 
 # The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 2e-3
@@ -35,7 +35,7 @@ class Operation(ABC):
         self.request = MPI.Grequest.Start(self._query, None, self._cancel)
         """For completing it. Users get a copy of the handle."""
         self._status: MPI.Status | None = None
-        self._cancel_wanted = False
+        self._cancel_wanted = self._ignored = False
 
     @abstractmethod
     def poll(self) -> None:
@@ -44,6 +44,11 @@ class Operation(ABC):
     @abstractmethod
     def wait(self) -> None:
         """Return when it is done."""
+
+    def ignore(self) -> None:
+        """Nobody will ask how it ended."""
+        self._ignored = True
+        MPI.Request(self.request).Free()
 
     def _finish(self) -> None:
         self.request.Complete()
@@ -56,7 +61,7 @@ class Operation(ABC):
             if not ours.Is_cancelled():
                 status.source, status.tag = ours.source, ours.tag
                 status.Set_elements(MPI.BYTE, max(0, ours.Get_elements(MPI.BYTE)))
-        if self.error is not None:
+        if self.error is not None and not self._ignored:
             raise self.error
 
     def _cancel(self, completed: bool) -> None:

@@ -11,6 +11,7 @@ from .call import Call
 from .context import Local
 from .engine import Engine
 from .operations import Operation, Watched
+from .vigil import Vigil
 
 _MAX_PLANNED = 256  # Each takes two context ids or four, of which MPICH has 2,048.
 _planned: set[Engine] = set()
@@ -51,7 +52,7 @@ def create(
 def _room_for_another(engine: Engine, call: Call) -> bool:
     """Collective."""
     crowded = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"
-    if reason := engine.agree(crowded if len(_planned) >= _MAX_PLANNED else None):
+    if reason := engine.agree(call.label, crowded if len(_planned) >= _MAX_PLANNED else None):
         count_fallback(call.label, "direct", reason, trouble=not call.device.is_host)
     return not reason
 
@@ -79,13 +80,13 @@ class _Replayed:
 
     def __init__(self, local: Local, comm: MPI.Comm, planned: bool, call: Call, keep: object) -> None:
         self._local, self._comm, self._call, self._keep = local, comm, call, keep
-        self._engine = setup.start(MPI.Intracomm(comm), local) if planned else None
+        self._engine = setup.start(MPI.Intracomm(comm), Vigil(comm), call.label, local) if planned else None
         if self._engine:
             _planned.add(self._engine)
 
     def start(self) -> MPI.Request | Operation:
         if self._engine:
-            return self._engine.start(self._call, self._keep, then=self._engine.return_scratch)
+            return self._engine.start(self._call, self._keep, self._engine.return_scratch)
         return whole.start(self._local, self._comm, self._call, self._keep)
 
     def free(self) -> None:

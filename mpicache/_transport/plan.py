@@ -78,11 +78,11 @@ def _prepare(transport: str, engine: "Engine", call: Call, offers: list[Offer], 
         return (queued.prepare_direct if queues else direct.prepare)(context, call, offers)
     if transport == "shared" and not queues:
         return shared.prepare(context, call, offers)
+    # This also checks that the blocks fit.
+    leaves_room = steps.leaves_room(call, offers)
     if transport == "native":
         return functools.partial(library.run_native, context.team.private)
-    divisible = all(each.divisible for each in offers)
-    # This also checks that the blocks fit.
-    if not divisible or steps.leaves_room(call, offers):
+    if leaves_room or not all(each.divisible for each in offers):
         return functools.partial(whole.run, context, context.team.private, team=context.team)
     if transport == "shared":
         return queued.prepare_shared(context)

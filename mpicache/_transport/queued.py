@@ -21,6 +21,7 @@ from . import compact, direct, offer
 from .call import Call
 from .context import Context, Unavailable
 from .offer import Offer, executors_of
+from .team import Attempt
 
 
 class _Signals(NamedTuple):
@@ -63,35 +64,27 @@ def announce(context: Context, device: Accelerator) -> None:
 def prepare_direct(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call], None]:
     """Collective."""
     team, stream, executors = context.team, call.device.stream, executors_of(offers)
-    signals, problem = _signals(call.device), None
+    signals = _signals(call.device)
     if problem := team.agree(signals if isinstance(signals, str) else None):
         raise Unavailable(problem)
     assert not isinstance(signals, str)
     handles = team.share((signals.ready.handle, signals.done.handle))
     before, after = [], []
-    try:
+    with Attempt() as attempt:
         for rank, (ready, done) in enumerate(handles):
             if rank != team.rank and team.rank in executors:
                 before.append(stream.follower(ready))
             if rank != team.rank and rank in executors:
                 after.append(stream.follower(done))
-    except Exception as error:
-        problem = describe(error)
-    if problem := team.agree(problem):
+    if problem := team.agree(attempt.problem):
         raise Unavailable(problem)
     kernels = direct.kernels_for(context, call, offers)
     work = [*before, *kernels, signals.done.record] if team.rank in executors else []
 
     def run(_: Call) -> None:
         # The second barrier keeps an executor's next call from recording `done` before all have queued this wait.
-        for steps in work, after:
-            failure = None
-            try:
-                for queue in steps:
-                    queue()
-            except Exception as error:
-                failure = error
-            team.confirm(failure)
+        team.perform(work)
+        team.perform(after)
 
     return run
 

@@ -1,5 +1,6 @@
 """Setting up a communicator. It is collective, so it waits for a call that is."""
 
+import contextlib
 import logging
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from .context import Context, Local
 from .engine import Engine
 from .links import Links
 from .team import Team
+from .vigil import Vigil
 
 _warned: set[str] = set()
 
@@ -29,9 +31,19 @@ class _Facts(NamedTuple):
     room_for_levels: bool
 
 
-def start(comm: MPI.Intracomm, local: Local | None = None, is_private: bool = False) -> Engine:
+def start(comm: MPI.Intracomm, vigil: Vigil, label: str, local: Local | None = None) -> Engine:
     """Collective. With `local`, the engine has those parameters and caches instead of the process's."""
-    team = Team(comm, is_private)
+    with contextlib.suppress(ParameterError):
+        vigil.timeout = (local or _params.current()).settings.timeout
+    with vigil.during(f"the set-up for {label}"):
+        return _engine(Team(comm, vigil), local)
+
+
+def _helper(comm: MPI.Intracomm, vigil: Vigil, local: Local) -> Engine:
+    return _engine(Team(comm, vigil, is_helper=True), local)
+
+
+def _engine(team: Team, local: Local | None) -> Engine:
     try:
         resolved = _parameters(team)
         settings = local.settings if local else resolved.settings
@@ -62,7 +74,7 @@ def start(comm: MPI.Intracomm, local: Local | None = None, is_private: bool = Fa
         gpus_possible=all(facts.gpus_possible for facts in everyone.values()),
         threads=all(facts.threads for facts in everyone.values()),
     )
-    engine = Engine(context, start)
+    engine = Engine(context, _helper)
     # Host arrays take two levels only where they may not be staged.
     wanted = any(facts.gpus_possible for facts in everyone.values()) or "staged" not in settings.transport
     able = "twolevel" in settings.transport and all(facts.room_for_levels for facts in everyone.values())

@@ -19,6 +19,7 @@ from . import grain, scratch, steps
 from .call import Call
 from .context import Context, Unavailable
 from .offer import Offer, executors_of
+from .team import Attempt
 
 _FINGERPRINT = struct.Struct("<QQh??")
 
@@ -49,14 +50,11 @@ class _Loan(NamedTuple):
 def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call], None]:
     """Collective. The function that it returns raises Unavailable if there is no scratch at that time."""
     route = _Route(context, call, offers)
-    problem = None
-    if route.executes:
-        try:
+    with Attempt() as attempt:
+        if route.executes:
             # Never run: it shows now, while there is a way out, whether the work can be done at all.
             route.work(call, dict.fromkeys(range(len(offers)), 0), 0, 0, route.segment)
-        except Exception as error:
-            problem = describe(error)
-    if problem := context.team.agree(problem):
+    if problem := context.team.agree(attempt.problem):
         raise Unavailable(problem)
     return route.run
 
@@ -128,7 +126,8 @@ class _Route:
                 raise failure
             last_user = None
         finally:
-            if block:
+            # In an abandoned call a late executor may still write to the block.
+            if block and not self.team.vigil.failure:
                 self.cache.free(block, last_user)
         if layout.problem is not None:
             raise Unavailable(layout.problem)
@@ -163,32 +162,24 @@ class _Route:
     def _move(self, call: Call, block: int, layout: _Layout) -> Exception | None:
         """Returns a failure in the last copies, which the other ranks know nothing of."""
         team, stream, segment = self.team, call.device.stream, layout.segment
-        failure = None
+        attempt = Attempt()
         for position in range(0, self.longest, segment):
             # The first round is in already, unless a shortage has changed its length.
             if position or layout.shortage:
-                try:
+                with attempt:
                     self._copy_in(call, block, position, segment)
-                except Exception as error:
-                    failure = error
-                team.confirm(failure)
-            try:
+                team.confirm(attempt.error)
+            with attempt:
                 if self.executes:
                     self.work(call, layout.blocks, block, position, segment)()
                     stream.synchronize()
-            except Exception as error:
-                failure = error
-            team.confirm(failure)
-            try:
+            team.confirm(attempt.error)
+            with attempt:
                 for offset, slot, nbytes in self._copies(self.recvs, position, segment):
                     call.first.write(stream.copy, block + slot, offset, nbytes)
-            except Exception as error:
-                failure = error
-        try:
+        with attempt:
             stream.synchronize()
-        except Exception as error:
-            failure = error
-        return failure
+        return attempt.error
 
     def _copy_in(self, call: Call, block: int, position: int, segment: int) -> None:
         stream, send = call.device.stream, call.send or call.first

@@ -14,6 +14,7 @@ from .._buffers import Blocks, Buffer, Part, elements
 from . import grain, library, scratch
 from .call import Call, Range
 from .context import Context
+from .team import Attempt
 
 
 def run_elementwise(context: Context, call: Call) -> None:
@@ -31,20 +32,22 @@ def run_elementwise(context: Context, call: Call) -> None:
     # In order, a scan brings every rank's segment to each.
     segment = grain.slot_size(call.bucket or total, context.team.size if ordered else 1, segment)
 
-    with _scratch(context, call, segment, 2 * regions) as (slot, segment):
+    with _scratch(context, call, segment, 2 * regions) as (slot, segment, attempt):
         spare = slot + regions * segment
-        if send and outgoing:
-            send.read(stream.copy, slot, 0, min(segment, total))
-        stream.synchronize()
+        with attempt:
+            if send and outgoing:
+                send.read(stream.copy, slot, 0, min(segment, total))
+            stream.synchronize()
         for position in range(0, total, segment):
             length = min(segment, total - position)
             following = position + length
             ready = None
             if following < total:
-                # This follows the upload from the spare slot, on the same stream.
-                if send and outgoing:
-                    send.read(stream.copy, spare, following, min(segment, total - following))
-                ready = stream.record()
+                with attempt:
+                    # This follows the upload from the spare slot, on the same stream.
+                    if send and outgoing:
+                        send.read(stream.copy, spare, following, min(segment, total - following))
+                    ready = stream.record()
 
             count = length // element.size
             source = send and Buffer(slot if outgoing else send.address + position, count, length, element)
@@ -56,11 +59,11 @@ def run_elementwise(context: Context, call: Call) -> None:
                 piece.receives = min(length, call.receives)
             comm = context.team.private
             library.run(comm, library.invocation(comm, piece, source, target, ordered))
-            if incoming and call.receives:
-                first.write(stream.upload, address, position, length)
-
-            if ready:
-                ready.synchronize()
+            with attempt:
+                if incoming and call.receives:
+                    first.write(stream.upload, address, position, length)
+                if ready:
+                    ready.synchronize()
             slot, spare = spare, slot
 
 
@@ -73,24 +76,26 @@ def run_blocks(context: Context, longest: int, call: Call) -> None:
     # The same on all ranks, which have at most this many blocks.
     width = grain.slot_size(call.bucket or longest, 2 * team.size, 4 * context.segment_size(True, call.bucket))
 
-    with _scratch(context, call, width, len(sends) + len(recvs)) as (block, width):
+    with _scratch(context, call, width, len(sends) + len(recvs)) as (block, width, attempt):
         for position in range(0, longest, width):
             outgoing, incoming = _pieces(sends, position, width), _pieces(recvs, position, width)
             result = block + len(sends) * width
-            for offset, packed, nbytes in outgoing:
-                if call.send and nbytes:
-                    call.send.read(call.send.accelerator.stream.copy, block + packed, offset, nbytes)
-            # This waits for the last round's uploads too.
-            _synchronize(call)
+            with attempt:
+                for offset, packed, nbytes in outgoing:
+                    if call.send and nbytes:
+                        call.send.read(call.send.accelerator.stream.copy, block + packed, offset, nbytes)
+                # This waits for the last round's uploads too.
+                _synchronize(call)
 
             source, target = (
                 Blocks(Buffer(address, 0, 0, element), [Part(at, n // element.size, element) for _, at, n in pieces])
                 for address, pieces in ((block, outgoing), (result, incoming))
             )
             library.run_native(team.private, _v_form(call, source, target))
-            for offset, packed, nbytes in incoming:
-                if call.recv and nbytes:
-                    call.recv.write(call.recv.accelerator.stream.upload, result + packed, offset, nbytes)
+            with attempt:
+                for offset, packed, nbytes in incoming:
+                    if call.recv and nbytes:
+                        call.recv.write(call.recv.accelerator.stream.upload, result + packed, offset, nbytes)
 
 
 def _pieces(ranges: list[Range], position: int, width: int) -> list[tuple[int, int, int]]:
@@ -119,9 +124,13 @@ def _synchronize(call: Call) -> None:
 
 
 @contextlib.contextmanager
-def _scratch(context: Context, call: Call, segment: int, copies: int) -> Iterator[tuple[int, int]]:
+def _scratch(context: Context, call: Call, segment: int, copies: int) -> Iterator[tuple[int, int, Attempt]]:
+    """A rank whose copies fail stays for the library's calls, and then all raise."""
+    attempt = Attempt()
     with scratch.agreed(context, context.pools.of(call.device.staging), call.label, segment, copies) as reserved:
         try:
-            yield reserved
+            yield *reserved, attempt
         finally:
-            _synchronize(call)
+            with attempt:
+                _synchronize(call)
+    context.team.confirm(attempt.error)

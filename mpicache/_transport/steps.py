@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .._errors import MismatchError
-from .call import UNEVEN, Call
+from .call import UNEVEN, Call, misfit
 from .grain import round_up
 from .offer import Offer
 
@@ -29,13 +29,8 @@ def of(call: Call, offers: list[Offer]) -> list[Step]:
         recvs = [(rank, *offers[rank].recvs[block]) for rank, block in receivers]
         sender, _, nbytes = sends[0]
         for rank, _, length in sends + recvs:
-            # MPI forbids a receive count that is too large as well, but libraries let it pass in these forms.
-            # Unless the block is empty: that they do not send, and its receiver waits for ever.
-            if length < nbytes or (length > nbytes and not (call.method in UNEVEN and (nbytes or rank == sender))):
-                raise MismatchError(
-                    f"the counts of {call.method} do not match: a block has {nbytes} bytes on rank {sender}, "
-                    f"which sends it, and room for {length} on rank {rank}"
-                )
+            if length != nbytes and (problem := misfit(call.method, sender, nbytes, rank, length)):
+                raise MismatchError(problem)
         sources = [(rank, offset) for rank, offset, _ in sends]
         targets = [(rank, at) for rank, at, _ in recvs if not (offers[rank].in_place and sources == [(rank, at)])]
         if nbytes and targets:

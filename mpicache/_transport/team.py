@@ -2,31 +2,44 @@
 
 import hashlib
 import operator
-import os
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from mpi4py import MPI
 
 from .._errors import CollectiveError, describe
+from .roll import in_words
+from .vigil import Vigil
 
 _T = TypeVar("_T")
 _Holders = dict[str, tuple[list[int], int]]
-_RANKS_NAMED = 8
-POLLS_BEFORE_YIELD = 16
+_RANKS_NAMED = 32
 _TAG, _ALARM = 0, 1  # Parcels take the highest.
 
 
-def _wait(test: Callable[[], bool]) -> None:
-    """Polling keeps the user's own requests moving; yielding lets ranks outnumber cores."""
-    polls = 0
-    while not test():
-        polls += 1
-        if polls > POLLS_BEFORE_YIELD:
-            os.sched_yield()
+class Attempt:
+    """As a context it keeps the first failure for `Team.confirm`: until then the other ranks need this one."""
+
+    __slots__ = ("error",)
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+
+    def __enter__(self) -> "Attempt":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.error = self.error or error
+            return True
+        return False
+
+    @property
+    def problem(self) -> str | None:
+        return None if self.error is None else describe(self.error)
 
 
 class Team:
@@ -36,14 +49,15 @@ class Team:
     number of messages that grows with the logarithm of the size, unless the team is known to be on one node.
     """
 
-    def __init__(self, comm: MPI.Intracomm, is_private: bool = False) -> None:
-        """A communicator that `is_private` already is freed with the team."""
+    def __init__(self, comm: MPI.Intracomm, vigil: Vigil, is_helper: bool = False) -> None:
+        """A helper's communicator is private already, and is freed with the team."""
         self.comm = MPI.Intracomm(comm)
         """The user's communicator, unwrapped: small calls must meet those of ranks that went straight to MPI."""
         self.rank: int = comm.rank
         self.size: int = comm.size
-        # Unlike Dup, Split does not run the copy callbacks of the user's attributes.
-        self.private = self.comm if is_private else MPI.Intracomm(self.comm.Split(0, self.rank))
+        self.vigil = vigil
+        self._wait, self._is_helper = vigil.wait, is_helper
+        self.private = self.comm if is_helper else self._make_private()
         """Also for the library's part in a call that follows an exchange, which may run in a thread of ours."""
         self.one_node = False
         """Set-up finds out."""
@@ -52,16 +66,23 @@ class Team:
 
     def exchange(self, data: bytes) -> bytes:
         """Everyone's `data`, joined in rank order. All must give the same length."""
+        if self.vigil.failure:
+            raise self.vigil.refusal()
         gathered = bytearray(len(data) * self.size)
-        _wait(self.private.Iallgather(data, gathered).Test)
+        self._wait(self.private.Iallgather(data, gathered).Test)
         return bytes(gathered)
 
     def digest(self, data: bytes, *flags: int) -> tuple[bytes, list[int]]:
         """A hash of everyone's `data` with their ranks, and the sum of each flag."""
         hashed = hashlib.blake2b(self.rank.to_bytes(4, "little") + data, digest_size=16).digest()
         words = np.array([*memoryview(hashed).cast("Q"), *flags], np.uint64)
-        _wait(self.private.Iallreduce(MPI.IN_PLACE, words).Test)
+        self._reduce(words, MPI.SUM)
         return words[:2].tobytes(), words[2:].tolist()
+
+    def either(self, bits: bytes) -> bytearray:
+        """The OR of everyone's."""
+        self._reduce(joined := bytearray(bits), MPI.BOR)
+        return joined
 
     def share(self, value: _T) -> list[_T]:
         """Everyone's `value`."""
@@ -74,7 +95,7 @@ class Team:
         """The values of some ranks, which all name the same ones."""
         requests = [self._send(value, rank) for rank in ranks]
         values = [self._receive(rank) for rank in ranks]
-        _wait(lambda: MPI.Request.Testall(requests))
+        self._wait(lambda: MPI.Request.Testall(requests))
         return values
 
     def merge(self, value: _T, join: Callable[[_T, _T], _T]) -> _T:
@@ -84,10 +105,10 @@ class Team:
         for child in children:
             value = join(value, self._receive(child))
         if self.rank:
-            _wait(self._send(value, self.rank - reach).Test)
+            self._wait(self._send(value, self.rank - reach).Test)
             value = self._receive(self.rank - reach)
         requests = [self._send(value, child) for child in reversed(children)]
-        _wait(lambda: MPI.Request.Testall(requests))
+        self._wait(lambda: MPI.Request.Testall(requests))
         return value
 
     def survey(self, value: _T) -> dict[int, _T]:
@@ -106,54 +127,84 @@ class Team:
                 lower[text] = (before + ranks)[:_RANKS_NAMED], counted + count
             return lower
 
-        return {
-            text: f"rank{'s' * (count > 1)} {', '.join(map(str, ranks))}"
-            + f" and {count - len(ranks)} more" * (count > len(ranks))
-            for text, (ranks, count) in self.merge({value: ([self.rank], 1)}, join).items()
-        }
+        holders = self.merge({value: ([self.rank], 1)}, join)
+        return {text: in_words(ranks, count - len(ranks)) for text, (ranks, count) in holders.items()}
 
     def agree(self, problem: str | None = None) -> str | None:
         """A barrier that returns the first problem that any rank has."""
+        if self.vigil.failure:
+            raise self.vigil.refusal()
         if self.one_node:
-            _wait(self.private.Iallgather(b"\0" if problem is None else b"\1", self._verdicts).Test)
+            self._wait(self.private.Iallgather(b"\0" if problem is None else b"\1", self._verdicts).Test)
             if self._verdicts == self._all_well:
                 return None
-        else:
-            problems = np.array([problem is not None], np.int32)
-            _wait(self.private.Iallreduce(MPI.IN_PLACE, problems).Test)
-            if not problems[0]:
-                return None
+        elif not self.either(b"\0" if problem is None else b"\1")[0]:
+            return None
         return self.merge(None if problem is None else f"rank {self.rank}: {problem}", lambda one, other: one or other)
 
     def confirm(self, error: Exception | None) -> None:
         """A barrier after work that cannot be undone. If any rank failed, all raise."""
-        problem = self.agree(None if error is None else describe(error))
+        if error is None:
+            problem = self.agree()
+        elif self.vigil.failure:
+            raise error
+        else:
+            problem = self.agree(describe(error))
         if problem is not None:
             raise CollectiveError(f"the collective failed on {problem}") from error
 
+    def perform(self, steps: Iterable[Callable[[], object]]) -> None:
+        """This rank's part of such work, then `confirm`."""
+        try:
+            for step in steps:
+                step()
+        except Exception as error:
+            self.confirm(error)
+        else:
+            self.confirm(None)
+
     def watch(self, done: Callable[[], bool]) -> str | None:
         """`agree`, after polling for what MPI knows nothing of. If `done` raises on one rank, all stop polling."""
-        problem, alarms = None, []
-        try:
-            _wait(lambda: done() or self.private.Iprobe(MPI.ANY_SOURCE, _ALARM))
-        except Exception as error:
-            problem = describe(error)
-            alarms = [self.private.Isend(b"", rank, _ALARM) for rank in range(self.size)]
-        if first := self.agree(problem):
+        attempt = Attempt()
+
+        def ended() -> bool:
+            with attempt:
+                return done() or self.private.Iprobe(MPI.ANY_SOURCE, _ALARM)
+            return True
+
+        self._wait(ended)
+        alarms = [self.private.Isend(b"", rank, _ALARM) for rank in range(self.size)] if attempt.error else []
+        if first := self.agree(attempt.problem):
             count = self.merge(int(bool(alarms)), operator.add)
             alarms += [self.private.Irecv(bytearray(), MPI.ANY_SOURCE, _ALARM) for _ in range(count)]
-            _wait(lambda: MPI.Request.Testall(alarms))
+            self._wait(lambda: MPI.Request.Testall(alarms))
         return first
 
     def close(self) -> None:
-        self.private.Free()
+        if not self.vigil.failure if self._is_helper else self.vigil.disconnect():
+            self.private.Free()
+
+    def _make_private(self) -> MPI.Intracomm:
+        # Nothing could end a wait inside Split. A rank that came after another had given up passes only one barrier.
+        for _ in range(2):
+            if self.vigil.failure:
+                raise self.vigil.refusal()
+            self._wait(self.comm.Ibarrier().Test)
+        # Unlike Dup, Split does not run the copy callbacks of the user's attributes.
+        self.vigil.connect(private := MPI.Intracomm(self.comm.Split(0, self.rank)))
+        return private
+
+    def _reduce(self, words: Any, op: MPI.Op) -> None:
+        if self.vigil.failure:
+            raise self.vigil.refusal()
+        self._wait(self.private.Iallreduce(MPI.IN_PLACE, words, op).Test)
 
     def _send(self, value: object, rank: int) -> MPI.Request:
         return self.private.Isend(pickle.dumps(value), rank, _TAG)
 
     def _receive(self, rank: int) -> Any:
         status = MPI.Status()
-        _wait(lambda: self.private.Iprobe(rank, _TAG, status))
+        self._wait(lambda: self.private.Iprobe(rank, _TAG, status))
         data = bytearray(status.Get_count())
-        _wait(self.private.Irecv(data, rank, _TAG).Test)
+        self._wait(self.private.Irecv(data, rank, _TAG).Test)
         return pickle.loads(data)

@@ -9,7 +9,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from mpi4py import MPI
 
@@ -53,7 +52,7 @@ def spawn(task: Callable[[], None]) -> None:
     global _threads, _busy, _yielded_before
     with _lock:
         if _busy == _threads:
-            _stop_at_finalize()
+            before_finalize(_stop)
             threading.Thread(target=_serve, args=[_timer()], name=_NAME, daemon=True).start()
             _threads += 1
         if not _busy:
@@ -140,13 +139,14 @@ def _yield_when_idle() -> Callable[[bool], bool]:
 
 
 @functools.cache
-def _stop_at_finalize() -> None:
+def before_finalize(action: Callable[[], None]) -> None:
+    """It may be called twice."""
     # MPI_Finalize deletes the attributes of COMM_SELF first. At exit mpi4py calls it when Python has gone.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_stop), None)
-    after_exit_handlers(_stop)
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
+    after_exit_handlers(action)
 
 
-def _stop(*unused: Any) -> None:
+def _stop() -> None:
     global stopping
     stopping = True
     with _idle:

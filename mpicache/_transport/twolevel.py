@@ -14,6 +14,7 @@ from . import compact, library
 from .call import ELEMENTWISE, Call
 from .context import Context, Unavailable
 from .levels import MAX_LIVE, Levels
+from .team import Attempt
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -94,14 +95,11 @@ class _Route:
 
     def _stage(self, whole: Call, where: str, engine: "Engine | None", call: Call | None) -> None:
         """Collective over all nodes, so that all hear of a failure in one."""
-        failure = None
-        if engine and call:
-            call.label = f"{whole.label} {where}"
-            try:
+        with Attempt() as attempt:
+            if engine and call:
+                call.label = f"{whole.label} {where}"
                 count_call(call.label, engine.carry(call), call.nbytes)
-            except Exception as error:
-                failure = error
-        self._team.confirm(failure)
+        self._team.confirm(attempt.error)
 
 
 def _one_way(buffer: Buffer, sends: bool) -> tuple[Buffer | None, Buffer | None]:

@@ -15,7 +15,7 @@ from .call import ELEMENTWISE, Call, wait_for_producers
 from .context import Local
 from .mirror import Staging
 from .operations import Watched
-from .team import Team
+from .team import Attempt, Team
 
 
 class Whole:
@@ -69,14 +69,22 @@ def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> N
             team.agree(describe(error))
         raise
     try:
-        if team and (problem := team.agree(None)):
-            kind = OutOfMemoryError if "MemoryError" in problem else MismatchError
-            raise kind(f"the call cannot be staged on {problem}")
-        whole.begin()
+        if team is None:
+            whole.begin()
+        else:
+            with Attempt() as attempt:
+                whole.begin()
+            if problem := team.agree(attempt.problem):
+                raise attempt.error or _not_staged(problem)
         whole.post()
         whole.end()
     finally:
         whole.close()
+
+
+def _not_staged(problem: str) -> Exception:
+    kind = OutOfMemoryError if "MemoryError" in problem else MismatchError
+    return kind(f"the call cannot be staged on {problem}")
 
 
 def start(local: Local, comm: MPI.Comm, call: Call, keep: object) -> MPI.Request | Watched:

@@ -12,7 +12,6 @@ import mpicache
 import places
 from mpicache import _accelerator
 from mpicache._errors import CollectiveError
-from mpicache._transport import team
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 KIB, MIB = 1 << 10, 1 << 20
@@ -59,6 +58,7 @@ def test_default_choice(gpu, takes, layout, nbytes, transport):
 def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(make_comm, monkeypatch, layout, nbytes):
     monkeypatch.setattr(_accelerator, "gpus_possible", lambda: RANK != 1 or layout != "no gpu on rank 1")
     comm = make_comm(node_size=int(layout == "several nodes"))
+    team = comm._engine.context.team
     monkeypatch.setattr(team, "_wait", wait := mock.Mock(wraps=team._wait))
     ones = np.ones(nbytes // 8)
     for spec in (ones, [ones, MPI.DOUBLE]):

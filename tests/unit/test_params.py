@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpicache import ParameterError
-from mpicache._params import PARAMETERS, Settings
+from mpicache._params import PARAMETERS, Settings, kinds
 from mpicache._params.sources import resolve
 from mpicache._tools.info import reference_table
 
@@ -128,6 +128,8 @@ CLEAN = f"# sizes\n\n{SIZE} = 4K\ncoll_mpicache_transport = ^direct\n"
         CLEAN.replace("\n", "\r"),
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.replace("4K", "\u201c4\xa0KiB\u201d").replace(" = ", "\xa0= "),
         CLEAN.replace("sizes", "größen").encode("latin-1"),
         CLEAN.upper(),
         CLEAN.replace(" = ", "\t=").replace("4K", '"4K"  # small'),
@@ -155,6 +157,75 @@ def test_a_named_file_must_be_readable_and_small(tmp_path):
         resolve({"MPICACHE_MCA_mpicache_param_files": str(tmp_path / "missing")})
     with pytest.raises(ParameterError, match="too large"):
         from_file(tmp_path, "#" * (2 << 20))
+
+
+def test_pipes_and_devices_are_refused_but_the_null_device_is_empty(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", "/dev/zero", tmp_path):
+        with pytest.raises(ParameterError, match=r"not a regular file|a folder"):
+            resolve({"MPICACHE_MCA_mpicache_param_files": str(path)})
+    assert resolve({"MPICACHE_MCA_mpicache_param_files": os.devnull}).settings == Settings(param_files=(os.devnull,))
+
+
+def test_a_value_in_a_legacy_encoding_is_not_misread(tmp_path):
+    with pytest.raises(ParameterError, match=r"line 2: cannot decode.*UTF-8"):
+        from_file(tmp_path, "\nmpicache_stats_dir = größen".encode("latin-1"))
+
+
+def test_a_wrong_file_costs_little(tmp_path):
+    with pytest.raises(ParameterError, match="line 1: the line is too long"):
+        from_file(tmp_path, f"{SIZE} = {'9' * 500_000}x")
+    assert len(from_file(tmp_path, "".join(f"name{number} = 1\n" for number in range(20_000))).warnings) == 21
+
+
+@settings(max_examples=50)
+@given(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"]),
+    st.sampled_from(["\n", "\r\n", "\r", " \n\n", "\t# größer\r\n"]),
+    st.sampled_from(["{}={}", ' {} = "{}"', "{}\t=\t'{}'", "--mca {} {}", "export OMPI_MCA_{}={}", '-mca "{}"  "{}"']),
+    st.sampled_from([str, str.upper, str.title]),
+)
+def test_any_way_of_saving_a_tuned_file_gives_the_same_settings(tmp_path_factory, encoding, end, form, case):
+    folder = tmp_path_factory.getbasetemp()
+    clean = from_file(folder, Path(__file__).with_name("tuned-v1.conf").read_bytes())
+    tuned = [each for each in PARAMETERS if clean.sources[each.name].group == "file"]
+    values = [(each, each.show(clean.settings)) for each in tuned]
+    lines = [form.format(case(each.name), text if each.key == "tuned_for" else case(text)) for each, text in values]
+    saved = from_file(folder, end.join(lines).encode(encoding))
+    assert (saved.settings, saved.warnings) == (clean.settings, ())
+
+
+PIECES = [
+    SIZE,
+    "coll_mpicache_timeout",
+    "mpicache_file_version",
+    "--mca ",
+    *"= \n\r\0\x1b#'\"1.K\ufeff\xff",
+    "9" * 5000,
+]
+
+
+@given(st.lists(st.sampled_from(PIECES)).map("".join).map(str.encode) | st.binary())
+def test_any_file_is_read_or_refused_with_its_line(tmp_path_factory, data):
+    try:
+        messages = from_file(tmp_path_factory.getbasetemp(), data).warnings[:20]
+    except ParameterError as error:
+        messages = [str(error)]
+    assert all("params.conf, line " in message and message.isprintable() for message in messages)
+
+
+@settings(max_examples=50)
+@given(st.integers(1, 100_000), st.sampled_from([("", 1), ("ms", 0.001), (" S", 1), (" min", 60), ("h", 3600)]))
+def test_times_in_any_unit_read_back(number, unit):
+    seconds = kinds.DURATION.parse(f"{number}{unit[0]}")
+    assert seconds == pytest.approx(number * unit[1])
+    assert kinds.DURATION.parse(kinds.DURATION.show(seconds)) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "-1", "nan", "inf", "1e3", "1,5", "5 days", "0.0001", "1:30", "9" * 30])
+def test_bad_times(text):
+    with pytest.raises(ParameterError, match="is not a time"):
+        value("coll_mpicache_warn_after", text)
 
 
 def test_unknown_names_of_ours_warn_with_the_nearest():

@@ -1,8 +1,6 @@
 """Summarize the statistics files of a job, in the terminal and as a web page."""
 
 import argparse
-import io
-import sys
 from pathlib import Path
 
 from ..._statistics.wording import printable
@@ -18,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found = job.find(arguments.paths)
-    report = sections.build(found)
+    report = sections.build(job.find(arguments.paths))
     if arguments.html:
         if arguments.html.suffix.lower() == ".json":
             raise ReportError(f"--html names the page to write, which would replace {arguments.html}")
@@ -27,8 +24,6 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.html.write_text(page.render(report), encoding="utf-8")
         except OSError as error:
             raise ReportError(f"cannot write {arguments.html}: {error.strerror}") from None
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     for line in terminal.lines(report):
         print(printable(line))
     return 0

@@ -11,7 +11,7 @@ from ..._statistics.wording import counted
 from .load import Rank, ReportError, load
 
 _CLOCK_ERROR = 5.0
-_MOST_SPANS = 8
+_MOST_SPANS = 6
 _MOST_NAMES = 3
 
 

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from ..._journal import OUTCOME
 from ..._stats import count_call
 from .. import grain, offer
 from ..call import Call
 from ..engine import Engine
+from ..team import Attempt
 from . import manifest, relay, unpacked
 from .packing import Packed
 from .request import Request
@@ -28,7 +30,7 @@ class _Plan(NamedTuple):
     relays: list[relay.Lane]
 
 
-def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.Op | None = None) -> None:
+def run(engine: Engine, label: str, read: Callable[..., Request], *arguments: Any, op: MPI.Op | None = None) -> None:
     """Collective. `read` is the function of request.py that checks this rank's arguments."""
     # A generator, or a mapping, may hold no reference to the arrays that it gives.
     keep: list[Any] = []
@@ -37,9 +39,18 @@ def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.O
         for accelerator in request.accelerators.values():
             accelerator.wait(None)
     except Exception as error:
-        engine.refuse(error, later=False)
+        engine.refuse(label, error, later=False)
         raise
     engine.drain()
+    with engine.vigil.during(label, f"{label} of {request.count} arrays") as entry:
+        carried = _carry(engine, request, op)
+        entry[OUTCOME] = ", ".join(carried)
+    for transport, nbytes in carried.items():
+        count_call(label, transport, nbytes)
+
+
+def _carry(engine: Engine, request: Request, op: MPI.Op | None) -> dict[str, int]:
+    """Returns the bytes on each transport."""
     links = engine.context.links
     carried: dict[str, int] = {}
     with links.mappings.lock:
@@ -56,15 +67,12 @@ def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.O
 
     def stage(part: Engine | None, call: Call) -> None:
         """Collective. The ranks that have a `part` run the call on it, and all hear of a failure."""
-        failure = None
-        try:
+        with Attempt() as attempt:
             if part:
                 call.label, call.bucket = request.label, plan.bucket
                 transport = part.carry(call)
                 carried[transport] = carried.get(transport, 0) + call.nbytes
-        except Exception as error:
-            failure = error
-        engine.context.team.confirm(failure)
+        engine.context.team.confirm(attempt.error)
 
     for packed in plan.lanes:
         if op is not None:
@@ -75,8 +83,7 @@ def run(engine: Engine, read: Callable[..., Request], *arguments: Any, op: MPI.O
             stage(engine, Call("Bcast", None, packed, None, request.root))
     for lane in plan.relays:
         relay.run(engine, request, lane, plan.relay, stage)
-    for transport, nbytes in carried.items():
-        count_call(request.label, transport, nbytes)
+    return carried
 
 
 def _plan(engine: Engine, request: Request) -> _Plan:

@@ -15,8 +15,8 @@ from ..._buffers import arrays as array_kinds
 from ..._buffers import elements, views
 from ..._buffers.views import Sketch, View
 from ..arguments import checked_op, checked_root
+from ..call import op_name
 from ..context import Context
-from ..library import op_name
 
 Groups = tuple[tuple[int, ...], ...]
 

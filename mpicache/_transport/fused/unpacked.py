@@ -10,9 +10,9 @@ from ..._accelerator import HOST, Accelerator, boxes
 from ..._accelerator.base import Work
 from ..._accelerator.reduction import Reduction
 from ..._buffers.views import View
-from ..._errors import describe
 from .. import steps
 from ..context import Context
+from ..team import Attempt
 from .manifest import End, Item
 from .packing import Copier
 from .request import Request, element_of
@@ -37,13 +37,11 @@ def prepare(context: Context, request: Request, items: list[Item]) -> tuple[Rout
         if reason:
             reasons[reason] = False
     if reached:
-        share, problem = _Share(context, request), None
-        try:
+        share = _Share(context, request)
+        with Attempt() as attempt:
             share.take(reached)
-        except Exception as error:
-            problem = describe(error)
         # No executor may write until all are able to.
-        if not (problem := context.team.agree(problem)):
+        if not (problem := context.team.agree(attempt.problem)):
             return Route(share.run, sum(item.whole.nbytes for item in reached), list(reasons.items())), left
         reasons[problem] = True
     return Route(None, 0, list(reasons.items())), list(items)
@@ -103,15 +101,9 @@ class _Share:
             self._queues[accelerator].append(Copier(self._context, self._request.label, accelerator, strided).queue)
 
     def run(self) -> None:
-        failure = None
-        for accelerator, queues in self._queues.items():
-            try:
-                for queue in queues:
-                    queue()
-                accelerator.stream.synchronize()
-            except Exception as error:
-                failure = error
-        self._context.team.confirm(failure)
+        self._context.team.perform(
+            step for accelerator, queues in self._queues.items() for step in (*queues, accelerator.stream.synchronize)
+        )
 
     def _add_copies(self, item: Item) -> None:
         ((root, source),) = item.sources.items()

@@ -1,0 +1,48 @@
+"""Ending the job where MPI_Finalize would wait for ranks that are waiting for this one."""
+
+import functools
+import sys
+import time
+import traceback
+from types import FrameType
+
+from mpi4py import MPI, run
+
+from .._exit import after_exit_handlers
+from . import threads
+
+_LAST_WORDS = 0.3  # Seconds, in which ranks that got the same error print it.
+
+abandoned: list[str] = []
+"""Why each communicator that cannot be used any more came to that."""
+strict = False
+"""That ends the job even if the program has caught the error."""
+
+
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("mpicache._communicator", "mpicache._transport"))
+
+
+@functools.cache
+def watch() -> None:
+    if MPI.COMM_WORLD.size > 1:
+        threads.before_finalize(_if_abandoned)
+        after_exit_handlers(_after_an_uncaught_error)
+
+
+def _if_abandoned() -> None:
+    if strict and abandoned and not MPI.Is_finalized():
+        sys.stdout.flush()
+        print(f"mpicache: ending the job, because {abandoned[0]}", file=sys.stderr, flush=True)
+        time.sleep(_LAST_WORDS)
+        MPI.COMM_WORLD.Abort(1)
+
+
+def _after_an_uncaught_error() -> None:
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if error is None or MPI.Is_finalized():
+        return
+    in_a_call = any(is_ours(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    if abandoned or in_a_call or isinstance(error, KeyboardInterrupt):
+        time.sleep(_LAST_WORDS)
+        run.set_abort_status(error)

@@ -1,0 +1,181 @@
+"""A collective that some rank does not reach, or leaves."""
+
+import textwrap
+
+import pytest
+
+START = """
+import os, signal, sys, time, numpy as np, mpicache, places
+from mpi4py import MPI
+from mpicache import comm
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+"""
+
+
+def program(text, prelude=""):
+    return prelude + START + textwrap.dedent(text)
+
+
+def test_a_stuck_call_of_any_kind_logs_once_who_is_missing_and_then_goes_on(launch):
+    script = """
+        import logging, threading
+        logged = threading.Event()
+        logging.getLogger("mpicache").addFilter(lambda record: logged.set() or record.mpi_rank == comm.rank)
+        def stuck(call):
+            logged.clear()
+            MPI.COMM_WORLD.Barrier()
+            if comm.rank == 1:
+                # Any message of the roll call that reached this receive would be taken for these.
+                assert sorted(comm.recv() for _ in range(2)) == [0, 2]
+            else:
+                threading.Thread(target=lambda: logged.wait() and comm.send(comm.rank, 1)).start()
+            return call()
+        assert stuck(lambda: comm.allgather(1)) == [1] * 3
+        mpicache.wrap(comm)
+        for data in np.ones(2), np.ones(1 << 19):
+            stuck(lambda: comm.Allreduce(MPI.IN_PLACE, data))
+            assert (data == 3).all()
+        stuck(lambda: comm.Iallreduce(MPI.IN_PLACE, np.ones(1)).Wait())
+    """
+    log = launch("-c", program(script), ranks=3, coll_mpicache_warn_after="400ms").stderr
+    for call in "allgather", "Allreduce of 16 bytes", "Allreduce of 4194304 bytes of float64, SUM", "Wait for Iallreduce":
+        line = f"{call} on COMM_WORLD has waited 0.4 s. Not arrived: rank 1. Waiting: ranks 0, 2 in {call}.\n"
+        assert [log.count(f"mpicache[{rank}]: {line}") for rank in range(3)] == [1, 0, 1], log
+    assert "  Allreduce of 16 bytes on COMM_WORLD: native\n  Allreduce of 4194304 bytes" in log
+
+
+@pytest.mark.parametrize("level", ["multiple", "funneled"])
+def test_a_timeout_names_the_missing_rank_and_later_calls_fail_at_once(launch, level):
+    script = """
+        gpu, world = places.gpu(), MPI.COMM_WORLD
+        calls = {
+            "first": lambda each: each.Allreduce(MPI.IN_PLACE, array),
+            "large": lambda each: each.Allreduce(MPI.IN_PLACE, array),
+            "small": lambda each: each.Bcast(np.ones(1), 2),
+            "barrier": lambda each: each.Barrier(),
+            "request": lambda each: each.Iallreduce(MPI.IN_PLACE, array).Wait(),
+        }
+        if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
+            calls = {"large": calls["large"]}
+        for name, call in calls.items():
+            each, array = type(comm)(world.Dup()), gpu.put(np.ones(1 << 16))
+            if name != "first":
+                call(mpicache.wrap(each))
+            before = gpu.get(array)
+            if comm.rank == 2:
+                world.Barrier()
+            for attempt in "once", "again":
+                try:
+                    call(each)
+                except mpicache.TimeoutError as error:
+                    say(name, attempt, comm.rank, isinstance(error, TimeoutError), error)
+            if comm.rank != 2:
+                world.Barrier()
+            world.Barrier()
+            assert (gpu.get(array) == before).all(), "the late rank ran the call"
+            each.Free()
+        assert comm.allreduce(1) == 3
+    """
+    prelude = f"import mpi4py; mpi4py.rc.thread_level = '{level}'"
+    lines = launch("-c", program(script, prelude), ranks=3, coll_mpicache_timeout=1).stdout.splitlines()
+    assert len(lines) == 6 * (5 if level == "multiple" else 1), lines
+    for line in lines:
+        name, attempt, rank, builtin, message = line.split(" ", 4)
+        assert builtin == "True" and ("cannot be used any more" in message) == (attempt == "again")
+        assert "has waited 1 s" in message
+        assert "Not arrived: rank 2." in message or (name, rank) == ("first", "2"), line
+
+
+@pytest.mark.parametrize(
+    ("runner", "handling"), [([], "raise"), (["-m", "mpicache", "run"], "pass")], ids=["uncaught", "under run"]
+)
+def test_a_timeout_ends_the_job(launch, runner, handling):
+    script = f"""
+        comm.Bcast(np.ones(1))
+        time.sleep(1000 * comm.rank)
+        try:
+            comm.Barrier()
+        except TimeoutError:
+            {handling}
+    """
+    result = launch(*runner, "-c", program(script), ranks=2, check=False, coll_mpicache_timeout=1)
+    assert (
+        result.returncode
+        and "Barrier at <string>:11 on COMM_WORLD has waited 1 s. Not arrived: rank 1" in result.stderr
+    )
+    assert runner or "  Bcast of 8 bytes of float64, root 0 at <string>:8 on COMM_WORLD: native" in result.stderr
+
+
+def test_ctrl_c_on_one_rank_reaches_the_others_and_spares_its_memory(launch):
+    script = """
+        import weakref
+        gpu = places.gpu()
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        for make in lambda: gpu.put(np.ones(1 << 18)), lambda: np.ones(1 << 19):
+            each, array = comm.Dup(), make()
+            each.Allreduce(MPI.IN_PLACE, array)
+            signal.setitimer(signal.ITIMER_REAL, 0.2) if comm.rank else comm.recv()
+            for attempt in range(2):
+                try:
+                    each.Allreduce(MPI.IN_PLACE, array)
+                except (KeyboardInterrupt, mpicache.Error) as error:
+                    say(comm.rank, attempt, type(error).__name__, error)
+            if comm.rank:
+                kept, array = weakref.ref(array), None
+                assert kept() is not None, "a late rank may still write to it"
+                comm.send(None, 0)
+            comm.Barrier()
+            each.Free()
+    """
+    lines = sorted(launch("-c", program(script), ranks=2).stdout.splitlines())
+    kinds = ["0 0 CollectiveError", "0 1 CollectiveError", "1 0 KeyboardInterrupt", "1 1 CollectiveError"]
+    assert [" ".join(line.split()[:3]) for line in lines[::2]] == kinds and len(lines) == 8
+    assert all("rank 1 left Allreduce of" in line for line in lines if "CollectiveError" in line)
+
+
+@pytest.mark.parametrize(
+    "trouble", ["os.kill(os.getpid(), signal.SIGINT); time.sleep(9)", "comm.Allreduce(np.ones(2), np.ones(3))"]
+)
+def test_ctrl_c_or_a_refused_small_call_ends_a_job_whose_other_ranks_wait_in_the_library(launch, trouble):
+    script = f"""
+        comm.Bcast(np.ones(1))
+        if comm.rank:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            {trouble}
+        comm.Allreduce(np.ones(2), np.ones(2))
+    """
+    result = launch("-c", program(script), ranks=2, check=False)
+    assert result.returncode and ("KeyboardInterrupt" if "SIGINT" in trouble else "ValueError") in result.stderr
+
+
+def test_the_last_calls_on_request_with_times_and_nvtx_ranges(launch, tmp_path):
+    script = """
+        from unittest import mock
+        from mpicache import _accelerator
+        gpu = places.gpu()
+        nvtx = mock.Mock(wraps=_accelerator.frontend().nvtx() if places.REAL_GPU else None)
+        _accelerator.frontend().nvtx = lambda: nvtx
+        for _ in range(3):
+            comm.Allreduce([np.ones(1), MPI.DOUBLE], [np.ones(1), MPI.DOUBLE])
+        comm.Bcast(gpu.put(np.ones(1000, "f4")))
+        time.sleep(0.5 * comm.rank)
+        comm.Barrier()
+        stats = mpicache.stats()
+        assert stats["seconds"]["Bcast"].keys() == {"direct"} and stats["calls"]["Barrier"]["native"]["count"] == 1
+        assert stats["waited_seconds"] >= stats["seconds"]["Barrier"]["native"] > 0
+        pushed = [mock.call.RangePush(f"mpicache.{name}") for name in ["Allreduce"] * 3 + ["Bcast", "Barrier"]]
+        assert nvtx.mock_calls[::2] == pushed and nvtx.mock_calls[1::2] == [mock.call.RangePop()] * 5
+        if comm.rank:
+            mpicache.print_last_calls(sys.stdout)
+    """
+    assert launch("-c", program(script), ranks=2, mpicache_nvtx=1, mpicache_stats_dir=tmp_path).stdout.splitlines() == [
+        "mpicache[1]: The last collectives here, the oldest first:",
+        "  the set-up for Allreduce on COMM_WORLD: done",
+        "  Allreduce of 8 bytes of float64, SUM on COMM_WORLD: native",
+        "  Allreduce of 8 bytes on COMM_WORLD: native (2 times)",
+        "  Bcast of 4000 bytes of float32, root 0 on COMM_WORLD: direct",
+        "  Barrier on COMM_WORLD: native",
+    ]
