@@ -21,17 +21,20 @@ _EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started 
 # A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
 # lock with a caller that has come straight back to wait, at tens of microseconds a time.
 _DELAY_NS = 30_000
-_libc = ctypes.PyDLL(None, use_errno=True)
+_libc = ctypes.PyDLL(None)
 
 _tasks: deque[Callable[[], None]] = deque()
 _lock = threading.Lock()
 _idle = threading.Condition(_lock)
+_bell = threading.Semaphore(0)  # Stands in for the timer in a process that had no file descriptor left for it.
 _threads = _busy = 0
 _yielded_before = False
 library_gpu: Accelerator | None = None
 """One whose memory the MPI library has been given. It may work on that inside any call, so our threads adopt it."""
 stopping = False
 """MPI is about to be finalized: a task that could go on for ever must return."""
+abandoned = False
+"""MPI_Finalize has waited long enough: a task that still polls must `park`."""
 
 
 def possible() -> bool:
@@ -52,7 +55,7 @@ def spawn(task: Callable[[], None]) -> None:
     global _threads, _busy, _yielded_before
     with _lock:
         if _busy == _threads:
-            before_finalize(_stop)
+            before_finalize(_stop, _stop_for_good)
             threading.Thread(target=_serve, args=[_timer()], name=_NAME, daemon=True).start()
             _threads += 1
         if not _busy:
@@ -81,12 +84,20 @@ def adopt(device: Accelerator = HOST) -> None:
         ((library_gpu if device.is_host else None) or device).adopt_thread()
 
 
+def park() -> None:
+    """In a thread of ours, never return. That keeps the buffers of its pending requests alive."""
+    if threading.current_thread().name == _NAME:
+        with _lock:
+            _one_less()
+        threading.Event().wait()
+
+
 def _serve(timer: int) -> None:
     # The launcher binds a rank to one core, on which the user's thread may be spinning.
     with contextlib.suppress(OSError, AttributeError):
         os.sched_setaffinity(0, os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
     while True:
-        os.read(timer, 8)
+        _bell.acquire() if timer < 0 else os.read(timer, 8)
         with _lock:
             if not _tasks:
                 continue
@@ -110,15 +121,16 @@ def _one_less() -> None:
 
 @functools.cache
 def _timer() -> int:
-    descriptor: int = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), f"cannot make a timer for requests: {os.strerror(ctypes.get_errno())}")
-    return descriptor
+    """Negative if there is none."""
+    return int(_libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC))
 
 
 def _set_timer(nanoseconds: int) -> None:
     """0 stops it."""
-    _libc.timerfd_settime(_timer(), 0, struct.pack("4l", 0, 0, 0, nanoseconds), None)
+    if (timer := _timer()) >= 0:
+        _libc.timerfd_settime(timer, 0, struct.pack("4l", 0, 0, 0, nanoseconds), None)
+    elif nanoseconds:
+        _bell.release()
 
 
 @functools.cache
@@ -139,10 +151,10 @@ def _yield_when_idle() -> Callable[[bool], bool]:
 
 
 @functools.cache
-def before_finalize(action: Callable[[], None]) -> None:
-    """It may be called twice."""
+def before_finalize(action: Callable[[], None], in_finalize: Callable[[], None] | None = None) -> None:
+    """It may be called twice. `in_finalize` takes its place if the program calls MPI_Finalize itself."""
     # MPI_Finalize deletes the attributes of COMM_SELF first. At exit mpi4py calls it when Python has gone.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), None)
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: (in_finalize or action)()), None)
     after_exit_handlers(action)
 
 
@@ -153,3 +165,11 @@ def _stop() -> None:
         _idle.wait_for(lambda: not _busy, _EXIT_PATIENCE)
     # A program can run its exit handlers early, and go on.
     stopping = False
+
+
+def _stop_for_good() -> None:
+    """A thread that polled MPI after this would abort the job."""
+    global abandoned
+    _stop()
+    abandoned = True
+    _stop()

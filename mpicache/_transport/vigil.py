@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from .. import _errors, _journal, _statistics
 from .._exit import outlive_python
-from . import ending, roll, watchdog
+from . import ending, roll, threads, watchdog
 
 POLLS_BEFORE_YIELD = 16
 _GLANCE = 0.02  # Seconds between looks at the clock's limits and at the roll.
@@ -125,6 +125,8 @@ class Vigil:
         start = time.monotonic()
         glance, asked = start + _GLANCE, 0.0
         while not test():
+            if threads.abandoned:
+                threads.park()
             os.sched_yield()
             if (now := time.monotonic()) < glance:
                 continue

@@ -32,7 +32,13 @@ def launch(tmp_path):
             "PRTE_MCA_hwloc_default_binding_policy": "none",
             "PYTHONPATH": os.pathsep.join([str(path), str(ROOT / "tests"), *inherited]),
         }
-        result = subprocess.run(["timeout", os.environ.get("LIMIT", "120"), *command], cwd=tmp_path, env=environ, capture_output=True, text=True)
+        result = subprocess.run(
+            ["timeout", os.environ.get("LIMIT", "120"), *command],
+            cwd=tmp_path,
+            env=environ,
+            capture_output=True,
+            text=True,
+        )
         assert result.returncode != 124, f"it hung\n{result.stdout}\n{result.stderr}"
         assert not check or result.returncode == 0, result.stderr
         return result

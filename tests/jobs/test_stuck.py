@@ -39,7 +39,12 @@ def test_a_stuck_call_of_any_kind_logs_once_who_is_missing_and_then_goes_on(laun
         stuck(lambda: comm.Iallreduce(MPI.IN_PLACE, np.ones(1)).Wait())
     """
     log = launch("-c", program(script), ranks=3, coll_mpicache_warn_after="400ms").stderr
-    for call in "allgather", "Allreduce of 16 bytes", "Allreduce of 4194304 bytes of float64, SUM", "Wait for Iallreduce":
+    for call in (
+        "allgather",
+        "Allreduce of 16 bytes",
+        "Allreduce of 4194304 bytes of float64, SUM",
+        "Wait for Iallreduce",
+    ):
         line = f"{call} on COMM_WORLD has waited 0.4 s. Not arrived: rank 1. Waiting: ranks 0, 2 in {call}.\n"
         assert [log.count(f"mpicache[{rank}]: {line}") for rank in range(3)] == [1, 0, 1], log
     assert "  Allreduce of 16 bytes on COMM_WORLD: native\n  Allreduce of 4194304 bytes" in log

@@ -1,0 +1,59 @@
+"""For the scripts of whole jobs: arrays that take each transport of one node under the default parameters."""
+
+import contextlib
+import faulthandler
+import sys
+import traceback
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+import places
+import soak
+from cases import Case
+
+
+class Way(NamedTuple):
+    place: object
+    count: int
+    transport: str
+
+    def case(self, comm, dtype="f4", op="SUM", seed=0):
+        return Case("Allreduce", self.count, dtype, op, seed=seed).prepare(comm, self.place)
+
+
+def ways():
+    gpu = places.gpu()
+    unexportable = places.OfKind(gpu, "async")
+    return {
+        "host-eager": Way(places.HOST, 100, "native"),
+        "host-native": Way(places.HOST, 5000, "native"),
+        "host-shared": Way(places.HOST, 1 << 19, "shared"),
+        "host-direct": Way(places.HOST_CACHE, 5000, "direct"),
+        "gpu-eager": Way(gpu, 100, "staged"),
+        "gpu-staged": Way(unexportable, 5000, "staged"),
+        "gpu-shared": Way(unexportable, 1 << 18, "shared"),
+        "gpu-direct": Way(gpu, 5000, "direct"),
+    }
+
+
+@contextlib.contextmanager
+def taking(*transports):
+    before = soak.transports()
+    yield
+    taken = soak.transports() - before
+    assert set(taken) == set(transports), taken
+
+
+def run(scenarios):
+    """Those that the command line names. Rank 0 prints the name of each as it ends, and a failure ends the job."""
+    faulthandler.enable()
+    first = MPI.COMM_WORLD.rank == 0
+    for name in sys.argv[1:]:
+        try:
+            scenarios[name]()
+        except Exception:
+            traceback.print_exc()
+            MPI.COMM_WORLD.Abort(1)
+        if first:
+            print(name, flush=True)
