@@ -71,6 +71,8 @@ ALLOWED = {
     "files": (2, 0),
     "threads": (3, 0),
 }
+# More for a run so short that the MPI library's free lists and Python's caches are still filling.
+UNSETTLED = {"malloc": 6 * MIB, "objects": 8000}
 IN_BYTES = ["busy RSS", "RSS", "malloc", "pools", "GPU"]
 
 libc = ctypes.CDLL(None)
@@ -169,7 +171,7 @@ def growth(samples):
     return [
         f"{name} grew by {change(name):,.0f} in {calls:,.0f} calls"
         for name, (in_all, each_call) in ALLOWED.items()
-        if change(name) > in_all + each_call * calls
+        if change(name) > in_all + each_call * calls + UNSETTLED.get(name, 0) * (samples[0]["calls"] < 1000)
     ]
 
 

@@ -18,6 +18,7 @@ from .._transport.arguments import BUILDERS, likely_nbytes
 from .._transport.call import Call, op_name, wait_for_producers
 from .._transport.context import Local, process_defaults
 from .._transport.engine import Engine
+from .._transport.repeats import key_of
 from .._transport.vigil import Vigil
 from . import requests
 from .state import engine_of, existing_engine, vigil_of
@@ -103,7 +104,7 @@ class Base(MPI.Comm):
             if not _accelerator.has_gpu():
                 raise UnsupportedError(f"{method} was given a stream, but this rank has no GPU: pass stream=None")
             device, handle = _accelerator.frontend().queue_of(stream)
-            key = ("queued", method, *map(id, arguments), *keywords, *map(id, keywords.values()))
+            key = key_of(f"queued {method}", arguments, keywords)
             if (call := engine.repeats.find(key) if engine else None) is None:
                 call = self._build(None, method, method, arguments, keywords)
                 call.queued = True
@@ -155,7 +156,7 @@ class Base(MPI.Comm):
     def _described(
         self, engine: Engine, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> Call:
-        key = (label, *map(id, arguments), *keywords, *map(id, keywords.values()))
+        key = key_of(label, arguments, keywords)
         call = engine.repeats.find(key)
         if call is None:
             call = self._build(engine, method, label, arguments, keywords)

@@ -10,7 +10,7 @@ from . import text
 VERSION_NAME, VERSION = "mpicache_file_version", 1
 """A file that does not give it is of version 1."""
 
-_MAX_MIB = 1
+MAX_MIB = 1
 _MAX_LINE = 8192
 _FLAG = re.compile(r"(?:^|\s)--?g?mca\s+")
 _SETTING = re.compile(r"(?:(?:export|-x)\s+)?(?:MPICACHE_MCA_|OMPI_MCA_)?([\w-]+)\s*=(.*)", re.IGNORECASE)
@@ -48,7 +48,7 @@ def read(path: Path) -> Iterator[tuple[str, str, str]]:
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
     """Those that are neither blank nor comments, each with its place."""
     try:
-        lines = text.read(path, _MAX_MIB).split("\n")
+        lines = text.read(path, MAX_MIB).split("\n")
     except text.Unreadable as cause:
         raise ParameterError(f"cannot read {path}, named by mpicache_param_files: {cause}") from None
     for number, raw in enumerate(lines, start=1):

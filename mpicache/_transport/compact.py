@@ -72,8 +72,7 @@ def run(context: Context, needs: Needs, inner: Callable[[Call], None], call: Cal
                 raise
             with attempt:
                 rounds.store(block, position, width)
-        if attempt.error:
-            raise attempt.error
+        team.confirm(attempt.error)
     finally:
         # In an abandoned call a late rank may still write to the block.
         if not team.vigil.failure:

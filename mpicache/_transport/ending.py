@@ -42,7 +42,8 @@ def _after_an_uncaught_error() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if error is None or MPI.Is_finalized():
         return
-    in_a_call = any(is_ours(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    in_a_call = any(name.startswith("mpicache.") for name in modules)
     if abandoned or in_a_call or isinstance(error, KeyboardInterrupt):
         time.sleep(_LAST_WORDS)
         run.set_abort_status(error)

@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from .._accelerator import Accelerator
 from .._accelerator.base import Event
-from .._errors import describe
+from .._errors import CollectiveError, describe
 from .._journal import OUTCOME, note
 from .._log import log, logger
 from .._stats import clocks, count_call, count_fallback, tally
@@ -20,6 +20,7 @@ from .levels import Levels
 from .operations import Backlog, Queued
 from .plan import NOT_ALLOWED, Plan
 from .repeats import Repeats
+from .team import Attempt
 from .vigil import Vigil
 
 # Plans remember failures, whose cause may have passed.
@@ -254,10 +255,9 @@ class Engine:
                 links.remember(key, plan := Plan(self, call))
                 if logger.isEnabledFor(logging.INFO):
                     what = plan.summary if call.label == call.method else f"{call.label} ({plan.summary})"
-                    self._explain(what, plan.route(0).transport, f": {plan.why}")
-            number = 0
+                    self._explain(what, plan.first.transport, f": {plan.why}")
+            number, route = 0, plan.first
             while True:
-                route = plan.route(number)
                 for transport, reason, trouble in route.fallbacks:
                     self.fall_back(call.label, transport, reason, trouble)
                 try:
@@ -265,7 +265,13 @@ class Engine:
                     break
                 except Unavailable as failure:
                     self.fall_back(call.label, route.transport, str(failure), failure.trouble)
-                    number += 1
+                    route = plan.route(number := number + 1)
+                except CollectiveError:
+                    # Copies that were queued before the failure must not outlive the caller's arrays.
+                    with Attempt():
+                        if not (call.queued or self.vigil.failure):
+                            call.device.stream.synchronize()
+                    raise
             self.tidy()
             return route.transport
 

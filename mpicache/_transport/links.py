@@ -35,7 +35,10 @@ class Links:
 
     def look_up(self, fingerprint: bytes) -> tuple[bytes, Any]:
         """Collective. The key for this call, and the plan remembered under it, if any."""
-        has_news = self._must_reset()
+        # _must_reset, without its calls where no scratch is lent.
+        has_news = self.mappings.stale or self._weight >= _MAX_PLANS
+        if self._condemnations or self.followers:
+            has_news = has_news or self._holds_condemned()
         for exports, seen in self._deaths.items():
             has_news |= exports.deaths() != seen
         if self._team.one_node:

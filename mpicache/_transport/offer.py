@@ -63,12 +63,13 @@ def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
     recv_gpu, recv_identity, recv_address = (
         (send_gpu, send_identity, send_address) if recv is send else _whereabouts(recv)
     )
-    shape = f"{call.method} {call.root} {send is recv} {call.bucket} {call.queued}"
+    shape: tuple[object, ...] = (call.method, call.root, send is recv, call.bucket, call.queued)
     if call.method not in ELEMENTWISE:
-        shape += f"{call.ranges(rank)} {call.type_name}"
+        sends, recvs = call.ranges(rank)
+        shape += (len(sends), *sends, *recvs, call.type_name)
     return _FINGERPRINT.pack(
         for_library,
-        hashlib.blake2b(shape.encode(), digest_size=16).digest(),
+        _hashed(shape),
         call.nbytes,
         0 if call.op is None else call.op.handle,
         element.name.encode(),
@@ -81,6 +82,11 @@ def fingerprint(call: Call, rank: int, for_library: bool) -> bytes:
         recv_identity,
         recv_address,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _hashed(shape: tuple[object, ...]) -> bytes:
+    return hashlib.blake2b(repr(shape).encode(), digest_size=16).digest()
 
 
 def fingerprint_of(serial: int) -> bytes:

@@ -33,7 +33,8 @@ class Plan:
         apart = _gpus_apart(context, call, offers)
         order, place = choice.preference(context, call, offers, apart)
         self._unprepared = _routes(engine, call, offers, order, apart)
-        self._prepared = [next(self._unprepared)]
+        self.first = next(self._unprepared)
+        self._prepared = [self.first]
         self.summary = offers[0].summary
         self.why = f"the fastest that is allowed and able for this size {place}"
 

@@ -22,6 +22,15 @@ def remember_sent(array: Any, buffer: Buffer) -> None:
         sent[id(array)] = buffer, weakref.ref(array, functools.partial(sent.pop, id(array)))
 
 
+def key_of(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[object, ...]:
+    if keywords:
+        return (label, *map(id, arguments), *keywords, *map(id, keywords.values()))
+    if len(arguments) == 3:
+        # Allreduce's, at a third of the cost.
+        return label, id(arguments[0]), id(arguments[1]), id(arguments[2])
+    return (label, *map(id, arguments))
+
+
 class Repeats:
     """Calls by the `id` of their arguments. An entry keeps no array alive, and goes before an id can be reused."""
 

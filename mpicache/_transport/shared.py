@@ -3,7 +3,7 @@
 A rank's block has a slot for each step that the rank is part of, and a round moves one slot's worth of every
 step. Each rank copies into and out of its own block only, and an executor works on its own arrays directly. So a
 round takes two barriers, and copying one round out needs none before copying the next one in. The exchange
-that settles the blocks serves as the first barrier.
+that settles the blocks serves as the first barrier, and one after the last copies tells all ranks of a failure.
 """
 
 import struct
@@ -109,7 +109,6 @@ class _Route:
                 segment, problem = 0, describe(error)
         # Until the call is known to have ended well, copies may still be queued on the block.
         last_user: Stream | None = call.device.stream
-        failure = None
         try:
             fingerprint = _FINGERPRINT.pack(identity, segment, self.accelerator.ordinal, bool(shortage), self.executes)
             key, layout = self.links.look_up(fingerprint)
@@ -119,11 +118,9 @@ class _Route:
             if layout.problem is None:
                 if layout.shortage:
                     count_fallback(call.label, "shared", layout.shortage, trouble=True)
-                failure = self._move(call, block, layout)
+                self._move(call, block, layout)
             if layout.transient:
                 self.links.reset()
-            if failure is not None:
-                raise failure
             last_user = None
         finally:
             # In an abandoned call a late executor may still write to the block.
@@ -159,8 +156,7 @@ class _Route:
         transient = bool(shortage) or not all(loan.kept for loan in loans)
         return _Layout(min(loan.segment for loan in loans), blocks, transient, shortage, self.team.agree(problem))
 
-    def _move(self, call: Call, block: int, layout: _Layout) -> Exception | None:
-        """Returns a failure in the last copies, which the other ranks know nothing of."""
+    def _move(self, call: Call, block: int, layout: _Layout) -> None:
         team, stream, segment = self.team, call.device.stream, layout.segment
         attempt = Attempt()
         for position in range(0, self.longest, segment):
@@ -179,7 +175,7 @@ class _Route:
                     call.first.write(stream.copy, block + slot, offset, nbytes)
         with attempt:
             stream.synchronize()
-        return attempt.error
+        team.confirm(attempt.error)
 
     def _copy_in(self, call: Call, block: int, position: int, segment: int) -> None:
         stream, send = call.device.stream, call.send or call.first

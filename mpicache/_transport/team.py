@@ -17,6 +17,7 @@ from .vigil import Vigil
 _T = TypeVar("_T")
 _Holders = dict[str, tuple[list[int], int]]
 _RANKS_NAMED = 32
+_FAILED = "the collective failed on "
 _TAG, _ALARM = 0, 1  # Parcels take the highest.
 
 
@@ -151,7 +152,7 @@ class Team:
         else:
             problem = self.agree(describe(error))
         if problem is not None:
-            raise CollectiveError(f"the collective failed on {problem}") from error
+            raise CollectiveError(_FAILED + problem) from error
 
     def perform(self, steps: Iterable[Callable[[], object]]) -> None:
         """This rank's part of such work, then `confirm`."""
@@ -161,7 +162,8 @@ class Team:
         except Exception as error:
             self.confirm(error)
         else:
-            self.confirm(None)
+            if (problem := self.agree()) is not None:
+                raise CollectiveError(_FAILED + problem)
 
     def watch(self, done: Callable[[], bool]) -> str | None:
         """`agree`, after polling for what MPI knows nothing of. If `done` raises on one rank, all stop polling."""

@@ -71,13 +71,15 @@ def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> N
     try:
         if team is None:
             whole.begin()
-        else:
-            with Attempt() as attempt:
-                whole.begin()
-            if problem := team.agree(attempt.problem):
-                raise attempt.error or _not_staged(problem)
+            whole.post()
+            whole.end()
+            return
+        with Attempt() as attempt:
+            whole.begin()
+        if problem := team.agree(attempt.problem):
+            raise _not_staged(problem) from attempt.error
         whole.post()
-        whole.end()
+        team.perform([whole.end])
     finally:
         whole.close()
 

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from mpi4py import MPI
+from ways import run, taking, ways
 
 import mpicache
 import places
 import soak
 from mpicache import comm
-from ways import run, taking, ways
 
 WORLD = MPI.COMM_WORLD
 PENDING = []

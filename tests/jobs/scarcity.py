@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 from mpi4py import MPI
+from ways import run, taking, ways
 
 import mpicache
 import places
 import soak
 from cases import Case
 from mpicache import comm
-from ways import run, taking, ways
 
 WORLD = MPI.COMM_WORLD
 CAP_IPC_LOCK = 14

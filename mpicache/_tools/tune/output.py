@@ -12,6 +12,7 @@ from ... import __version__
 from ..._errors import Error
 from ..._params import files
 from ..._params.registry import BY_KEY, Parameter
+from ..._params.text import Unreadable, read
 
 _SEAL = "\n# mpicache tune replaces this file only while it has this checksum: "
 
@@ -36,11 +37,10 @@ def problem_with(path: Path) -> str | None:
         if "," in str(target):
             return f"cannot write {target}: mpicache_param_files takes no path with a comma"
         if target.exists():
-            with target.open("rb") as file:
-                old = file.read(files.MAX_FILE_SIZE).decode(errors="replace")
+            old = read(target, files.MAX_MIB)
             if old and old != _sealed(old.rpartition(_SEAL)[0]):
                 return f"{path} exists, and is not as mpicache tune wrote it: give another --output"
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, Unreadable) as error:
         return f"cannot write {path}: {error}"
     return None
 
