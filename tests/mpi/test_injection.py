@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import Case
-from mpicache import _accelerator
+from mpicache import _accelerator, _stats
 from mpicache._accelerator.exports import Exports
 from mpicache._communicator.state import engine_of
 from mpicache._transport import nccl, queued
@@ -101,6 +102,8 @@ def forget(comm):
 
 @pytest.fixture
 def trouble(monkeypatch):
+    # The reasons that it gives would use up the room for those of later tests.
+    monkeypatch.setattr(_stats, "_fallbacks", Counter())
     return Trouble(monkeypatch)
 
 
