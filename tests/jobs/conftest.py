@@ -27,7 +27,8 @@ def launch(tmp_path):
         environ = {
             **os.environ,
             **{f"MPICACHE_MCA_{name}": str(value) for name, value in parameters.items()},
-            # Jobs run side by side, and Open MPI would bind them all to the same cores.
+            # Jobs run side by side, and Open MPI would bind them all to the same cores, and spin there.
+            "OMPI_MCA_mpi_yield_when_idle": "1",
             "OMPI_MCA_hwloc_base_binding_policy": "none",
             "PRTE_MCA_hwloc_default_binding_policy": "none",
             "PYTHONPATH": os.pathsep.join([str(path), str(ROOT / "tests"), *inherited]),
