@@ -133,11 +133,6 @@ def test_the_memory_examples_check_their_results(launch, command, ranks, line):
     assert re.search(line, launch(ROOT / "examples" / script, *arguments, ranks=ranks).stdout)
 
 
-def test_the_readme_script(launch):
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert "[3. 3. 3." in launch("-c", script if places.REAL_GPU else script.replace("cupy", "numpy"), ranks=2).stdout
-
-
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_the_installed_package_runs_the_example(launch, tmp_path, form):

@@ -1,0 +1,59 @@
+"""Measures "Checks and counters" in docs/performance.md: mpiexec -n 2 python ci/overhead.py
+
+Separate jobs differ by more than these costs. So one job loads the package once for each row, and they take turns.
+"""
+
+import importlib.util
+import os
+import sys
+import time
+from unittest import mock
+
+import cupy
+import numpy as np
+from mpi4py import MPI
+
+WORLD = MPI.COMM_WORLD
+SIZES = {"4K": 4 << 10, "1M": 1 << 20, "16M": 16 << 20}
+PARAMETERS = ("mpicache_stats_summary", "mpicache_nvtx", "coll_mpicache_check")
+TURNS, CALLS, WARM_UP = 30, 40, 3
+
+
+def communicator(name, parameter=None):
+    home = importlib.util.find_spec("mpicache").origin
+    spec = importlib.util.spec_from_file_location(name, home)
+    package = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    with mock.patch.dict(os.environ, {f"MPICACHE_MCA_{parameter}": "1"} if parameter else {}):
+        return package.wrap(WORLD.Dup())
+
+
+def medians(comms, nbytes):
+    send, recv = cupy.ones(nbytes // 4, "f4"), cupy.empty(nbytes // 4, "f4")
+    times = np.empty((TURNS, len(comms), CALLS))
+    for turn, row, call in np.ndindex(times.shape):
+        comm = comms[row]
+        WORLD.Barrier()
+        start = time.perf_counter()
+        comm.Allreduce(send, recv)
+        times[turn, row, call] = time.perf_counter() - start
+    assert (recv == WORLD.size).all()
+    WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
+    return 1e6 * np.median(times[:, :, WARM_UP:], axis=(0, 2))
+
+
+def main():
+    rows = {"no journal and no counters": communicator("bare"), "the defaults": communicator("defaults")}
+    sys.modules["bare._transport.engine"].Engine.run = lambda engine, call: engine._run_planned(call, None)
+    # The check looks for the caller's frame by the package's name, so it gets the real one.
+    for name, parameter in zip(("timed", "ranged", "mpicache"), PARAMETERS, strict=True):
+        rows[f"`{parameter}`"] = communicator(name, parameter)
+    columns = [medians(list(rows.values()), nbytes) for nbytes in SIZES.values()]
+    if WORLD.rank == 0:
+        print(f"\n| Allreduce, {WORLD.size} ranks, idle (µs) | {' | '.join(SIZES)} |\n| --- |" + " --: |" * len(SIZES))
+        for row, title in enumerate(rows):
+            print(f"| {title} | {' | '.join(f'{each[row]:.1f} ({each[row] / each[0]:.2f})' for each in columns)} |")
+
+
+if __name__ == "__main__":
+    main()
