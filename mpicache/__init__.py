@@ -1,13 +1,15 @@
 """A drop-in mpi4py communicator for GPU arrays, on any MPI build.
 
-The names in ``__all__`` are the whole public interface. Importing this package loads neither NumPy, MPI nor
-CUDA: MPI starts when ``comm``, ``wrap`` or ``select_device`` is first asked for, and CUDA only for a GPU's sake.
+The public interface is the names in ``__all__``, and ``TimeoutError``, which there would hide the builtin. Importing
+this package loads neither NumPy, MPI nor CUDA: MPI starts when ``comm``, ``wrap`` or ``select_device`` is first asked
+for, and CUDA only for a GPU's sake.
 """
 
 import importlib as _importlib
 import typing as _typing
 
-from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError, TimeoutError
+from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError
+from ._errors import TimeoutError as TimeoutError
 from ._journal import print_last_calls
 
 if _typing.TYPE_CHECKING:
@@ -24,7 +26,6 @@ __all__ = [
     "MismatchError",
     "OutOfMemoryError",
     "ParameterError",
-    "TimeoutError",
     "cached",
     "comm",
     "empty",

@@ -37,6 +37,8 @@ class FakeArray:
     dtype = property(lambda self: self.layout.dtype)
     shape = property(lambda self: self.layout.shape)
     flags = property(lambda self: self.layout.flags)
+    strides = property(lambda self: self.layout.strides)
+    data = property(lambda self: types.SimpleNamespace(ptr=self.address))
 
     def values(self):
         _accelerator.gpu(0).wait(None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mpi4py import MPI
-from numpy import ndarray
+from numpy import may_share_memory, ndarray
 
 from .._buffers.arrays import is_fixed
 from .._errors import MismatchError
@@ -55,6 +55,7 @@ def _makers() -> Iterator[tuple[str, Callable[[_Method], _Method]]]:
         if method in PLANNED:
             yield library.nonblocking_name(method), functools.partial(_nonblocking, method)
     yield "Ibarrier", _ibarrier
+    yield from (("Idup", _idup), ("Idup_with_info", _idup))
 
 
 def _blocking(label: str, claimer: _Claimer, inner: _Method) -> _Method:
@@ -94,6 +95,14 @@ def _ibarrier(inner: _Method) -> _Method:
     return checked
 
 
+def _idup(inner: _Method) -> _Method:
+    def noted(self: Base, *arguments: Any, **keywords: Any) -> Any:
+        self._vigil.has_had_idup = True
+        return inner(self, *arguments, **keywords)
+
+    return noted
+
+
 def _of_scalars(name: str) -> _Claimer:
     """The name, and the root and op of a lowercase call. The fused calls compare the rest by themselves."""
     label = _SAME_CALL.get(name, name)
@@ -122,8 +131,11 @@ def _of_buffers(method: str, label: str) -> _Claimer:
         if method == "Reduce_scatter" and keywords.get("recvcounts", (*arguments, None, None, None)[2]) is None:
             # Describing it would be collective.
             return gate.claim(f"{label} without counts")
-        likenesses = [_likeness(each) for each in (*arguments, *keywords.values())]
-        key = None if None in likenesses else (label, queued, comm.rank, comm.size, *keywords, *likenesses)
+        given = (*arguments, *keywords.values())
+        likenesses = [_likeness(each) for each in given]
+        on_host = [each for each in given if type(each) is ndarray]
+        unknown = None in likenesses or (len(on_host) == 2 and may_share_memory(on_host[0], on_host[1]))
+        key = None if unknown else (label, queued, comm.rank, comm.size, *keywords, *likenesses)
         if key and (claim := _claims.get(key)):
             return claim
         call = BUILDERS[method](comm, *arguments, **keywords)
@@ -146,4 +158,5 @@ def _likeness(argument: Any) -> object:
         return repr(argument)
     if type(argument) is MPI.Op:
         return op_name(argument)
-    return (argument.dtype, argument.shape, argument.strides) if is_fixed(argument) else None
+    # The address tells whether two overlap.
+    return (argument.dtype, argument.shape, argument.strides, argument.data.ptr) if is_fixed(argument) else None

@@ -141,6 +141,10 @@ class Collectives(Base):
 
     barrier = Barrier
 
+    def Ibarrier(self) -> MPI.Request:
+        """Nonblocking Barrier."""
+        return requests.started(MPI.Comm.Ibarrier(self), None, ("Ibarrier", self._vigil))
+
     def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
         """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
         try:

@@ -4,12 +4,15 @@ import functools
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 from .._log import launch_rank, log, set_verbosity
 from .registry import PARAMETERS, Settings
 from .sources import Resolved, resolve
 
-__all__ = ["PARAMETERS", "Resolved", "Settings", "current"]
+__all__ = ["PARAMETERS", "Resolved", "Settings", "current", "when_read"]
+
+_listeners: list[Callable[[Settings], None]] = []
 
 
 @functools.cache
@@ -22,7 +25,17 @@ def current() -> Resolved:
         for warning in resolved.warnings:
             log(logging.WARNING, warning)
         _show(resolved)
+    while _listeners:
+        _listeners.pop()(resolved.settings)
     return resolved
+
+
+def when_read(listener: Callable[[Settings], None]) -> None:
+    """It does not read them: the program may still set one."""
+    if current.cache_info().currsize:
+        listener(current().settings)
+    else:
+        _listeners.append(listener)
 
 
 def _show(resolved: Resolved) -> None:

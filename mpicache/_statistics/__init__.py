@@ -4,7 +4,6 @@ import functools
 import os
 
 from .. import _params
-from .._errors import ParameterError
 from .._exit import after_exit_handlers
 from .recorder import Recorder
 
@@ -15,10 +14,7 @@ _recorder: Recorder | None = None
 
 def at_exit() -> None:
     """Arrange for what the parameters ask. Call it again once MPI has started, which knows the rank best."""
-    try:
-        _start()
-    except ParameterError:
-        return
+    _params.when_read(_start)
     if _recorder:
         _recorder.ask_mpi()
 
@@ -30,9 +26,8 @@ def save() -> None:
 
 
 @functools.cache
-def _start() -> None:
+def _start(settings: _params.Settings) -> None:
     global _recorder
-    settings = _params.current().settings
     if settings.stats_dir is not None or settings.stats_summary:
         _recorder = Recorder(settings)
         after_exit_handlers(_recorder.finish)

@@ -103,8 +103,8 @@ class Call:
             element.name if element.dtype is not None and element.datatype != MPI.BYTE else None
             for element in (buffer.element for buffer in (self.send, self.recv) if buffer and buffer.nbytes)
         }
-        # Python's bytes and bytearray come as uint8.
-        return None if len(names) != 1 or "uint8" in names or self.method == "Alltoallw" else names.pop()
+        # Python's bytes and bytearray come as uint8, and C's as int8.
+        return None if len(names) != 1 or names & {"uint8", "int8"} or self.method == "Alltoallw" else names.pop()
 
     @property
     def family(self) -> str:

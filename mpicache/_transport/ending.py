@@ -1,5 +1,6 @@
 """Ending the job where MPI_Finalize would wait for ranks that are waiting for this one."""
 
+import contextlib
 import functools
 import sys
 import time
@@ -8,15 +9,16 @@ from types import FrameType
 
 from mpi4py import MPI, run
 
+from .. import _errors
 from .._exit import after_exit_handlers
 from . import threads
 
 _LAST_WORDS = 0.3  # Seconds, in which ranks that got the same error print it.
 
-abandoned: list[str] = []
+abandoned: list[_errors.Error] = []
 """Why each communicator that cannot be used any more came to that."""
 strict = False
-"""That ends the job even if the program has caught the error."""
+"""A timeout ends the job even if the program has caught it."""
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -26,21 +28,25 @@ def is_ours(frame: FrameType) -> bool:
 @functools.cache
 def watch() -> None:
     if MPI.COMM_WORLD.size > 1:
-        threads.before_finalize(_if_abandoned)
+        threads.before_finalize(_after_a_timeout)
         after_exit_handlers(_after_an_uncaught_error)
 
 
-def _if_abandoned() -> None:
-    if strict and abandoned and not MPI.Is_finalized():
-        sys.stdout.flush()
-        print(f"mpicache: ending the job, because {abandoned[0]}", file=sys.stderr, flush=True)
+def _after_a_timeout() -> None:
+    timeouts = [failure for failure in abandoned if isinstance(failure, _errors.TimeoutError)]
+    if strict and timeouts and not MPI.Is_finalized():
+        # The program may have closed or removed the streams.
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            print(f"mpicache: ending the job, because {timeouts[0]}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
         time.sleep(_LAST_WORDS)
         MPI.COMM_WORLD.Abort(1)
 
 
 def _after_an_uncaught_error() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    if error is None or MPI.Is_finalized():
+    # pytest leaves errors there that it has caught. Their tracebacks do not start at the outermost frame.
+    if error is None or not error.__traceback__ or error.__traceback__.tb_frame.f_back or MPI.Is_finalized():
         return
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
     in_a_call = any(name.startswith("mpicache.") for name in modules)

@@ -82,7 +82,8 @@ class Engine:
         gate.admit(self.context.team, claim, where)
 
     def admit_later(self, claim: gate.Claim) -> Queued:
-        return self._backlog.add(functools.partial(gate.admit, self.context.team, claim, gate.origin()), None)
+        """For a call that is nothing but its check."""
+        return self._backlog.add(functools.partial(gate.admit, self.context.team, claim, gate.origin(), "done"), None)
 
     def queue(self, call: Call, device: Accelerator, stream: int) -> None:
         """Run a call that is `queued`, in the order of the user's stream on `device`. It exchanges at any size."""

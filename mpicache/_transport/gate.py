@@ -67,7 +67,7 @@ def origin() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def admit(team: Team, mine: Claim, where: str) -> None:
+def admit(team: Team, mine: Claim, where: str, outcome: str = _journal.ADMITTED) -> None:
     """Collective. All ranks raise MismatchError, or none does."""
     with team.vigil.during(mine.text, None, where) as entry:
         joined = team.either(mine.bits)
@@ -77,7 +77,7 @@ def admit(team: Team, mine: Claim, where: str) -> None:
         # A second round in any case: a rank that came after another had given up has passed the first.
         if found := team.agree(problem and f"{problem}, at {where}"):
             raise MismatchError(found)
-        entry[_journal.OUTCOME] = _journal.ADMITTED
+        entry[_journal.OUTCOME] = outcome
 
 
 def _first_misfit(team: Team, method: str, sent: list[int], room: list[int]) -> str | None:

@@ -128,7 +128,7 @@ class ByName(Roll):
         self._works = comm.size <= _MAX_NAMES
 
     def listen(self, doing: str) -> None:
-        if self._works and not self._published:
+        if self._works and not self._published and _errors_return():
             members = str(world_ranks(self._comm, range(self._comm.size))).encode()
             self._prefix = f"mpicache-{hashlib.blake2b(members, digest_size=8).hexdigest()}-"
             # Some launchers cut a value at a space, or at 256 bytes.
@@ -153,6 +153,15 @@ class ByName(Roll):
             with contextlib.suppress(MPI.Exception):
                 MPI.Unpublish_name(*self._published)
             self._published = None
+
+
+def _errors_return() -> bool:
+    """A name that is missing, or no name service, is an error. The program may have made errors fatal."""
+    handlers = [comm.Get_errhandler() for comm in (MPI.COMM_WORLD, MPI.COMM_SELF)]
+    returns = all(handler == MPI.ERRORS_RETURN for handler in handlers)
+    for handler in handlers:
+        handler.Free()
+    return returns
 
 
 def world_ranks(comm: MPI.Comm, ranks: Sequence[int]) -> list[int]:

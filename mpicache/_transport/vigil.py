@@ -26,6 +26,8 @@ class Vigil:
         self._comm, self._rank, self._size = MPI.Comm(comm), comm.rank, comm.size
         self.name = comm.name.removeprefix("MPI_") or f"communicator {next(_numbers)} (size {comm.size})"
         self.timeout: float | None = None
+        self.has_had_idup = False
+        """Known with a timeout. Open MPI mismatches an Idup with the nonblocking collectives that follow it."""
         self.entry: _journal.Entry = ["a call", None, self, ""]
         """The call that is using `wait`."""
         self.on_gpu = False
@@ -155,7 +157,7 @@ class Vigil:
         else:
             left = f"left {_journal.text_of(self.entry)} on {self.name} with {type(error).__name__}"
             self.failure = _errors.CollectiveError(f"rank {self._rank} {left}")
-        ending.abandoned.append(str(self.failure))
+        ending.abandoned.append(self.failure)
         error.add_note(_journal.listing())
         with self._lock, contextlib.suppress(MPI.Exception):
             self._roll.tell(self.failure)
@@ -171,7 +173,7 @@ class Vigil:
         present = "; ".join(f"{roll.in_words(ranks)} in {text}" for text, ranks in list(groups.items())[:8])
         absent = [rank for rank in range(self._size) if rank not in answers and rank != self._rank]
         if not absent:
-            return f"All ranks wait: {present}."
+            return f"All ranks wait{'' if self._by_message else ', here or on another communicator'}: {present}."
         in_world = roll.world_ranks(self._comm, absent)
         alias = "" if in_world == absent or MPI.UNDEFINED in in_world else f" ({roll.in_words(in_world)} of the job)"
         return f"Not arrived: {roll.in_words(absent)}{alias}. Waiting: {present}."

@@ -6,6 +6,7 @@ It reads the journal, so a call pays nothing more for it, and it uses MPI only o
 import contextlib
 import functools
 import logging
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -40,10 +41,12 @@ def start() -> None:
     global _limit
     with contextlib.suppress(ParameterError):
         _limit = _params.current().settings.warn_after if MPI.COMM_WORLD.size > 1 else None
-    if _limit:
+    # A thread that is started in a finalizer at exit never runs, and Python 3.11 waits for it.
+    if _limit and not sys.is_finalizing():
         threads.before_finalize(_stop)
         try:
-            threading.Thread(target=_serve, args=[_limit], name="mpicache watchdog", daemon=True).start()
+            arguments = _limit, threads.possible()
+            threading.Thread(target=_serve, args=arguments, name="mpicache watchdog", daemon=True).start()
         except RuntimeError as error:
             log(logging.INFO, f"a call that is stuck inside the MPI library will not be logged: {describe(error)}")
 
@@ -54,10 +57,11 @@ def look_in(entry: _journal.Entry) -> None:
         _look([entry], may_use_mpi=True)
 
 
-def _serve(limit: float) -> None:
-    may_use_mpi = threads.possible()
+def _serve(limit: float, may_use_mpi: bool) -> None:
     while _limit:
         time.sleep(roll.grace(limit) / _LOOKS_PER_GRACE)
+        if _stalls and threads.library_gpu:
+            threads.library_gpu.adopt_thread()
         _look(list(_journal.ring.copy()), may_use_mpi)
 
 

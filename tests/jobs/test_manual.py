@@ -39,7 +39,7 @@ def test_every_sample_runs(launch):
 
 
 def test_the_reference_has_every_public_name_with_its_signature():
-    functions = {name: getattr(mpicache, name) for name in mpicache.__all__}
+    functions = {name: getattr(mpicache, name) for name in (*mpicache.__all__, "TimeoutError")}
     functions |= {name: getattr(mpicache.comm, name) for name in ("Bcast_many", "Allreduce_many", "Bcast_sharded")}
     page = (ROOT / "docs/api.md").read_text()
     for name, function in functions.items():

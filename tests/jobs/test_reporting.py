@@ -59,3 +59,15 @@ def test_only_the_rank_itself_writes(launch, tmp_path):
     result = launch("program.py", mpicache_stats_dir="stats", mpicache_stats_summary="on")
     assert result.stderr.count("pool host") == 1
     assert json.loads((tmp_path / "stats/rank-00000.json").read_text())["finished"]
+
+
+def test_importing_reads_no_parameter_and_hides_no_builtin(launch, tmp_path):
+    script = (
+        "import builtins, os, mpicache\n"
+        "assert not set(mpicache.__all__) & set(vars(builtins))\n"
+        "from mpicache import cached, empty, empty_cache, stats, to_managed, workspace\n"
+        "os.environ['MPICACHE_MCA_mpicache_stats_dir'] = 'late'\n"
+        "empty(1, memory='host')"
+    )
+    launch("-c", script)
+    assert json.loads((tmp_path / "late/rank-00000.json").read_text())["pools"]["host"]["misses"] == 1

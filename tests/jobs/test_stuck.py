@@ -37,6 +37,7 @@ def test_a_stuck_call_of_any_kind_logs_once_who_is_missing_and_then_goes_on(laun
             stuck(lambda: comm.Allreduce(MPI.IN_PLACE, data))
             assert (data == 3).all()
         stuck(lambda: comm.Iallreduce(MPI.IN_PLACE, np.ones(1)).Wait())
+        stuck(lambda: comm.Ibarrier().Wait())
     """
     log = launch("-c", program(script), ranks=3, coll_mpicache_warn_after="400ms").stderr
     for call in (
@@ -44,6 +45,7 @@ def test_a_stuck_call_of_any_kind_logs_once_who_is_missing_and_then_goes_on(laun
         "Allreduce of 16 bytes",
         "Allreduce of 4194304 bytes of float64, SUM",
         "Wait for Iallreduce",
+        "Wait for Ibarrier",
     ):
         line = f"{call} on COMM_WORLD has waited 0.4 s. Not arrived: rank 1. Waiting: ranks 0, 2 in {call}.\n"
         assert [log.count(f"mpicache[{rank}]: {line}") for rank in range(3)] == [1, 0, 1], log
@@ -184,3 +186,55 @@ def test_the_last_calls_on_request_with_times_and_nvtx_ranges(launch, tmp_path):
         "  Bcast of 4000 bytes of float32, root 0 on COMM_WORLD: direct",
         "  Barrier on COMM_WORLD: native",
     ]
+
+
+HEALTHY = {
+    "an Idup that is pending at set-up": """
+        child, request = comm.Idup()
+        comm.Allreduce(MPI.IN_PLACE, np.ones(4))
+        request.Wait()
+        child.Barrier()
+    """,
+    "fatal errors during a long wait": """
+        for each in MPI.COMM_WORLD, MPI.COMM_SELF:
+            each.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+        time.sleep(1.2 * comm.rank)
+        comm.Barrier()
+    """,
+    "an error that a test runner has kept": """
+        try:
+            comm.Allreduce(np.ones(2), np.ones(3))
+        except ValueError as error:
+            sys.last_value = error.with_traceback(error.__traceback__.tb_next)
+    """,
+    "a first collective in a finalizer at exit": """
+        class Solver:
+            def __del__(self, comm=comm):
+                comm.Barrier()
+        solver = Solver()
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "timeout"), [*((name, "none") for name in HEALTHY), ("an Idup that is pending at set-up", 60)]
+)
+def test_watching_harms_no_healthy_job(launch, name, timeout):
+    parameters = {"coll_mpicache_warn_after": "300ms", "coll_mpicache_timeout": timeout}
+    assert "Traceback" not in launch("-c", program(HEALTHY[name]), ranks=2, **parameters).stderr
+
+
+def test_a_signal_that_the_program_catches_leaves_it_time_to_save_its_work(launch):
+    script = """
+        def preempt(*_):
+            raise InterruptedError
+        signal.signal(signal.SIGALRM, preempt)
+        comm.Allreduce(MPI.IN_PLACE, array := np.ones(1 << 19))
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            comm.Allreduce(MPI.IN_PLACE, array) if comm.rank else time.sleep(1000)
+        except InterruptedError:
+            time.sleep(0 if comm.rank else 1)
+            say("saved")
+    """
+    assert launch("-m", "mpicache", "run", "-c", program(script), ranks=2).stdout.split() == ["saved"] * 2

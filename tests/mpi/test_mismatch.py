@@ -85,6 +85,14 @@ def test_with_the_check_a_small_call_that_one_rank_cannot_make_leaves_nobody_wai
     assert checked_comm.allreduce(1) == SIZE
 
 
+@pytest.mark.parametrize("place", [lambda: places.HOST, places.gpu], ids=["host", "gpu"])
+def test_the_check_sees_an_overlap_in_a_call_like_one_that_it_has_passed(checked_comm, place):
+    data = place().put(np.ones(16, "f2"))
+    checked_comm.Allreduce(data[:8], data[8:])
+    with pytest.raises(ValueError, match="overlap"):
+        checked_comm.Allreduce(data[:8], data[4:12] if LAST else data[8:])
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_check_passes_valid_calls(checked_comm, gpu, form):
     for seed, method in enumerate(METHODS * 2):
@@ -112,7 +120,7 @@ def test_the_check_passes_what_mpi_lets_ranks_spell_differently(checked_comm):
     ring.Free()
 
 
-@pytest.mark.parametrize("spelling", [MPI.BYTE, MPI.UNSIGNED_CHAR])
+@pytest.mark.parametrize("spelling", [MPI.BYTE, MPI.UNSIGNED_CHAR, MPI.SIGNED_CHAR])
 def test_bytes_match_any_type_in_a_large_copy(make_comm, gpu, spelling):
     data = gpu.put(np.arange(1000.0) * (RANK == 0))
     make_comm(eager_limit=1024).Bcast([data, spelling] if LAST else data)
