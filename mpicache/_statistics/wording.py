@@ -1,5 +1,9 @@
 """Figures and other people's text, as a reader should see them."""
 
+from collections.abc import Iterable
+
+_MOST_SPANS = 12
+
 
 def size(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
@@ -23,6 +27,22 @@ def percent(share: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def name_ranks(numbers: Iterable[int], more: int = 0) -> str:
+    """Such as "ranks 0, 2, 4-9". `more` counts those that are not given."""
+    spans: list[tuple[int, int]] = []
+    for number in sorted(set(numbers)):
+        first = spans.pop()[0] if spans and spans[-1][1] == number - 1 else number
+        spans.append((first, number))
+    return name_spans(spans, more)
+
+
+def name_spans(spans: list[tuple[int, int]], more: int = 0) -> str:
+    sizes = [last - first + 1 for first, last in spans]
+    shown = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans[:_MOST_SPANS])
+    more += sum(sizes[_MOST_SPANS:])
+    return f"rank{'s' * (sum(sizes) + more > 1)} {shown}" + f" and {more:,} more" * bool(more)
 
 
 def printable(text: str) -> str:

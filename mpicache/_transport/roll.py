@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -14,22 +14,7 @@ from .._exit import outlive_python
 _TAG = 2  # After the team's.
 _MAX_ASKERS = 32
 _MAX_NAMES = 256  # One server of the launcher's has to hold them all.
-_RUNS_NAMED = 16
 _SHORTEST_GRACE, _LONGEST_GRACE = 0.3, 3.0
-
-
-def in_words(ranks: Iterable[int], more: int = 0) -> str:
-    """Such as "ranks 0, 1, 4-9"."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    more += sum(map(len, runs[_RUNS_NAMED:]))
-    names = (f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:_RUNS_NAMED])
-    several = more or sum(map(len, runs)) > 1
-    return f"rank{'s' * bool(several)} {', '.join(names)}" + f" and {more} more" * bool(more)
 
 
 def grace(limit: float) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from .._errors import CollectiveError, describe
-from .roll import in_words
+from .._statistics.wording import name_ranks
 from .vigil import Vigil
 
 _T = TypeVar("_T")
@@ -129,7 +129,7 @@ class Team:
             return lower
 
         holders = self.merge({value: ([self.rank], 1)}, join)
-        return {text: in_words(ranks, count - len(ranks)) for text, (ranks, count) in holders.items()}
+        return {text: name_ranks(ranks, count - len(ranks)) for text, (ranks, count) in holders.items()}
 
     def agree(self, problem: str | None = None) -> str | None:
         """A barrier that returns the first problem that any rank has."""

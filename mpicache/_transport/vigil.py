@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 from .. import _errors, _journal, _statistics
 from .._exit import outlive_python
+from .._statistics.wording import name_ranks
 from . import ending, roll, threads, watchdog
 
 POLLS_BEFORE_YIELD = 16
@@ -170,10 +171,10 @@ class Vigil:
         groups: dict[str, list[int]] = {}
         for rank, text in sorted({**answers, self._rank: mine}.items()):
             groups.setdefault(text, []).append(rank)
-        present = "; ".join(f"{roll.in_words(ranks)} in {text}" for text, ranks in list(groups.items())[:8])
+        present = "; ".join(f"{name_ranks(ranks)} in {text}" for text, ranks in list(groups.items())[:8])
         absent = [rank for rank in range(self._size) if rank not in answers and rank != self._rank]
         if not absent:
             return f"All ranks wait{'' if self._by_message else ', here or on another communicator'}: {present}."
         in_world = roll.world_ranks(self._comm, absent)
-        alias = "" if in_world == absent or MPI.UNDEFINED in in_world else f" ({roll.in_words(in_world)} of the job)"
-        return f"Not arrived: {roll.in_words(absent)}{alias}. Waiting: {present}."
+        alias = "" if in_world == absent or MPI.UNDEFINED in in_world else f" ({name_ranks(in_world)} of the job)"
+        return f"Not arrived: {name_ranks(absent)}{alias}. Waiting: {present}."

@@ -112,7 +112,7 @@ def test_hundreds_of_ranks_stay_readable(tmp_path):
     assert (tmp_path / "page.html").stat().st_size < 100_000
     for rank in range(1, 300, 2):
         (tmp_path / f"rank-{rank:05}.json").unlink()
-    assert "No file for ranks 1, 3, 5, 7, 9, 11 and 144 more of 300" in report(tmp_path)
+    assert "No file for ranks 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23 and 138 more of 300" in report(tmp_path)
 
 
 def test_users_text_stays_text(tmp_path):

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable
 
-from ..._statistics.wording import duration, size
+from ..._statistics.wording import duration, name_ranks, size
 from .content import Bars, Steps
-from .job import name_ranks
 from .markup import Markup, tag
 
 _WIDTH, _HEIGHT = 900, 150

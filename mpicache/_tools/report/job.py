@@ -2,16 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..._statistics.recorder import FILE_PREFIX
-from ..._statistics.wording import counted
+from ..._statistics.wording import counted, name_ranks, name_spans
 from .load import Rank, ReportError, load
 
 _CLOCK_ERROR = 5.0
-_MOST_SPANS = 6
 _MOST_NAMES = 3
 
 
@@ -51,27 +49,12 @@ def find(paths: list[Path]) -> Job:
     if gaps := [
         (low + 1, high - 1) for low, high in zip([-1, *numbers], [*numbers, size], strict=True) if high > low + 1
     ]:
-        notes.append(f"No file for {_spans(gaps)} of {size:,}. A rank that is killed writes none.")
+        notes.append(f"No file for {name_spans(gaps)} of {size:,}. A rank that is killed writes none.")
     if stuck := [number for number in numbers if not ranks[number].finished]:
         notes.append(f"Saved during a stuck collective, and not again at exit: {name_ranks(stuck)}.")
     if others:
         notes.append(f"Left out, as copies or from an earlier job: {_name_files(sorted(others))}.")
     return Job([ranks[number] for number in numbers], size, notes)
-
-
-def name_ranks(numbers: Iterable[int]) -> str:
-    spans: list[tuple[int, int]] = []
-    for number in sorted(set(numbers)):
-        first = spans.pop()[0] if spans and spans[-1][1] == number - 1 else number
-        spans.append((first, number))
-    return _spans(spans)
-
-
-def _spans(spans: list[tuple[int, int]]) -> str:
-    sizes = [last - first + 1 for first, last in spans]
-    shown = ", ".join(f"{first}-{last}" if last > first else str(first) for first, last in spans[:_MOST_SPANS])
-    more = sum(sizes[_MOST_SPANS:])
-    return f"rank{'s' * (sum(sizes) > 1)} {shown}" + f" and {more:,} more" * bool(more)
 
 
 def _name_files(files: list[Path]) -> str:

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 
 from ..._memory.cache import OVERSIZE
 from ..._params import PARAMETERS, Settings
-from ..._statistics.wording import counted, duration, size
+from ..._statistics.wording import counted, duration, name_ranks, size
 from . import advice, waiting
 from .content import Bars, Report, Row, Section, Share, Steps, Table
-from .job import Job, name_ranks
+from .job import Job
 from .load import Bucket, Rank
 
 _MOST_LINES = 4

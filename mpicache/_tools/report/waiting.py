@@ -2,8 +2,8 @@
 
 import statistics
 
-from ..._statistics.wording import duration
-from .job import Job, name_ranks
+from ..._statistics.wording import duration, name_ranks
+from .job import Job
 
 # A smaller lead is noise, or only the different parts that ranks play in a collective.
 _LEAST_SECONDS = 0.05
