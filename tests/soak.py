@@ -72,7 +72,8 @@ ALLOWED = {
     "threads": (3, 0),
 }
 # More for a run so short that the MPI library's free lists and Python's caches are still filling.
-UNSETTLED = {"malloc": 6 * MIB, "objects": 8000}
+# It also runs beside other tests, and the GPU's figure is the whole card's.
+UNSETTLED = {"malloc": 6 * MIB, "objects": 8000, "GPU": 1 << 50}
 IN_BYTES = ["busy RSS", "RSS", "malloc", "pools", "GPU"]
 
 libc = ctypes.CDLL(None)
