@@ -1,4 +1,4 @@
-"""Measures "Checks and counters" in docs/performance.md: mpiexec -n 2 python ci/overhead.py
+"""Measures "Checks and counters" and the other small costs in docs/performance.md: mpiexec -n 2 python ci/overhead.py
 
 Separate jobs differ by more than these costs. So one job loads the package once for each row, and they take turns.
 """
@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import cupy
@@ -28,18 +29,43 @@ def communicator(name, parameter=None):
         return package.wrap(WORLD.Dup())
 
 
-def medians(comms, nbytes):
-    send, recv = cupy.ones(nbytes // 4, "f4"), cupy.empty(nbytes // 4, "f4")
-    times = np.empty((TURNS, len(comms), CALLS))
+def medians(functions):
+    times = np.empty((TURNS, len(functions), CALLS))
     for turn, row, call in np.ndindex(times.shape):
-        comm = comms[row]
+        function = functions[row]
         WORLD.Barrier()
         start = time.perf_counter()
-        comm.Allreduce(send, recv)
+        function()
         times[turn, row, call] = time.perf_counter() - start
-    assert (recv == WORLD.size).all()
     WORLD.Allreduce(MPI.IN_PLACE, times, MPI.MAX)
     return 1e6 * np.median(times[:, :, WARM_UP:], axis=(0, 2))
+
+
+def allreduces(comms, nbytes):
+    send, recv = cupy.ones(nbytes // 4, "f4"), cupy.empty(nbytes // 4, "f4")
+    times = medians([partial(comm.Allreduce, send, recv) for comm in comms])
+    assert (recv == WORLD.size).all()
+    return times
+
+
+def other_costs(comm):
+    send, recv, counts = cupy.ones(256, "f4"), cupy.empty(256, "f4"), [1] * WORLD.size
+
+    def short_life():
+        child = comm.Dup()
+        child.Allreduce(send, recv)
+        child.Free()
+
+    rows = {
+        "an Allreduce of 1K, which is under the eager limit and staged": partial(comm.Allreduce, send, recv),
+        "a small Alltoallv of NumPy arrays, which on a node with GPUs starts with an exchange": partial(
+            comm.Alltoallv, [np.ones(WORLD.size), counts], [np.empty(WORLD.size), counts]
+        ),
+        "`Dup` and `Free` of a plain communicator": lambda: WORLD.Dup().Free(),
+        "the same of a wrapped one": lambda: comm.Dup().Free(),
+        "the same around that Allreduce, which sets it up": short_life,
+    }
+    return zip(rows, medians(list(rows.values())), strict=True)
 
 
 def main():
@@ -48,11 +74,15 @@ def main():
     # The check looks for the caller's frame by the package's name, so it gets the real one.
     for name, parameter in zip(("timed", "ranged", "mpicache"), PARAMETERS, strict=True):
         rows[f"`{parameter}`"] = communicator(name, parameter)
-    columns = [medians(list(rows.values()), nbytes) for nbytes in SIZES.values()]
+    columns = [allreduces(rows.values(), nbytes) for nbytes in SIZES.values()]
+    others = other_costs(rows["the defaults"])
     if WORLD.rank == 0:
         print(f"\n| Allreduce, {WORLD.size} ranks, idle (µs) | {' | '.join(SIZES)} |\n| --- |" + " --: |" * len(SIZES))
         for row, title in enumerate(rows):
             print(f"| {title} | {' | '.join(f'{each[row]:.1f} ({each[row] / each[0]:.2f})' for each in columns)} |")
+        print(f"\n| µs | {WORLD.size} ranks |\n| --- | --: |")
+        for title, microseconds in others:
+            print(f"| {title} | {microseconds:.0f} |")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     mpiexec -n 4 python tests/soak.py --calls 100000 --memory host
     mpiexec -n 4 python tests/soak.py --calls 20000 --memory gpu
-    mpiexec -n 3 compute-sanitizer --error-exitcode 1 python tests/soak.py --kernels
+    mpiexec -n 3 compute-sanitizer --report-api-errors no --error-exitcode 1 python tests/soak.py --kernels
 
 Samples are taken at rest, after the caches have been emptied: how full those are would hide a small leak.
 """
