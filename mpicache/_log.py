@@ -25,7 +25,14 @@ def set_verbosity(level: int) -> None:
     if level:
         logger.setLevel(logging.INFO if level == 1 else logging.DEBUG)
         if not logger.hasHandlers():
-            logger.addHandler(logging.StreamHandler())
+            handler = logging.StreamHandler()
+            handler.addFilter(_has_no_other_handler)
+            logger.addHandler(handler)
+
+
+def _has_no_other_handler(_: logging.LogRecord) -> bool:
+    """Programs set logging up after their imports, and would then get each line twice."""
+    return len(logger.handlers) == 1 and not (logger.propagate and logging.root.handlers)
 
 
 def log(level: int, message: str) -> None:

@@ -1,9 +1,10 @@
 """mpi4py's surface. Importing this starts MPI, but makes no collective call."""
 
-import contextlib
+import logging
 
 from .. import _params, _statistics
 from .._errors import ParameterError
+from .._log import log
 from . import checked, observed
 from .classes import PREDEFINED, wrap
 from .devices import select_device
@@ -13,9 +14,12 @@ __all__ = ["comm", "select_device", "wrap"]
 comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
 
-# A rank that raised here would leave the others waiting. The first collective raises on all of them.
-with contextlib.suppress(ParameterError):
+try:
     _settings = _params.current().settings
+except ParameterError as _error:
+    # A rank that raised here would leave the others waiting. Set-up raises on all, but not every program gets there.
+    log(logging.WARNING, f"no parameter takes effect, and collectives on buffers will fail, because {_error}")
+else:
     _statistics.at_exit()
     # Only the programs that ask for these pay for them.
     if _settings.checks:

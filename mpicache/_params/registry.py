@@ -244,7 +244,7 @@ class Settings:
         _BASE,
         kinds.whole(0),
         "0",
-        "1 logs each choice of transport and each fallback, with its reason. 2 adds allocations and mappings.",
+        "1 logs each new choice of transport and each fallback, with its reason. 2 adds allocations and mappings.",
     )
     stats_dir: str | None = _parameter(
         _BASE,

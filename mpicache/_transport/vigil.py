@@ -159,9 +159,10 @@ class Vigil:
             left = f"left {_journal.text_of(self.entry)} on {self.name} with {type(error).__name__}"
             self.failure = _errors.CollectiveError(f"rank {self._rank} {left}")
         ending.abandoned.append(self.failure)
-        error.add_note(_journal.listing())
         with self._lock, contextlib.suppress(MPI.Exception):
             self._roll.tell(self.failure)
+        self.entry[_journal.OUTCOME] = self.entry[_journal.OUTCOME] or type(error).__name__
+        error.add_note(_journal.listing())
         _statistics.save()
 
     def _doing(self, entry: _journal.Entry) -> str:

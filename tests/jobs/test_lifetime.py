@@ -161,6 +161,30 @@ def test_rank_0_shows_the_parameters_when_asked(launch):
     assert "default" not in lines
 
 
+def test_a_bad_value_is_logged_in_a_program_that_never_sets_up(launch):
+    script = "from mpicache import comm; comm.Barrier(); comm.allreduce(1)"
+    errors = launch("-c", script, ranks=[{}, {"coll_mpicache_timeout": "soon"}]).stderr
+    assert errors.startswith("mpicache[1]: no parameter takes effect") and errors.count("'soon'") == 1
+
+
+def test_a_line_is_logged_once_whenever_logging_is_set_up(launch):
+    script = """
+        import logging
+        from mpicache import comm
+        from mpicache._log import log, logger
+        log(logging.INFO, "none")
+        logger.addHandler(own := logging.StreamHandler())
+        log(logging.INFO, "own")
+        logger.removeHandler(own)
+        logging.basicConfig()
+        log(logging.INFO, "root")
+        logger.propagate = False
+        log(logging.INFO, "cut off")
+    """
+    lines = launch("-c", textwrap.dedent(script), mpicache_verbose=1).stderr.splitlines()
+    assert [line.rpartition(": ")[2] for line in lines] == ["none", "own", "root", "cut off"]
+
+
 def test_verbose_says_what_ran(launch):
     log = launch("-c", SUM + "comm.Allreduce(MPI.IN_PLACE, np.ones(1 << 18))", ranks=2, mpicache_verbose=1).stderr
     assert "mpicache[1]: Allreduce of 2097152 bytes of float64, SUM takes shared" in log

@@ -112,6 +112,7 @@ def test_a_timeout_ends_the_job(launch, runner, handling):
         and "Barrier at <string>:11 on COMM_WORLD has waited 1 s. Not arrived: rank 1" in result.stderr
     )
     assert runner or "  Bcast of 8 bytes of float64, root 0 at <string>:8 on COMM_WORLD: native" in result.stderr
+    assert runner or "  Barrier at <string>:11 on COMM_WORLD: TimeoutError" in result.stderr
 
 
 def test_ctrl_c_on_one_rank_reaches_the_others_and_spares_its_memory(launch):

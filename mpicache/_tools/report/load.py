@@ -88,7 +88,8 @@ def load(path: Path) -> Rank:
             raise json.JSONDecodeError("the text is not UTF-8", content, content.index(text.UNDECODED))
         return _rank(json.loads(content, parse_int=_integer))
     except json.JSONDecodeError as error:
-        raise ReportError(f"{path}, line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from None
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ReportError(f"{path}, line {error.lineno}, column {error.colno}: not JSON: {cause}") from None
     except RecursionError:
         raise ReportError(f"cannot read {path}: it is nested too deeply") from None
     except text.Unreadable as cause:
