@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     env:
       # PyPI's PyTorch brings gigabytes of CUDA libraries, and the runner has no GPU.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
@@ -21,4 +21,5 @@ jobs:
         with:
           python-version: "3.12"
       - run: ci/test
+      - run: ci/test-matrix
       - run: ci/lint

@@ -145,7 +145,14 @@ except mpicache.Error as error:
     assert len(re.findall("THREAD_FUNNELED. Leave mpi4py.rc", launch("-c", script, ranks=2).stdout)) == 8
 
 
-@pytest.mark.parametrize("example", ["halo_stencil.py --tile 40", "fft_alltoall.py", "torch_overlap.py --steps 9"])
+@pytest.mark.parametrize(
+    "example",
+    [
+        "halo_stencil.py --tile 40",
+        "fft_alltoall.py",
+        pytest.param("torch_overlap.py --steps 9", marks=pytest.mark.slow),
+    ],
+)
 def test_examples_check_their_own_results(launch, example):
     name, *arguments = example.split()
     if name.startswith("torch") and not importlib.util.find_spec("torch"):
@@ -158,6 +165,7 @@ def test_examples_check_their_own_results(launch, example):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pylops_mpi"), reason="needs pylops-mpi")
+@pytest.mark.slow
 def test_pylops_mpi_solves_an_inverse_problem(launch, monkeypatch):
     monkeypatch.setenv("PYLOPS_MPI_CUDA_AWARE", "1")
     monkeypatch.setenv("NCCL_PYLOPS_MPI", "0")

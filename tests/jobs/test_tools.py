@@ -105,6 +105,7 @@ def test_version_1_of_the_bench_format_loads(launch):
     assert "| Allreduce, 2 ranks, host, idle (us) | 1M |" in result.stdout
 
 
+@pytest.mark.slow
 def test_the_example_reaches_the_same_accuracy_on_1_2_and_4_ranks(launch):
     outputs = [launch(EXAMPLE, ranks=ranks).stdout for ranks in (1, 2, 4)]
     (accuracy,) = {re.findall(r"test accuracy (\S+)", output)[-1] for output in outputs}

@@ -23,6 +23,7 @@ def peak(comm):
     return max(pool["peak_bytes"] for pool in comm.pools.stats().values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["gpu-direct", "gpu-shared", "gpu-staged", "host-shared", "host-native"])
 def test_past_32_bit_counts(make_comm, gpu, takes, way):
     layout, transport = way.split("-")
