@@ -51,6 +51,36 @@ def test_torch_types(torch, takes, n, dtype):
     assert (recv == LEFT + 1).all()
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent", "matched", "replace", "ireplace"])
+def test_half_tensors_on_the_host_in_each_form_of_message(torch, n, dtype, form):
+    """Some MPI libraries have neither type."""
+    comm, send = mpicache.comm, torch.full((n, n), RANK + 1, dtype=getattr(torch, dtype))
+    recv = torch.zeros_like(send)
+    if form == "blocking":
+        for sender in range(SIZE):
+            comm.Send(send, RIGHT) if sender == RANK else comm.Recv(recv, LEFT)
+    elif form == "nonblocking":
+        MPI.Request.Waitall([comm.Irecv(recv, LEFT), comm.Isend(send, RIGHT)])
+    elif form == "persistent":
+        requests = [comm.Recv_init(recv, LEFT), comm.Send_init(send, RIGHT)]
+        for step in ("Start", "Wait", "Free"):
+            for request in requests:
+                getattr(request, step)()
+    elif form == "matched":
+        request = comm.Isend(send, RIGHT)
+        comm.Mprobe(LEFT).Recv(recv)
+        request.Wait()
+    elif form == "replace":
+        comm.Sendrecv_replace(recv.copy_(send), RIGHT, source=LEFT)
+    else:
+        try:
+            comm.Isendrecv_replace(recv.copy_(send), RIGHT, source=LEFT).Wait()
+        except NotImplementedError:
+            pytest.skip("the library has no Isendrecv_replace")
+    assert (recv == LEFT + 1).all()
+
+
 @needs_gpu
 @pytest.mark.parametrize("sync_device", [True, False])
 @pytest.mark.parametrize("method", ["Allreduce", "Iallreduce"])
