@@ -11,9 +11,10 @@ import numpy as np
 from mpi4py import MPI
 from ways import run, taking, ways
 
+import footprint
 import mpicache
 import places
-import soak
+import workload
 from mpicache import comm
 
 WORLD = MPI.COMM_WORLD
@@ -52,7 +53,7 @@ def threads():
 def communicators():
     """With the private ones, they are twice as many as MPICH can have at a time."""
     gpu, samples = places.gpu(), []
-    soak.opened_mappings(gpu)
+    footprint.opened_mappings(gpu)
     # On a shared GPU, mapping an array takes milliseconds.
     chosen = [ways()[name] for name in ["gpu-shared", "host-shared", *["gpu-direct", "gpu-staged"] * 9]]
     chosen += [ways()["host-direct"]] * (250 - len(chosen))
@@ -68,8 +69,8 @@ def communicators():
                 case.comm.Free()
         for case in cases.values():
             case.check()
-        samples.append(soak.resources(gpu, [comm]) | {"calls": made})
-    assert not (grown := soak.growth(samples[2:])), grown
+        samples.append(footprint.resources(gpu, [comm]) | {"calls": made})
+    assert not (grown := footprint.growth(samples[2:])), grown
 
 
 def dropped_arrays():
@@ -79,7 +80,7 @@ def dropped_arrays():
     for (memory, kind), count, first in itertools.product(kinds, [100, 1 << 19], range(2)):
 
         def full(value, memory=memory, kind=kind, count=count):
-            return soak.Arrays(memory, kind).put(np.full(count, value, "f4"))
+            return workload.Arrays(memory, kind).put(np.full(count, value, "f4"))
 
         total, restarted, received = full(0), full(0), full(0)
         persistent = comm.Allreduce_init(full(5), restarted)

@@ -14,6 +14,7 @@ import numpy as np
 from mpi4py import MPI
 from ways import run, taking, ways
 
+import footprint
 import mpicache
 import places
 import soak
@@ -40,9 +41,9 @@ def no_locked_memory():
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, 0))
     # Root is exempt from the limit while it has this capability.
     header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    assert soak.libc.capget(header, sets) == 0
+    assert footprint.libc.capget(header, sets) == 0
     sets[0] &= ~(1 << CAP_IPC_LOCK)
-    assert soak.libc.capset(header, sets) == 0
+    assert footprint.libc.capset(header, sets) == 0
     for way in ways().values():
         with taking(way.transport):
             way.case(comm).run()

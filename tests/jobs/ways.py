@@ -9,7 +9,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 import places
-import soak
+import workload
 from cases import Case
 
 
@@ -39,9 +39,9 @@ def ways():
 
 @contextlib.contextmanager
 def taking(*transports):
-    before = soak.transports()
+    before = workload.transports()
     yield
-    taken = soak.transports() - before
+    taken = workload.transports() - before
     assert set(taken) == set(transports), taken
 
 
