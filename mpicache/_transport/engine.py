@@ -23,6 +23,9 @@ from .repeats import Repeats
 from .team import Attempt
 from .vigil import Vigil
 
+_Ready = Sequence[Event] | None
+"""Stands for the work that a call follows. None means all that has been queued by now."""
+
 # Plans remember failures, whose cause may have passed.
 _FAILURES_BEFORE_RETRY = 200
 _BLOCKS = "only direct, shared and nccl, with every rank's arrays on a GPU, can return before the GPU has finished"
@@ -67,13 +70,7 @@ class Engine:
             return
         if self._backlog.pending:
             self._backlog.drain()
-        entry = self.vigil.begin(call.label, call)
-        try:
-            entry[OUTCOME] = transport = self._run_planned(call, None)
-        except BaseException as error:
-            self.vigil.fail(entry, error)
-            raise
-        count_call(call.label, transport, call.nbytes)
+        self._run_noted(self._run_planned, call, None)
 
     def admit(self, claim: gate.Claim, where: str) -> None:
         """Collective, before a blocking call."""
@@ -104,9 +101,7 @@ class Engine:
             self.refuse(call.label, error, later=False)
             raise
         try:
-            with self.vigil.during(call.label, call) as entry:
-                entry[OUTCOME] = self._run_planned(call, ())
-            count_call(call.label, entry[OUTCOME], call.nbytes)
+            self._run_noted(self._run_planned, call, ())
         finally:
             if ours:
                 device.stream.precede(stream)
@@ -134,22 +129,17 @@ class Engine:
         def work(keep: object = keep) -> None:
             """Its frame holds the arrays, for Vigil to keep if the call is abandoned."""
             threads.adopt(call.device)
-            begun = time.perf_counter()
+            begun = clocks.running and time.perf_counter()
             try:
                 if check:
                     gate.admit(team, *check)
-                with self.vigil.during(call.label, call) as entry:
-                    if self.exchanges(call.method, call.nbytes):
-                        entry[OUTCOME] = self._run_planned(call, ready)
-                    else:
-                        self._await_producers(call, ready)
-                        entry[OUTCOME] = self._run_eager(team.private, call)
+                run = self._run_planned if self.exchanges(call.method, call.nbytes) else self._run_deferred
+                transport = self._run_noted(run, call, ready)
             finally:
                 if then and not self.vigil.failure:
                     then()
-            count_call(call.label, entry[OUTCOME], call.nbytes)
-            if clocks.running:
-                tally(call.label, entry[OUTCOME]).seconds += (seconds := time.perf_counter() - begun)
+            if begun:
+                tally(call.label, transport).seconds += (seconds := time.perf_counter() - begun)
                 clocks.collectives += seconds
 
         return self._backlog.add(work, keep)
@@ -212,8 +202,7 @@ class Engine:
                 self.context.links.followers.remove(helper.context.links)
                 helper.close()
 
-    def _await_producers(self, call: Call, ready: Sequence[Event] | None) -> None:
-        """`ready` stands for the work that the call follows. None means all that has been queued by now."""
+    def _await_producers(self, call: Call, ready: _Ready) -> None:
         begun = clocks.running and time.perf_counter()
         self.vigil.on_gpu = True
         try:
@@ -227,6 +216,22 @@ class Engine:
         if begun:
             clocks.own_kernels += time.perf_counter() - begun
 
+    def _run_noted(self, run: Callable[[Call, _Ready], str], call: Call, ready: _Ready) -> str:
+        """Vigil.during would cost a repeated call several microseconds."""
+        entry = self.vigil.begin(call.label, call)
+        try:
+            entry[OUTCOME] = transport = run(call, ready)
+        except BaseException as error:
+            self.vigil.fail(entry, error)
+            raise
+        count_call(call.label, transport, call.nbytes)
+        return transport
+
+    def _run_deferred(self, call: Call, ready: _Ready) -> str:
+        """A small call that was queued only for its check."""
+        self._await_producers(call, ready)
+        return self._run_eager(self.context.team.private, call)
+
     def _run_small(self, call: Call) -> None:
         if self.vigil.failure:
             raise self.vigil.refusal()
@@ -239,7 +244,7 @@ class Engine:
             raise
         count_call(call.label, transport, call.nbytes)
 
-    def _run_planned(self, call: Call, ready: Sequence[Event] | None) -> str:
+    def _run_planned(self, call: Call, ready: _Ready) -> str:
         links = self.context.links
         with links.mappings.lock:
             try:

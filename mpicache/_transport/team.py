@@ -69,6 +69,7 @@ class Team:
         """Everyone's `data`, joined in rank order. All must give the same length."""
         if self.vigil.failure:
             raise self.vigil.refusal()
+        # Persistent messages are no faster on Open MPI 4.1, and slower from 4 ranks.
         gathered = bytearray(len(data) * self.size)
         self._wait(self.private.Iallgather(data, gathered).Test)
         return bytes(gathered)
