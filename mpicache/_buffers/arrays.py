@@ -26,10 +26,12 @@ _flatten = MPI.buffer.frombuffer
 
 def inspect(array: Any, writable: bool) -> Extent:
     if isinstance(array, np.ndarray):
+        # A subclass may have its own T and view.
+        home, array = (HOST, array) if type(array) is np.ndarray else (home_of(array), np.asarray(array))
         ordered = array.T if array.ndim > 1 and array.flags.fnc else array
         # NumPy offers no buffer for the types of other packages, such as bfloat16.
         flat = _flatten(ordered.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else ordered, not writable)
-        return flat.address, flat.nbytes, array.dtype, HOST, None
+        return flat.address, flat.nbytes, array.dtype, home, None
     cupy = sys.modules.get("cupy")
     if cupy is not None and type(array) is cupy.ndarray:
         flags, data = array.flags, array.data
@@ -61,6 +63,13 @@ def inspect(array: Any, writable: bool) -> Extent:
     return flat.address, flat.nbytes, view.format, _accelerator.locate(flat.address), None
 
 
+def home_of(array: np.ndarray) -> Accelerator:
+    """Numba's mapped and managed arrays are NumPy arrays that kernels work on. Their views have no interface."""
+    if hasattr(type(array), "__cuda_array_interface__") and _accelerator.gpus_possible():
+        return _accelerator.locate(array.__array_interface__["data"][0], pinned_too=True)
+    return HOST
+
+
 def array_of(spec: Any) -> Any:
     """The array that a buffer spec of any form names. Anything else is returned as it is."""
     return spec[0] if isinstance(spec, (list, tuple)) and spec else spec
@@ -73,6 +82,8 @@ def on_device(spec: Any) -> bool:
         return False
     if is_instance(array, "cupy", "ndarray"):
         return True
+    if isinstance(array, np.ndarray):
+        return not home_of(array).is_host
     if array is MPI.BOTTOM and array is not spec:
         datatypes = spec[-1] if isinstance(spec[-1], (list, tuple)) else spec[-1:]
         ends = [end for each in datatypes if isinstance(each, MPI.Datatype) for end in (each.true_lb, each.true_ub - 1)]

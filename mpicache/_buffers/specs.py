@@ -92,6 +92,21 @@ def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
         raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes")
 
 
+def mistyped_by_mpi4py(spec: Any) -> bool:
+    """For host arrays of half types. mpi4py cannot take NumPy's bfloat16, reads the count of PyTorch's as bytes, and
+    fails to infer float16 where the library has no such type, as in Open MPI 4.1."""
+    array = arrays.array_of(spec)
+    if isinstance(array, np.ndarray):
+        name = array.dtype.name if array.itemsize == 2 else ""
+        if name == "bfloat16":
+            return True
+    else:
+        name = str(array.dtype).removeprefix("torch.") if arrays.is_instance(array, "torch", "Tensor") else ""
+    if name not in ("float16", "bfloat16") or (array is not spec and isinstance(spec[-1], (MPI.Datatype, str))):
+        return False
+    return array is not spec if name == "bfloat16" else not elements.of_code("e").datatype.is_predefined
+
+
 def likely_size(spec: Any, blocks: int = 1) -> int | None:
     """The size of the message that a spec was meant to give, for one that `describe` may refuse or never see."""
     parts = spec if isinstance(spec, (list, tuple)) and spec else (spec,)

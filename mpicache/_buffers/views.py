@@ -13,7 +13,7 @@ from .. import _accelerator
 from .._accelerator import HOST, Accelerator
 from .._accelerator.host import strided
 from . import dlpack
-from .arrays import interface_code, is_instance, packed, torch_codes
+from .arrays import home_of, interface_code, is_instance, packed, torch_codes
 
 Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Accelerator]
 """Address, shape, strides (None for C order), their unit in bytes, type code, and where it lives. A plain tuple of
@@ -97,7 +97,7 @@ def sketch(array: Any, writable: bool) -> Sketch:
         if array.dtype.hasobject or np.ma.isMaskedArray(array):
             raise TypeError("it holds Python objects or has a mask")
         _check_writable(writable and not array.flags.writeable)
-        return array.__array_interface__["data"][0], array.shape, array.strides, 1, array.dtype, HOST
+        return array.__array_interface__["data"][0], array.shape, array.strides, 1, array.dtype, home_of(array)
     if interface := getattr(array, "__cuda_array_interface__", None):
         if interface.get("mask") is not None:
             raise TypeError("it has a mask")

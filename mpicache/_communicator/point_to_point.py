@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 from numpy import ndarray
 
-from .._buffers import Buffer, describe, elements, likely_size, on_device
-from .._buffers.arrays import array_of, is_instance, misread_by_mpi4py, without_host_jax
+from .._buffers import Buffer, describe, likely_size, on_device
+from .._buffers.arrays import array_of, misread_by_mpi4py, without_host_jax
+from .._buffers.specs import mistyped_by_mpi4py
 from .._errors import UnsupportedError
 from .._stats import Tally, tally
 from .._transport import messages, repeats, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
 from .._transport.operations import Watched
+from .._transport.snapshot import Snapshot
 from . import requests
 from .amend import amend
 from .base import Base
@@ -55,32 +57,7 @@ class _Transfer(NamedTuple):
 
 
 def _needs_us(buf: Any) -> bool:
-    return _is_half(buf) or on_device(buf) or misread_by_mpi4py(buf) or _is_half_tensor_without_type(buf)
-
-
-def _is_half(buf: Any) -> bool:
-    """mpi4py cannot take bfloat16 from NumPy, nor float16 where the library has no such type."""
-    return type(buf) is ndarray and buf.itemsize == 2 and buf.dtype.name in ("bfloat16", "float16")
-
-
-def _is_half_tensor_without_type(buf: Any) -> bool:
-    """For host tensors. Where the library has no float16, as in Open MPI 4.1, ours is a derived type."""
-    return (
-        is_instance(buf, "torch", "Tensor")
-        and not buf.is_cuda
-        and str(buf.dtype) == "torch.float16"
-        and not elements.of_code("e").datatype.is_predefined
-    )
-
-
-def _half_as_integers(buf: Any) -> Any:
-    """The library must replace a host array's data itself: our exchange would send and receive in the same memory."""
-    if _is_half(buf):
-        return buf.view("u2")
-    if _is_half_tensor_without_type(buf):
-        describe(buf, True)  # For the usual errors about a tensor that cannot be a destination.
-        return buf.numpy().view("u2")
-    return buf
+    return on_device(buf) or misread_by_mpi4py(buf) or mistyped_by_mpi4py(buf)
 
 
 def _for_library(counter: Tally, buf: Any, peer: int) -> bool:
@@ -97,6 +74,17 @@ def _for_library(counter: Tally, buf: Any, peer: int) -> bool:
 
 def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
     return None if peer == _PROC_NULL else describe(buf, writable)
+
+
+def _both_described(
+    label: str, sendbuf: Any, dest: int, recvbuf: Any, source: int
+) -> tuple[Buffer | None, Buffer | None, object]:
+    """Also what owns them. A host buffer has no mirror, so one that is to be replaced is sent from a copy."""
+    send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
+    if send and recv and send.accelerator.is_host and label.endswith("_replace"):
+        (snapshot := Snapshot(send)).take()
+        return snapshot.buffer, recv, (snapshot, array_of(recvbuf))
+    return send, recv, (array_of(sendbuf), array_of(recvbuf))
 
 
 def attachable(buf: Any) -> Any:
@@ -214,7 +202,6 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        buf = _half_as_integers(buf)
         if not _needs_us(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
             MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
         else:
@@ -239,7 +226,6 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        buf = _half_as_integers(buf)
         if not _needs_us(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
             return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
         return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
@@ -254,20 +240,21 @@ class PointToPoint(Base):
         def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
             MPI.Comm.Sendrecv(self, send, dest, sendtag, recv, source, recvtag, status)
 
-        send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
+        send, recv, _owners = _both_described(label, sendbuf, dest, recvbuf, source)
         messages.run(self._local(), label, send, recv, post, status)
 
     def _start_exchange(
         self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
     ) -> MPI.Request:
+        send, recv, owners = _both_described(label, sendbuf, dest, recvbuf, source)
         return _Transfer(
             self._local(),
             label,
-            _described(sendbuf, dest, False),
-            _described(recvbuf, source, True),
+            send,
+            recv,
             lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
             lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
-            (array_of(sendbuf), array_of(recvbuf)),
+            owners,
         ).request()
 
 

@@ -12,11 +12,14 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
+from mpicache import _accelerator
+from mpicache._accelerator.host import view
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 TOTAL = sum(range(1, SIZE + 1))
 DEVICE = "cuda" if places.REAL_GPU else "cpu"
+MESSAGE_FORMS = ["blocking", "nonblocking", "persistent", "matched", "replace", "ireplace"]
 
 pytestmark = pytest.mark.skipif(SIZE != 2, reason="the imports take long, so they are made on two ranks only")
 needs_gpu = pytest.mark.skipif(not places.REAL_GPU, reason="needs a GPU")
@@ -51,12 +54,9 @@ def test_torch_types(torch, takes, n, dtype):
     assert (recv == LEFT + 1).all()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent", "matched", "replace", "ireplace"])
-def test_half_tensors_on_the_host_in_each_form_of_message(torch, n, dtype, form):
-    """Some MPI libraries have neither type."""
-    comm, send = mpicache.comm, torch.full((n, n), RANK + 1, dtype=getattr(torch, dtype))
-    recv = torch.zeros_like(send)
+def pass_on(form, send, recv):
+    """To the next rank. The forms that replace use `recv` alone."""
+    comm = mpicache.comm
     if form == "blocking":
         for sender in range(SIZE):
             comm.Send(send, RIGHT) if sender == RANK else comm.Recv(recv, LEFT)
@@ -72,13 +72,101 @@ def test_half_tensors_on_the_host_in_each_form_of_message(torch, n, dtype, form)
         comm.Mprobe(LEFT).Recv(recv)
         request.Wait()
     elif form == "replace":
-        comm.Sendrecv_replace(recv.copy_(send), RIGHT, source=LEFT)
+        comm.Sendrecv_replace(recv, RIGHT, source=LEFT)
     else:
         try:
-            comm.Isendrecv_replace(recv.copy_(send), RIGHT, source=LEFT).Wait()
+            comm.Isendrecv_replace(recv, RIGHT, source=LEFT).Wait()
         except NotImplementedError:
             pytest.skip("the library has no Isendrecv_replace")
-    assert (recv == LEFT + 1).all()
+
+
+class Subclass(np.ndarray):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["tensor", "array", "subclass"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("form", MESSAGE_FORMS)
+def test_half_types_on_the_host_in_each_form_of_message(request, kind, dtype, form):
+    """Some MPI libraries have neither type. A count is of elements."""
+
+    def full(length, value):
+        if kind == "tensor":
+            torch = request.getfixturevalue("torch")
+            return torch.full((length,), value, dtype=getattr(torch, dtype))
+        return np.full(length, value, dtype).view(Subclass if kind == "subclass" else np.ndarray)
+
+    for n in 8, 1 << 20:
+        for more, start, stop in (None, 0, n), ([n - 2], 0, n - 2), ([(n - 3, 1)], 1, n - 2), ([5, 2, None], 2, 7):
+            send, recv = full(n, RANK + 1), full(n, RANK + 1)
+            pass_on(form, *([each, *more] if more else each for each in (send, recv)))
+            assert (recv[start:stop] == LEFT + 1).all()
+            assert (recv[:start] == RANK + 1).all() and (recv[stop:] == RANK + 1).all()
+    if kind == "tensor":
+        assert len(recv.resize_(2 * n)) == 2 * n
+
+
+class Mapped(np.ndarray):
+    """For the fake GPU. As with Numba's, only the class of a view has the interface, and T is a copy."""
+
+    @property
+    def __cuda_array_interface__(self):
+        raise AttributeError("gpu_data")
+
+    @property
+    def T(self):
+        return np.asarray(self).T.copy()
+
+
+@pytest.fixture(params=["mapped_array", "managed_array"] if places.REAL_GPU else ["fake"])
+def filled_late(request, gpu):
+    """Makes NumPy arrays that a kernel has yet to fill."""
+    made = []
+
+    def real(length, value):
+        whole = getattr(pytest.importorskip("numba.cuda"), request.param)(length, "f8")
+        np.asarray(whole)[:] = -1
+        made.append((whole, gpu.fill_slowly(gpu.cupy.asarray(whole), np.full(length, value))))
+        return whole
+
+    def fake(length, value):
+        made.append(address := gpu.accelerator.staging.allocate(8 * length))
+        array = view(address, 8 * length, np.dtype("f8"))
+        array[:] = -1
+        gpu.stream.queue(lambda: array.fill(value))
+        return array.view(Mapped)
+
+    yield real if places.REAL_GPU else fake
+    for address in () if places.REAL_GPU else made:
+        gpu.accelerator.staging.free(address)
+
+
+@pytest.mark.parametrize("form", MESSAGE_FORMS)
+def test_numbas_numpy_arrays_wait_for_kernels_in_messages(filled_late, form):
+    send, recv = filled_late(1 << 18, RANK + 1.0), filled_late(1 << 18, RANK + 1.0)
+    pass_on(form, send, recv)
+    assert_array_equal(np.asarray(recv), LEFT + 1)
+
+
+@pytest.mark.parametrize("part", ["whole", "slice", "fortran"])
+@pytest.mark.parametrize("method", ["Allreduce", "Iallreduce", "Allreduce_many"])
+def test_numbas_numpy_arrays_wait_for_kernels_in_collectives(make_comm, filled_late, n, method, part):
+    comm = make_comm()
+    whole = filled_late(n * n, RANK + 1.0)
+    array = {"whole": whole, "slice": whole[1:], "fortran": np.ndarray.reshape(whole, (n, n), order="F")}[part]
+    if request := comm.Allreduce_many([array]) if "many" in method else getattr(comm, method)(MPI.IN_PLACE, array):
+        request.Wait()
+    assert_array_equal(np.asarray(array), TOTAL)
+
+
+def test_numbas_numpy_arrays_are_host_arrays_without_cupy(monkeypatch, gpu, filled_late):
+    array = filled_late(1 << 18, RANK + 1.0)
+    gpu.accelerator.wait(None)
+    monkeypatch.setattr(_accelerator, "gpus_possible", lambda: False)
+    monkeypatch.setattr(_accelerator, "gpu", None)
+    pass_on("replace", array, array)
+    monkeypatch.undo()
+    assert_array_equal(np.asarray(array), LEFT + 1)
 
 
 @needs_gpu
