@@ -23,7 +23,7 @@ class Tally:
 
 
 class Clocks:
-    """Seconds in blocking collectives, and the part of them in which this rank waited for its own kernels."""
+    """Seconds in collectives, and the part of them in which this rank waited for its own kernels."""
 
     __slots__ = ("collectives", "own_kernels", "running")
 
