@@ -64,8 +64,8 @@ def inspect(array: Any, writable: bool) -> Extent:
 
 
 def home_of(array: np.ndarray) -> Accelerator:
-    """Numba's mapped and managed arrays are NumPy arrays that kernels work on. Their views have no interface."""
-    if hasattr(type(array), "__cuda_array_interface__") and _accelerator.gpus_possible():
+    """Numba's mapped and managed arrays are NumPy arrays that kernels work on."""
+    if hasattr(array, "__cuda_array_interface__") and _accelerator.gpus_possible():
         return _accelerator.locate(array.__array_interface__["data"][0], pinned_too=True)
     return HOST
 

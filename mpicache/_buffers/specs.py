@@ -93,18 +93,20 @@ def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
 
 
 def mistyped_by_mpi4py(spec: Any) -> bool:
-    """For host arrays of half types. mpi4py cannot take NumPy's bfloat16, reads the count of PyTorch's as bytes, and
-    fails to infer float16 where the library has no such type, as in Open MPI 4.1."""
+    """For host arrays of half types, with no datatype. mpi4py infers none for NumPy's bfloat16, nor for float16 where
+    the library has no such type, as in Open MPI 4.1. It reads a count of PyTorch's bfloat16 as one of bytes."""
     array = arrays.array_of(spec)
+    if array is not spec and isinstance(spec[-1], (MPI.Datatype, str)):
+        return False
     if isinstance(array, np.ndarray):
         name = array.dtype.name if array.itemsize == 2 else ""
-        if name == "bfloat16":
-            return True
     else:
-        name = str(array.dtype).removeprefix("torch.") if arrays.is_instance(array, "torch", "Tensor") else ""
-    if name not in ("float16", "bfloat16") or (array is not spec and isinstance(spec[-1], (MPI.Datatype, str))):
-        return False
-    return array is not spec if name == "bfloat16" else not elements.of_code("e").datatype.is_predefined
+        name = str(array.dtype) if arrays.is_instance(array, "torch", "Tensor") else ""
+    if name == "torch.bfloat16":
+        return array is not spec and any(item is not None for item in spec[1:])
+    if name in ("float16", "torch.float16"):
+        return not elements.of_code("e").datatype.is_predefined
+    return name == "bfloat16"
 
 
 def likely_size(spec: Any, blocks: int = 1) -> int | None:

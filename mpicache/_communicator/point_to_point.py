@@ -47,7 +47,9 @@ class _Transfer(NamedTuple):
 
     def request(self) -> MPI.Request:
         if not threads.possible():
-            raise UnsupportedError(threads.why_not(f"{self.label} on a device array"))
+            on_host = all(buffer.accelerator.is_host for buffer in (self.send, self.recv) if buffer)
+            what = "a host array that mpi4py cannot take" if on_host else "a device array"
+            raise UnsupportedError(threads.why_not(f"{self.label} on {what}"))
         if not self.label.endswith("_init"):
             return requests.started(self.start(), None)
         for buffer in filter(None, (self.send, self.recv)):

@@ -106,12 +106,24 @@ def test_half_types_on_the_host_in_each_form_of_message(request, kind, dtype, fo
         assert len(recv.resize_(2 * n)) == 2 * n
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_types_that_mpi4py_can_take_go_to_it(torch, dtype):
+    """So they need no thread."""
+    array, tensor = np.ones(8, dtype), torch.ones(8, dtype=getattr(torch, dtype))
+    specs = [[array, MPI.UINT16_T], [array, 16, MPI.BYTE], [tensor, 8, MPI.UINT16_T]]
+    for spec in specs + [tensor, [tensor, None]] * (dtype == "bfloat16"):
+        request = mpicache.comm.Isend(spec, RANK)
+        mpicache.comm.Recv(received := bytearray(16), RANK)
+        request.Wait()
+        assert type(request) is MPI.Request and received == array.tobytes()
+
+
 class Mapped(np.ndarray):
-    """For the fake GPU. As with Numba's, only the class of a view has the interface, and T is a copy."""
+    """For the fake GPU. As with Numba's, a view has no interface, and T is a copy."""
 
     @property
     def __cuda_array_interface__(self):
-        raise AttributeError("gpu_data")
+        return {**self.__array_interface__, "stream": self.stream}
 
     @property
     def T(self):
@@ -120,47 +132,57 @@ class Mapped(np.ndarray):
 
 @pytest.fixture(params=["mapped_array", "managed_array"] if places.REAL_GPU else ["fake"])
 def filled_late(request, gpu):
-    """Makes NumPy arrays that a kernel has yet to fill."""
+    """Makes square NumPy arrays. A kernel has yet to fill the latest one."""
     made = []
 
-    def real(length, value):
-        whole = getattr(pytest.importorskip("numba.cuda"), request.param)(length, "f8")
-        np.asarray(whole)[:] = -1
-        made.append((whole, gpu.fill_slowly(gpu.cupy.asarray(whole), np.full(length, value))))
-        return whole
+    def real(n, value, order="C"):
+        array = getattr(pytest.importorskip("numba.cuda"), request.param)((n, n), "f8", order=order)
+        np.asarray(array)[:] = -1
+        made.append((array, gpu.fill_slowly(gpu.cupy.asarray(array), np.full((n, n), value))))
+        return array
 
-    def fake(length, value):
-        made.append(address := gpu.accelerator.staging.allocate(8 * length))
-        array = view(address, 8 * length, np.dtype("f8"))
-        array[:] = -1
+    def fake(n, value, order="C"):
+        made.append(address := gpu.accelerator.staging.allocate(8 * n * n))
+        array = view(address, 8 * n * n, np.dtype("f8")).reshape(n, n, order=order).view(Mapped)
+        array[:], array.stream = -1, None
         gpu.stream.queue(lambda: array.fill(value))
-        return array.view(Mapped)
+        return array
 
     yield real if places.REAL_GPU else fake
     for address in () if places.REAL_GPU else made:
         gpu.accelerator.staging.free(address)
 
 
+@pytest.mark.parametrize("latest", ["send", "recv"])
 @pytest.mark.parametrize("form", MESSAGE_FORMS)
-def test_numbas_numpy_arrays_wait_for_kernels_in_messages(filled_late, form):
-    send, recv = filled_late(1 << 18, RANK + 1.0), filled_late(1 << 18, RANK + 1.0)
+def test_numbas_numpy_arrays_wait_for_kernels_in_messages(gpu, filled_late, form, latest):
+    first, second = filled_late(512, RANK + 1.0), filled_late(512, RANK + 1.0)
+    send, recv = (second, first) if latest == "send" else (first, second)
     pass_on(form, send, recv)
+    gpu.accelerator.wait(None)
     assert_array_equal(np.asarray(recv), LEFT + 1)
 
 
-@pytest.mark.parametrize("part", ["whole", "slice", "fortran"])
+@pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("method", ["Allreduce", "Iallreduce", "Allreduce_many"])
-def test_numbas_numpy_arrays_wait_for_kernels_in_collectives(make_comm, filled_late, n, method, part):
+def test_numbas_numpy_arrays_wait_for_kernels_in_collectives(make_comm, filled_late, n, method, order):
     comm = make_comm()
-    whole = filled_late(n * n, RANK + 1.0)
-    array = {"whole": whole, "slice": whole[1:], "fortran": np.ndarray.reshape(whole, (n, n), order="F")}[part]
+    array = filled_late(n, RANK + 1.0, order)
     if request := comm.Allreduce_many([array]) if "many" in method else getattr(comm, method)(MPI.IN_PLACE, array):
         request.Wait()
     assert_array_equal(np.asarray(array), TOTAL)
 
 
+def test_a_datatype_may_reach_past_a_view_of_numbas_numpy_array(gpu, filled_late):
+    grid, column = filled_late(4, RANK + 1.0), MPI.DOUBLE.Create_vector(4, 1, 4).Commit()
+    gpu.accelerator.wait(None)
+    mpicache.comm.Sendrecv([grid[0, 1:], 1, column], RIGHT, recvbuf=[grid[0], 1, column], source=LEFT)
+    column.Free()
+    assert np.asarray(grid).tolist() == [[LEFT + 1] + [RANK + 1] * 3] * 4
+
+
 def test_numbas_numpy_arrays_are_host_arrays_without_cupy(monkeypatch, gpu, filled_late):
-    array = filled_late(1 << 18, RANK + 1.0)
+    array = filled_late(512, RANK + 1.0)
     gpu.accelerator.wait(None)
     monkeypatch.setattr(_accelerator, "gpus_possible", lambda: False)
     monkeypatch.setattr(_accelerator, "gpu", None)
