@@ -11,12 +11,11 @@ from .._buffers import Buffer, describe, likely_size, on_device
 from .._buffers.arrays import array_of, misread_by_mpi4py, without_host_jax
 from .._buffers.specs import mistyped_by_mpi4py
 from .._errors import UnsupportedError
-from .._stats import Tally, tally
+from .._stats import Tally, count_call, tally
 from .._transport import messages, repeats, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
 from .._transport.operations import Watched
-from .._transport.snapshot import Snapshot
 from . import requests
 from .amend import amend
 from .base import Base
@@ -78,15 +77,14 @@ def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
     return None if peer == _PROC_NULL else describe(buf, writable)
 
 
-def _both_described(
-    label: str, sendbuf: Any, dest: int, recvbuf: Any, source: int
-) -> tuple[Buffer | None, Buffer | None, object]:
-    """Also what owns them. A host buffer has no mirror, so one that is to be replaced is sent from a copy."""
-    send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
-    if send and recv and send.accelerator.is_host and label.endswith("_replace"):
-        (snapshot := Snapshot(send)).take()
-        return snapshot.buffer, recv, (snapshot, array_of(recvbuf))
-    return send, recv, (array_of(sendbuf), array_of(recvbuf))
+def _for_replacing(label: str, buf: Any, dest: int, source: int) -> Any:
+    """A host buffer as mpi4py can take it, counted. It has no mirror, so only the library can replace its data."""
+    receives = source != _PROC_NULL
+    if _for_library(_NATIVE[label], buf, source if receives else dest):
+        return buf
+    buffer = describe(buf, receives)
+    count_call(label, "native", buffer.nbytes)
+    return buffer.spec()
 
 
 def attachable(buf: Any) -> Any:
@@ -204,10 +202,11 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        if not _needs_us(buf) and _for_library(_NATIVE["Sendrecv_replace"], buf, _PROC_NULL):
-            MPI.Comm.Sendrecv_replace(self, buf, dest, sendtag, source, recvtag, status)
-        else:
+        if on_device(buf):
             self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
+        else:
+            spec = _for_replacing("Sendrecv_replace", buf, dest, source)
+            MPI.Comm.Sendrecv_replace(self, spec, dest, sendtag, source, recvtag, status)
 
     def Isendrecv(
         self,
@@ -228,9 +227,11 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        if not _needs_us(buf) and _for_library(_NATIVE["Isendrecv_replace"], buf, _PROC_NULL):
-            return MPI.Comm.Isendrecv_replace(self, buf, dest, sendtag, source, recvtag)
-        return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
+        if on_device(buf):
+            return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
+        spec = _for_replacing("Isendrecv_replace", buf, dest, source)
+        request = MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
+        return request if spec is buf else requests.started(request, array_of(buf))
 
     def Attach_buffer(self, buf: Any) -> None:
         """Attach a buffer for sending in buffered mode."""
@@ -242,21 +243,20 @@ class PointToPoint(Base):
         def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
             MPI.Comm.Sendrecv(self, send, dest, sendtag, recv, source, recvtag, status)
 
-        send, recv, _owners = _both_described(label, sendbuf, dest, recvbuf, source)
+        send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
         messages.run(self._local(), label, send, recv, post, status)
 
     def _start_exchange(
         self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
     ) -> MPI.Request:
-        send, recv, owners = _both_described(label, sendbuf, dest, recvbuf, source)
         return _Transfer(
             self._local(),
             label,
-            send,
-            recv,
+            _described(sendbuf, dest, False),
+            _described(recvbuf, source, True),
             lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
             lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
-            owners,
+            (array_of(sendbuf), array_of(recvbuf)),
         ).request()
 
 

@@ -121,6 +121,28 @@ link.Disconnect()
     assert "[2. 2. 2.]" in launch(*RUN, tmp_path / "both.py", ranks=1).stdout
 
 
+def test_host_half_types_are_replaced_by_the_library_with_no_thread(launch):
+    script = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+import ml_dtypes, numpy as np, mpicache
+comm = mpicache.comm
+other = 1 - comm.rank
+for method in "Sendrecv_replace", "Isendrecv_replace":
+    for dtype in "bfloat16", "float16":
+        array = np.full(1 << 20, comm.rank, dtype)
+        try:
+            request = getattr(comm, method)(array, other, source=other)
+        except NotImplementedError:
+            assert method == "Isendrecv_replace"
+            continue
+        assert request is None or request.Wait()
+        assert (array == other).all() and list(mpicache.stats()["calls"][method]) == ["native"]
+        print(method)
+"""
+    assert launch("-c", script, ranks=2).stdout.count("Sendrecv_replace") == 4
+
+
 def test_a_low_thread_level_is_named_with_its_fix(launch):
     script = """
 import mpi4py
