@@ -311,3 +311,15 @@ def test_before_set_up_a_request_is_staged_and_the_next_barrier_sets_up(gpu, tak
         with takes("direct"):
             Case("Allreduce", 5000).prepare(each, gpu).run("nonblocking")
         each.Free()
+
+
+@pytest.mark.parametrize("check", [False, True])
+@pytest.mark.parametrize("count", [8, 100_000])
+def test_a_nonblocking_call_follows_earlier_kernels_with_or_without_the_check(make_comm, gpu, count, check):
+    """The check moves small calls into the queue."""
+    comm, array = make_comm(check=check), gpu.put(np.zeros(count))
+    comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+    with gpu.fill_slowly(array, np.full(count, comm.rank + 1.0)):
+        request = comm.Iallreduce(MPI.IN_PLACE, array)
+    request.Wait()
+    assert (gpu.get(array) == sum(range(comm.size + 1))).all()
