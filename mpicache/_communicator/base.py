@@ -151,7 +151,8 @@ class Base(MPI.Comm):
             call = self._build(None, method, label, arguments, keywords)
         call.retain()
         keep = owners(arguments, keywords)
-        return requests.restartable(persistent.create(self._local(), self, engine, call, info, keep), keep)
+        source = persistent.create(self._local(), self, engine, call, info, keep)
+        return requests.restartable(source, keep, None if persistent.has_engine(source) else (label, self._vigil))
 
     def _described(
         self, engine: Engine, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]
@@ -191,7 +192,7 @@ class Base(MPI.Comm):
             raise UnsupportedError(threads.why_not(f"with coll_mpicache_reproducible, {label}"))
         request = library.method(label)(self, *arguments, **keywords)
         hold = requests.restartable if isinstance(request, MPI.Prequest) else requests.started
-        return hold(request, owners(arguments, keywords))
+        return hold(request, owners(arguments, keywords), (label, self._vigil))
 
     def _note_early(self, call: Call) -> None:
         """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""

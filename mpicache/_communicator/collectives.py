@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 from mpi4py import MPI
 from numpy import may_share_memory, ndarray
@@ -148,9 +148,10 @@ class Collectives(Base):
     def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
         """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
         try:
-            return cast(MPI.Prequest, library.method("Barrier_init")(self, info))
+            source = library.method("Barrier_init")(self, info)
         except NotImplementedError:
-            return requests.restartable(persistent.ReplayedBarrier(self), None)
+            source = persistent.ReplayedBarrier(self)
+        return requests.restartable(source, None, ("Barrier_init", self._vigil))
 
 
 def _blocking(method: str) -> Callable[..., None]:

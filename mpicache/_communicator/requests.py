@@ -1,29 +1,31 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
 import ctypes
+import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from mpi4py import MPI
 
-from .._journal import OUTCOME, note
+from .._journal import OUTCOME, Entry, note
 from .._transport.operations import Operation
 from .._transport.persistent import Restartable
 from .._transport.vigil import Vigil
 from .amend import amend
 
 _startall = MPI.Prequest.Startall
+_Collective = tuple[str, Vigil]
+"""The name of one that the library runs by itself, which the journal sees only while it is waited for."""
 
 
 class Request(MPI.Request):
     _operation: Operation | None = None
     _keep: object = None
-    _collective: tuple[str, Vigil] | None = None
-    """The name of one that the library runs by itself, which the journal sees only while it is waited for."""
+    _collective: _Collective | None = None
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
-        if (collective := self._collective) is None:
+        if (collective := self._collective) is None or self.handle == _NULL:
             return self._wait(status)
-        self._collective = None
         note(entry := [f"Wait for {collective[0]}", None, collective[1], None])
         try:
             return self._wait(status)
@@ -105,14 +107,16 @@ class Prequest(Request, MPI.Prequest):
         return self is not other if self._source is not None else super().__ne__(other)
 
 
-class _NativePrequest(MPI.Prequest):
-    _keep: object = None
+class _NativePrequest(Request, MPI.Prequest):
+    _owners: object = None
+    """Unlike `_keep`, they outlast a run."""
 
 
 _NULL = MPI.REQUEST_NULL.handle
+_OURS = frozenset({Request, Prequest, _NativePrequest})
 
 
-def started(work: MPI.Request | Operation, keep: object, collective: tuple[str, Vigil] | None = None) -> MPI.Request:
+def started(work: MPI.Request | Operation, keep: object, collective: _Collective | None = None) -> MPI.Request:
     """`keep` owns the buffers: mpi4py itself does not hold on to those of a collective."""
     if isinstance(work, Operation):
         request = Request(work.request)
@@ -124,13 +128,15 @@ def started(work: MPI.Request | Operation, keep: object, collective: tuple[str, 
     return request
 
 
-def restartable(source: MPI.Prequest | Restartable, keep: object) -> MPI.Prequest:
+def restartable(
+    source: MPI.Prequest | Restartable, keep: object, collective: _Collective | None = None
+) -> MPI.Prequest:
     if isinstance(source, MPI.Prequest):
         native = _NativePrequest(source)
-        native._keep = keep
+        native._owners, native._collective = keep, collective
         return native
     request = Prequest()
-    request._source = source
+    request._source, request._collective = source, collective
     return request
 
 
@@ -145,6 +151,31 @@ def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
     for request in requests:
         request.Start()
 
+
+def _watched(name: str) -> Any:
+    """The library still does all the waiting, so the journal cannot tell which of the requests holds it up."""
+    native = getattr(MPI.Request, name)
+
+    @functools.wraps(native)
+    def wait(cls: Any, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
+        entries: dict[Vigil, Entry] = {}
+        # An iterator, which mpi4py refuses, would be used up by looking.
+        for request in requests if hasattr(requests, "__len__") else ():
+            if type(request) in _OURS and request._collective and request.handle != _NULL:
+                label, vigil = request._collective
+                if vigil not in entries:
+                    note(entries.setdefault(vigil, [f"{name} with {label}", None, vigil, None]))
+        try:
+            return native(requests, *arguments, **keywords)
+        finally:
+            for entry in entries.values():
+                entry[OUTCOME] = "done"
+
+    return classmethod(wait)
+
+
+for _name in ("Waitall", "Waitany", "Waitsome", "waitall", "waitany", "waitsome"):
+    amend(MPI.Request, _name, _watched(_name))
 
 # mpi4py's hands the handles straight to the library, and no request can tell that it was started.
 amend(MPI.Prequest, "Startall", classmethod(Startall))

@@ -49,6 +49,11 @@ def create(
     return _Replayed(local, MPI.Comm.Dup(comm), planned, call, keep)
 
 
+def has_engine(source: object) -> bool:
+    """If so, its runs are watched there."""
+    return isinstance(source, _Replayed) and source._engine is not None
+
+
 def _room_for_another(engine: Engine, call: Call) -> bool:
     """Collective."""
     crowded = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"

@@ -1,5 +1,6 @@
 """A collective that some rank does not reach, or leaves."""
 
+import re
 import textwrap
 
 import pytest
@@ -50,6 +51,51 @@ def test_a_stuck_call_of_any_kind_logs_once_who_is_missing_and_then_goes_on(laun
         line = f"{call} on COMM_WORLD has waited 0.4 s. Not arrived: rank 1. Waiting: ranks 0, 2 in {call}.\n"
         assert [log.count(f"mpicache[{rank}]: {line}") for rank in range(3)] == [1, 0, 1], log
     assert "  Allreduce of 16 bytes on COMM_WORLD: native\n  Allreduce of 4194304 bytes" in log
+
+
+@pytest.mark.parametrize("level", ["multiple", "funneled"])
+def test_a_request_that_the_library_runs_is_watched_however_it_is_waited_for(launch, level, tmp_path):
+    script = """
+        import logging, pathlib
+        logged = pathlib.Path(sys.argv[1])
+        logging.getLogger("mpicache").addFilter(lambda record: logged.touch() or True)
+        def stuck(start, wait, **keywords):
+            MPI.COMM_WORLD.Barrier()
+            while comm.rank and not logged.exists():
+                time.sleep(0.02)
+            request = start()
+            if wait == "Wait":
+                request.Wait()
+            else:
+                getattr(MPI.Request, wait)(requests=[MPI.REQUEST_NULL, request], **keywords)
+            logged.unlink(missing_ok=True)
+        large, small, statuses = np.ones(1 << 19), np.ones(1), []
+        stuck(lambda: comm.Iallreduce(MPI.IN_PLACE, large), "Waitall", statuses=statuses)
+        assert (large == 2).all() and len(statuses) == 2
+        mpicache.wrap(comm)
+        barrier = comm.Barrier_init()
+        stuck(lambda: barrier.Start() or barrier, "Wait")
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            gpu = places.gpu()
+            on_gpu, persistent = gpu.put(np.ones(1)), comm.Allreduce_init(MPI.IN_PLACE, small)
+            stuck(lambda: comm.Iallreduce(MPI.IN_PLACE, on_gpu), "Waitany")
+            stuck(comm.Ibarrier, "waitall")
+            for wait in "Wait", "Waitsome":
+                stuck(lambda: persistent.Start() or persistent, wait)
+            assert gpu.get(on_gpu) == 2 and small == 4
+            # Neither a message nor a collective that has ended is a reason to log.
+            MPI.Request.Waitall([ended := comm.Ibarrier()])
+            time.sleep(1.5 * comm.rank)
+            MPI.Request.Waitall([ended, comm.isend(1, 0) if comm.rank else comm.irecv()])
+    """
+    script = program(script, f"import mpi4py; mpi4py.rc.thread_level = '{level}'")
+    log = launch("-c", script, tmp_path / "logged", ranks=2, coll_mpicache_warn_after="400ms").stderr
+    expected = ["Waitall with Iallreduce", "Wait for Barrier_init"]
+    if level == "multiple":
+        expected += ["Waitany with Iallreduce", "waitall with Ibarrier"]
+        expected += ["Wait for Allreduce_init", "Waitsome with Allreduce_init"]
+        assert log.count("Not arrived: rank 1.") == len(expected), log
+    assert re.findall(r"mpicache\[0]: (.*) on COMM_WORLD has waited", log) == expected, log
 
 
 @pytest.mark.parametrize("level", ["multiple", "funneled"])
