@@ -158,15 +158,19 @@ def _with_counts(offer: Offer, call: Call, rank: int, sends: list[Range], recvs:
     return offer._replace(summary=f"{offer.summary}, counts #{hashlib.blake2b(lengths, digest_size=8).hexdigest()}")
 
 
-def same_call(context: Context, mine: _Answer) -> dict[int, _Answer]:
-    """Collective, after Links.look_up found nothing. The answers, if all ranks made the same call."""
+def same_call(context: Context, mine: _Answer, call: Call | None = None) -> dict[int, _Answer]:
+    """Collective, after Links.look_up found nothing. The answers, if all ranks made the same call.
+
+    A summary names the blocking form, so an error takes the name from `call`, if there is one.
+    """
     answers = context.links.introduce(mine)
     for rank, answer in answers.items():
         # A rank that was refused sends the reason instead.
         if isinstance(answer, str):
             raise MismatchError(f"rank {rank} could not take part in this call. {answer}")
     if len({answer.summary for answer in answers.values()}) > 1:
-        raise different_calls(context.team, mine.summary)
+        text = mine.summary.replace(call.method, call.label, 1) if call else mine.summary
+        raise different_calls(context.team, text)
     return answers
 
 
@@ -178,11 +182,11 @@ def different_calls(team: Team, mine: str) -> MismatchError:
 
 def gather(context: Context, call: Call, export: bool) -> list[Offer]:
     """Collective, likewise. On one node the offers are by rank."""
-    offers = list(same_call(context, make(context, call, export)).values())
+    offers = list(same_call(context, make(context, call, export), call).values())
     if misfit := next((offer.misfit for offer in offers if offer.misfit), None):
         raise MismatchError(misfit)
     if len({offer.type_name for offer in offers} - {None}) > 1:
-        raise different_calls(context.team, call.summary(call.method, call.type_name))
+        raise different_calls(context.team, str(call))
     # A rank with no data counts as being wherever the first with some is.
     busy = next((offer for offer in offers if offer.longest), offers[0])
     return [offer if offer.longest else offer._replace(on_host=busy.on_host, gpu=busy.gpu) for offer in offers]

@@ -71,6 +71,19 @@ def test_calls_that_exchange_are_always_compared(make_comm, place, difference):
     assert difference == "room" or f"; rank {SIZE - 1}: " in message
 
 
+@pytest.mark.parametrize("other", ["new(2)", "new(1, 'i4')"])
+def test_a_mismatch_names_the_form_that_each_rank_called(make_comm, other):
+    words = ": Bcast of {n4} bytes", f"rank {SIZE - 1}: Ibcast of"
+    refused(make_comm(eager_limit=1024), places.HOST, 1000, "Bcast(new())", f"Ibcast({other}).Wait()", *words)
+
+
+def test_on_several_nodes_a_mismatch_tells_counts_of_one_sum_apart(make_comm):
+    usual = "Allgatherv(MPI.IN_PLACE, [new(S), [1000] * S])"
+    odd = "Allgatherv(MPI.IN_PLACE, [new(S), [1000] * (S - 2) + [999, 1001]])"
+    message = refused(make_comm(eager_limit=1024, node_size=1), places.gpu(), 1000, usual, odd)
+    assert message.count("counts #") == 2
+
+
 @pytest.mark.parametrize("difference", DIFFERENCES | ONLY_WITH_THE_CHECK)
 def test_the_check_compares_every_call_and_gives_its_line(checked_comm, difference):
     assert "at job.py:2" in refused(checked_comm, places.HOST, 4, *(DIFFERENCES | ONLY_WITH_THE_CHECK)[difference])
