@@ -174,8 +174,12 @@ class Vigil:
             groups.setdefault(text, []).append(rank)
         present = "; ".join(f"{name_ranks(ranks)} in {text}" for text, ranks in list(groups.items())[:8])
         absent = [rank for rank in range(self._size) if rank not in answers and rank != self._rank]
+        if not absent and self._by_message:
+            return f"All ranks wait: {present}."
         if not absent:
-            return f"All ranks wait{'' if self._by_message else ', here or on another communicator'}: {present}."
+            # A rank that has timed out leaves its name published, as others may still be looking.
+            gone = " or have timed out" if self.timeout else ""
+            return f"All ranks wait{gone}, here or on another communicator: {present}."
         in_world = roll.world_ranks(self._comm, absent)
         alias = "" if in_world == absent or MPI.UNDEFINED in in_world else f" ({name_ranks(in_world)} of the job)"
         return f"Not arrived: {name_ranks(absent)}{alias}. Waiting: {present}."

@@ -137,7 +137,8 @@ def test_a_timeout_names_the_missing_rank_and_later_calls_fail_at_once(launch, l
         name, attempt, rank, builtin, message = line.split(" ", 4)
         assert builtin == "True" and ("cannot be used any more" in message) == (attempt == "again")
         assert "has waited 1 s" in message
-        assert "Not arrived: rank 2." in message or (name, rank) == ("first", "2"), line
+        late_for_set_up = (name, rank) == ("first", "2")
+        assert ("All ranks wait or have timed out" if late_for_set_up else "Not arrived: rank 2.") in message, line
 
 
 @pytest.mark.parametrize(
