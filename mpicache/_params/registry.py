@@ -225,7 +225,8 @@ class Settings:
         _COLL,
         kinds.optional(kinds.DURATION, "none", "never", "0"),
         "none",
-        "Seconds after which a collective that waits for other ranks raises TimeoutError. It turns the check on too.",
+        "Seconds after which a collective that waits for other ranks raises TimeoutError. It turns the check on too. "
+        "0 is none.",
         steers=True,
     )
     param_files: tuple[str, ...] = _parameter(
