@@ -55,7 +55,6 @@ def _makers() -> Iterator[tuple[str, Callable[[_Method], _Method]]]:
         if method in PLANNED:
             yield library.nonblocking_name(method), functools.partial(_nonblocking, method)
     yield "Ibarrier", _ibarrier
-    yield from (("Idup", _idup), ("Idup_with_info", _idup))
 
 
 def _blocking(label: str, claimer: _Claimer, inner: _Method) -> _Method:
@@ -93,14 +92,6 @@ def _ibarrier(inner: _Method) -> _Method:
         return inner(self)
 
     return checked
-
-
-def _idup(inner: _Method) -> _Method:
-    def noted(self: Base, *arguments: Any, **keywords: Any) -> Any:
-        self._vigil.has_had_idup = True
-        return inner(self, *arguments, **keywords)
-
-    return noted
 
 
 def _of_scalars(name: str) -> _Claimer:

@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 from mpi4py import MPI
 
-from . import objects
+from .._transport import idups
+from . import objects, requests
 from .base import PLANNED
 from .collectives import Collectives, add_collectives
 from .many import Many
@@ -102,6 +103,8 @@ def wrap(comm: _C) -> _C:
 def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Callable[..., Comm]:
     @functools.wraps(method)
     def derive(self: Comm, *arguments: Any, **keywords: Any) -> Comm:
+        if all_take_part:
+            idups.finish(self._vigil, method.__name__)
         with self._noted(method.__name__):
             child = wrapper(method(self, *arguments, **keywords))
         if all_take_part and isinstance(self, Intracomm):
@@ -114,13 +117,27 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
     return derive
 
 
+def _noting(method: Callable[..., tuple[Comm, MPI.Request]]) -> Callable[..., tuple[Comm, MPI.Request]]:
+    @functools.wraps(method)
+    def idup(self: Comm, *arguments: Any, **keywords: Any) -> tuple[Comm, MPI.Request]:
+        child, started = method(self, *arguments, **keywords)
+        idups.note(request := requests.started(started, None, (method.__name__, self._vigil)), self._vigil)
+        return child, request
+
+    return idup
+
+
 add_collectives(Intracomm, MPI.Intracomm)
 add_collectives(Topocomm, MPI.Topocomm)
 
 CONSTRUCTORS: list[str] = []
 """Those that all ranks of an intracommunicator call."""
 
-# Idup keeps the class by itself. Spawn, Accept and Connect are left alone, as the other side may not be ours.
+for _name in "Idup", "Idup_with_info":
+    # These keep the class by themselves.
+    setattr(Comm, _name, _noting(getattr(Comm, _name)))
+
+# Spawn, Accept and Connect are left alone, as the other side may not be ours.
 for _ours, _all_take_part, _names in (
     (Comm, True, "Dup Dup_with_info Clone Split Split_type Create"),
     (Intracomm, True, "Create_cart Create_graph Create_dist_graph Create_dist_graph_adjacent"),

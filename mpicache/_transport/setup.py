@@ -10,7 +10,7 @@ from .. import _accelerator, _params
 from .._errors import ParameterError
 from .._log import launch_rank, log
 from .._memory import pools
-from . import layout, levels, threads, topology
+from . import idups, layout, levels, threads, topology
 from .context import Context, Local
 from .engine import Engine
 from .links import Links
@@ -35,6 +35,7 @@ def start(comm: MPI.Intracomm, vigil: Vigil, label: str, local: Local | None = N
     """Collective. With `local`, the engine has those parameters and caches instead of the process's."""
     with contextlib.suppress(ParameterError):
         vigil.timeout = (local or _params.current()).settings.timeout
+    idups.finish(vigil, label)
     with vigil.during(f"the set-up for {label}"):
         return _engine(Team(comm, vigil), local)
 

@@ -192,7 +192,7 @@ class Team:
         if self.vigil.failure:
             raise self.vigil.refusal()
         # Nothing could end a wait inside Split. A rank that came after another had given up passes only one barrier.
-        for _ in range(2 if self.vigil.timeout and not self.vigil.has_had_idup else 0):
+        for _ in range(2 if self.vigil.timeout else 0):
             self._wait(self.comm.Ibarrier().Test)
         # Unlike Dup, Split does not run the copy callbacks of the user's attributes.
         self.vigil.connect(private := MPI.Intracomm(self.comm.Split(0, self.rank)))

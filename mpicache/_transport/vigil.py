@@ -27,8 +27,6 @@ class Vigil:
         self._comm, self._rank, self._size = MPI.Comm(comm), comm.rank, comm.size
         self.name = comm.name.removeprefix("MPI_") or f"communicator {next(_numbers)} (size {comm.size})"
         self.timeout: float | None = None
-        self.has_had_idup = False
-        """Known with a timeout. Open MPI mismatches an Idup with the nonblocking collectives that follow it."""
         self.entry: _journal.Entry = ["a call", None, self, ""]
         """The call that is using `wait`."""
         self.on_gpu = False
