@@ -37,6 +37,11 @@ class View(NamedTuple):
     """The UUID of its accelerator."""
 
     @property
+    def items(self) -> tuple[Any, ...]:
+        """Equal for the same array. Not by its place: a slice of Numba's mapped array counts as on the host."""
+        return self[:-1]
+
+    @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 

@@ -173,6 +173,20 @@ def test_numbas_numpy_arrays_wait_for_kernels_in_collectives(make_comm, filled_l
     assert_array_equal(np.asarray(array), TOTAL)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("node_size", [0, 1])
+def test_a_view_of_all_of_numbas_numpy_array_is_the_same_array(make_comm, gpu, filled_late, n, order, node_size):
+    comm = make_comm(node_size=node_size)
+    for call, expected in (comm.Allreduce_many, TOTAL), (comm.Bcast_many, 1):
+        array = filled_late(n, RANK + 1.0)
+        call([array, array[:]][::order])
+        assert_array_equal(np.asarray(array), expected)
+    array, rows = filled_late(n, RANK + 1.0), n // SIZE
+    gpu.accelerator.wait(None)
+    comm.Bcast_sharded([array], [own := array[RANK * rows : (RANK + 1) * rows]], [range(SIZE)], [0])
+    assert_array_equal(np.asarray(own), 1)
+
+
 def test_a_datatype_may_reach_past_a_view_of_numbas_numpy_array(gpu, filled_late):
     grid, column = filled_late(4, RANK + 1.0), MPI.DOUBLE.Create_vector(4, 1, 4).Commit()
     gpu.accelerator.wait(None)

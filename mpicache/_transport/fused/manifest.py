@@ -71,11 +71,11 @@ def _anonymous(side: _Side | None) -> _Side | None:
     if side is None:
         return None
     places = {HOST.uuid: HOST.uuid}
-    views: dict[View, int] = {}
+    views: dict[object, int] = {}
     ends = {}
     for name, (view, *_) in side.ends.items():
         place = places.setdefault(view.place, b"%d" % len(places))
-        number = views.setdefault(view, len(views))
+        number = views.setdefault(view.items, len(views))
         ends[name] = End(view._replace(address=number, strides=c_strides(view.shape, view.itemsize), place=place), None)
     return side._replace(ends=ends)
 
@@ -171,5 +171,5 @@ def _differences(
         if combines and theirs != ours:
             yield name, tie(theirs), tie(ours)
         # One array cannot receive two that differ.
-        elif ours and (model.ends[name].view != model.ends[ours].view or axes.get(name) != axes.get(ours)):
+        elif ours and (model.ends[name].view.items != model.ends[ours].view.items or axes.get(name) != axes.get(ours)):
             yield name, tie(None), tie(ours)

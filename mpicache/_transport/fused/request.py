@@ -51,8 +51,8 @@ class Listing(NamedTuple):
 
     def twins(self) -> dict[str, str]:
         """The arrays that are the same as an earlier one, such as tied weights."""
-        first: dict[View, str] = {}
-        pairs = ((name, first.setdefault(view, name)) for name, view in self.views.items() if view.nbytes)
+        first: dict[object, str] = {}
+        pairs = ((name, first.setdefault(view.items, name)) for name, view in self.views.items() if view.nbytes)
         return {name: original for name, original in pairs if name != original}
 
 
@@ -95,8 +95,8 @@ class Request:
         for name, view in recvs.views.items():
             if view.nbytes and view.repeats_itself:
                 raise BufferError(f"{recvs.argument}{name} cannot be a destination: some of its items share memory")
-            in_place = name in sends and view == sends[name].shard(self.axes[name], group.index(rank), len(group))
-            if name not in twins and not in_place:
+            own = sends[name].shard(self.axes[name], group.index(rank), len(group)) if name in sends else None
+            if name not in twins and not (own and own.items == view.items):
                 targets[recvs.argument + name] = view
         if pair := views.first_overlap(targets, {f"sendbufs{name}": view for name, view in sends.items()}):
             raise ValueError(f"{pair[0]} and {pair[1]} overlap without being the same array")
