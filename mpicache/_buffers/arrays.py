@@ -101,14 +101,6 @@ def on_device(spec: Any) -> bool:
     return bool(address) and not _accelerator.locate(address, pinned_too=bool(interface)).is_host
 
 
-def misread_by_mpi4py(spec: Any) -> bool:
-    """For host arrays. mpi4py infers no type for JAX's, and takes the memory of a negated tensor for its value."""
-    array = array_of(spec)
-    if type(array) in _HOST_TYPES:
-        return False
-    return is_instance(array, "jax", "Array") or (is_instance(array, "torch", "Tensor") and array.is_neg())
-
-
 def without_host_jax(spec: Any) -> Any:
     """The spec with NumPy's view in place of a host JAX array. While that lives, JAX cannot reuse the memory."""
     array = array_of(spec)

@@ -89,19 +89,32 @@ def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
     bare = not whole.span and whole.address and type(array) is MPI.buffer
     if part.nbytes and not (whole.accelerator.is_host and (bare or not part.element.plain)):
         what = f"{part.length} elements of {part.element.name}" + f", from byte {part.offset}," * bool(part.offset)
-        raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes")
+        hint = ". If the count is of bytes, name MPI.BYTE" * (part.offset + part.length == whole.span)
+        raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes{hint}")
 
 
-def mistyped_by_mpi4py(spec: Any) -> bool:
-    """For host arrays of half types, with no datatype. mpi4py infers none for NumPy's bfloat16, nor for float16 where
-    the library has no such type, as in Open MPI 4.1. It reads a count of PyTorch's bfloat16 as one of bytes."""
+def for_mpi4py(spec: Any, writable: bool) -> Any:
+    """A host buffer's spec in a form that mpi4py reads rightly, which is mostly `spec` itself."""
+    if not is_misread(spec):
+        return spec
+    datatype = describe(spec, writable).element.datatype
+    spec = arrays.without_host_jax(spec)
+    return [*_split(spec)[:3], datatype] if isinstance(spec, (list, tuple)) else [spec, datatype]
+
+
+def is_misread(spec: Any) -> bool:
+    """mpi4py takes the memory of a negated tensor for its value, and a count of PyTorch's bfloat16 for one of bytes.
+    It infers no type for JAX's arrays, NumPy's bfloat16, or float16 where the library has none, as in Open MPI 4.1."""
     array = arrays.array_of(spec)
+    is_tensor = arrays.is_instance(array, "torch", "Tensor")
+    if arrays.is_instance(array, "jax", "Array") or (is_tensor and array.is_neg()):
+        return True
     if array is not spec and isinstance(spec[-1], (MPI.Datatype, str)):
         return False
     if isinstance(array, np.ndarray):
         name = array.dtype.name if array.itemsize == 2 else ""
     else:
-        name = str(array.dtype) if arrays.is_instance(array, "torch", "Tensor") else ""
+        name = str(array.dtype) if is_tensor else ""
     if name == "torch.bfloat16":
         return array is not spec and any(item is not None for item in spec[1:])
     if name in ("float16", "torch.float16"):

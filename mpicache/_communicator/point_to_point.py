@@ -1,4 +1,4 @@
-"""Point to point on buffers. A call whose arrays mpi4py can take goes to it as it is."""
+"""Point to point on buffers. A call on host arrays goes to mpi4py."""
 
 import functools
 from collections.abc import Callable
@@ -8,10 +8,10 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._buffers import Buffer, describe, likely_size, on_device
-from .._buffers.arrays import array_of, misread_by_mpi4py, without_host_jax
-from .._buffers.specs import mistyped_by_mpi4py
+from .._buffers.arrays import array_of, without_host_jax
+from .._buffers.specs import for_mpi4py, is_misread
 from .._errors import UnsupportedError
-from .._stats import Tally, count_call, tally
+from .._stats import Tally, tally
 from .._transport import messages, repeats, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
@@ -24,6 +24,7 @@ _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
 _EXCHANGES = ("Sendrecv", "Sendrecv_replace", "Isendrecv", "Isendrecv_replace")
 _NATIVE = {name: tally(name, "native") for name in ("Recv", *_EXCHANGES)}
 _recv = MPI.Comm.Recv
+_ON_DEVICE = object()
 _Post = Callable[[Any], MPI.Request]
 
 
@@ -57,20 +58,26 @@ class _Transfer(NamedTuple):
         return requests.restartable(self, None)
 
 
-def _needs_us(buf: Any) -> bool:
-    return on_device(buf) or misread_by_mpi4py(buf) or mistyped_by_mpi4py(buf)
-
-
-def _for_library(counter: Tally, buf: Any, peer: int) -> bool:
-    """Whether mpi4py can have the buffer as it is. If so, the call is counted."""
+def _for_library(counter: Tally, buf: Any, peer: int, writable: bool) -> Any:
+    """The spec to give to mpi4py, with the call counted, or else _ON_DEVICE."""
     if type(buf) is ndarray and buf.dtype in PLAIN_TYPES:
         counter.bytes += buf.nbytes
-    elif peer != _PROC_NULL and _needs_us(buf):
-        return False
+    elif peer != _PROC_NULL and on_device(buf):
+        return _ON_DEVICE
     else:
+        buf = _on_host(buf, peer, writable)
         counter.bytes += likely_size(buf) or 0
     counter.count += 1
-    return True
+    return buf
+
+
+def _on_host(buf: Any, peer: int, writable: bool) -> Any:
+    return buf if peer == _PROC_NULL else for_mpi4py(buf, writable)
+
+
+def _needs_us(buf: Any) -> bool:
+    """In Isendrecv, which some libraries lack. Half types on the host work there too."""
+    return on_device(buf) or is_misread(buf)
 
 
 def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
@@ -78,13 +85,8 @@ def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
 
 
 def _for_replacing(label: str, buf: Any, dest: int, source: int) -> Any:
-    """A host buffer as mpi4py can take it, counted. It has no mirror, so only the library can replace its data."""
     receives = source != _PROC_NULL
-    if _for_library(_NATIVE[label], buf, source if receives else dest):
-        return buf
-    buffer = describe(buf, receives)
-    count_call(label, "native", buffer.nbytes)
-    return buffer.spec()
+    return _for_library(_NATIVE[label], buf, source if receives else dest, receives)
 
 
 def attachable(buf: Any) -> Any:
@@ -101,12 +103,10 @@ def _send(label: str) -> Callable[..., Any]:
         # A description names the stream that was current, which matters only if the call does not wait for them all.
         if known and dest != _PROC_NULL and (local := self._local()).settings.sync_device:
             messages.send(local, label, known[0], native, self, dest, tag)
-        elif _for_library(counter, buf, dest):
-            native(self, buf, dest, tag)
-        elif (buffer := describe(buf, False)).accelerator.is_host and (view := without_host_jax(buf)) is not buf:
-            send(self, view, dest, tag)
+        elif (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
+            native(self, spec, dest, tag)
         else:
-            messages.send(self._local(), label, buffer, native, self, dest, tag)
+            messages.send(self._local(), label, buffer := describe(buf, False), native, self, dest, tag)
             repeats.remember_sent(buf, buffer)
 
     return send
@@ -117,10 +117,8 @@ def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
 
     @functools.wraps(native)
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
-        if _for_library(counter, buf, dest):
-            return native(self, buf, dest, tag)
-        if (view := without_host_jax(buf)) is not buf:
-            return send(self, view, dest, tag)
+        if (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
+            return native(self, spec, dest, tag)
         buffer = describe(buf, False)
         return _Transfer(
             self._local(), label, buffer, None, lambda spec: post(self, spec, dest, tag), None, array_of(buf)
@@ -134,8 +132,8 @@ def _recv_later(label: str) -> Callable[..., Any]:
 
     @functools.wraps(native)
     def recv(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
-        if _for_library(counter, buf, source):
-            return native(self, buf, source, tag)
+        if (spec := _for_library(counter, buf, source, True)) is not _ON_DEVICE:
+            return native(self, spec, source, tag)
         buffer = describe(buf, True)
         return _Transfer(
             self._local(), label, None, buffer, None, lambda spec: post(self, spec, source, tag), array_of(buf)
@@ -155,7 +153,7 @@ def _partitioned(label: str) -> Callable[..., Any]:
                 f"{label} does not take a device array. Use a Send_init or Recv_init for each partition, "
                 "or pass a host array."
             )
-        return native(self, buf, *arguments, **keywords)
+        return native(self, for_mpi4py(buf, label == "Precv_init"), *arguments, **keywords)
 
     return init
 
@@ -171,8 +169,8 @@ class PointToPoint(Base):
 
     def Recv(self, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None) -> None:
         """Blocking receive."""
-        if _for_library(_NATIVE["Recv"], buf, source):
-            _recv(self, buf, source, tag, status)
+        if (spec := _for_library(_NATIVE["Recv"], buf, source, True)) is not _ON_DEVICE:
+            _recv(self, spec, source, tag, status)
         else:
             messages.recv(self._local(), describe(buf, True), self, source, tag, status)
 
@@ -187,8 +185,9 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message."""
-        if not _needs_us(recvbuf) and _for_library(_NATIVE["Sendrecv"], sendbuf, dest):
-            MPI.Comm.Sendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+        spec = _ON_DEVICE if on_device(recvbuf) else _for_library(_NATIVE["Sendrecv"], sendbuf, dest, False)
+        if spec is not _ON_DEVICE:
+            MPI.Comm.Sendrecv(self, spec, dest, sendtag, _on_host(recvbuf, source, True), source, recvtag, status)
         else:
             self._exchange("Sendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
 
@@ -219,9 +218,10 @@ class PointToPoint(Base):
     ) -> MPI.Request:
         """Nonblocking send and receive."""
         sendbuf = without_host_jax(sendbuf)
-        if not _needs_us(recvbuf) and _for_library(_NATIVE["Isendrecv"], sendbuf, dest):
-            return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
-        return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
+        if _needs_us(recvbuf) or (dest != _PROC_NULL and _needs_us(sendbuf)):
+            return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
+        spec = _for_library(_NATIVE["Isendrecv"], sendbuf, dest, False)
+        return MPI.Comm.Isendrecv(self, spec, dest, sendtag, recvbuf, source, recvtag)
 
     def Isendrecv_replace(
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
@@ -230,8 +230,7 @@ class PointToPoint(Base):
         if on_device(buf):
             return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
         spec = _for_replacing("Isendrecv_replace", buf, dest, source)
-        request = MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
-        return request if spec is buf else requests.started(request, array_of(buf))
+        return MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
 
     def Attach_buffer(self, buf: Any) -> None:
         """Attach a buffer for sending in buffered mode."""
@@ -266,8 +265,8 @@ def _amend_matched_receives() -> None:
 
     @functools.wraps(recv)
     def Recv(self: MPI.Message, buf: Any, status: MPI.Status | None = None) -> None:
-        if self == MPI.MESSAGE_NO_PROC or not _needs_us(buf):
-            recv(self, buf, status)
+        if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
+            recv(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True), status)
             return
         buffer = describe(buf, True)
         messages.run(
@@ -276,8 +275,8 @@ def _amend_matched_receives() -> None:
 
     @functools.wraps(irecv)
     def Irecv(self: MPI.Message, buf: Any) -> MPI.Request:
-        if self == MPI.MESSAGE_NO_PROC or not _needs_us(buf):
-            return irecv(self, buf)
+        if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
+            return irecv(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
         post = functools.partial(irecv, self)
         return _Transfer(process_defaults(), "Imrecv", None, describe(buf, True), None, post, array_of(buf)).request()
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -107,15 +108,50 @@ def test_half_types_on_the_host_in_each_form_of_message(request, kind, dtype, fo
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_half_types_that_mpi4py_can_take_go_to_it(torch, dtype):
+def test_half_types_on_the_host_go_to_mpi4py(torch, dtype):
     """So they need no thread."""
     array, tensor = np.ones(8, dtype), torch.ones(8, dtype=getattr(torch, dtype))
     specs = [[array, MPI.UINT16_T], [array, 16, MPI.BYTE], [tensor, 8, MPI.UINT16_T]]
-    for spec in specs + [tensor, [tensor, None]] * (dtype == "bfloat16"):
+    for spec in (*specs, array, [array, 8], tensor, [tensor, None], [tensor, 8]):
         request = mpicache.comm.Isend(spec, RANK)
         mpicache.comm.Recv(received := bytearray(16), RANK)
         request.Wait()
         assert type(request) is MPI.Request and received == array.tobytes()
+
+
+@pytest.mark.parametrize("method", ["Isend", "Isendrecv_replace"])
+def test_a_request_holds_a_half_type_array_on_the_host(torch, method):
+    for array in [np.full(1 << 20, RANK + 1, "bfloat16")], [torch.full((1 << 20,), RANK + 1, dtype=torch.bfloat16)]:
+        alive, received = weakref.ref(array[0]), np.zeros(1 << 20, "bfloat16")
+        try:
+            request = MPI.Request(getattr(mpicache.comm, method)([array.pop(), 1 << 20], RIGHT))
+        except NotImplementedError:
+            pytest.skip("the library has no Isendrecv_replace")
+        assert alive() is not None
+        if method == "Isend":
+            mpicache.comm.Recv(received, LEFT)
+            assert (received == LEFT + 1).all()
+        request.Wait()
+
+
+def test_a_partition_of_a_half_type_is_counted_in_elements(torch):
+    send, recv = (torch.full((8,), value, dtype=torch.bfloat16) for value in (RANK + 1, 0))
+    try:
+        sending = mpicache.comm.Psend_init([send, 3], 2, RIGHT)
+    except NotImplementedError:
+        pytest.skip("the library has no partitioned messages")
+    requests = [sending, mpicache.comm.Precv_init([recv, 3], 2, LEFT, 0)]
+    MPI.Prequest.Startall(requests)
+    sending.Pready_range(0, 1)
+    MPI.Request.Waitall(requests)
+    for request in requests:
+        request.Free()
+    assert recv.tolist() == [LEFT + 1] * 6 + [0] * 2
+
+
+def test_a_count_of_bytes_for_a_half_type_is_refused_with_its_fix(torch):
+    with pytest.raises(ValueError, match=r"do not fit .* name MPI\.BYTE"):
+        mpicache.comm.Send([torch.ones(8, dtype=torch.bfloat16), 16], RIGHT)
 
 
 class Mapped(np.ndarray):
