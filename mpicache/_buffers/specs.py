@@ -93,13 +93,15 @@ def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
         raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes{hint}")
 
 
-def for_mpi4py(spec: Any, writable: bool) -> Any:
+def for_mpi4py(spec: Any, writable: bool, blocks: int = 1) -> Any:
     """A host buffer's spec in a form that mpi4py reads rightly, which is mostly `spec` itself."""
     if not is_misread(spec):
         return spec
-    datatype = describe(spec, writable).element.datatype
-    spec = arrays.without_host_jax(spec)
-    return [*_split(spec)[:3], datatype] if isinstance(spec, (list, tuple)) else [spec, datatype]
+    view = arrays.without_host_jax(spec)
+    # DLPack knows more of JAX's types than NumPy does, but takes no array that is spread over several CPU devices.
+    spread = view is not spec and not writable and len(arrays.array_of(spec).devices()) > 1
+    datatype = describe(view if spread else spec, writable, blocks).element.datatype
+    return [*_split(view)[:3], datatype] if isinstance(view, (list, tuple)) else [view, datatype]
 
 
 def is_misread(spec: Any) -> bool:

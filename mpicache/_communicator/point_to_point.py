@@ -8,7 +8,7 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._buffers import Buffer, describe, likely_size, on_device
-from .._buffers.arrays import array_of, without_host_jax
+from .._buffers.arrays import array_of, is_instance, without_host_jax
 from .._buffers.specs import for_mpi4py, is_misread
 from .._errors import UnsupportedError
 from .._stats import Tally, tally
@@ -85,8 +85,12 @@ def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
 
 
 def _for_replacing(label: str, buf: Any, dest: int, source: int) -> Any:
-    receives = source != _PROC_NULL
-    return _for_library(_NATIVE[label], buf, source if receives else dest, receives)
+    return _for_library(_NATIVE[label], buf, dest if source == _PROC_NULL else source, True)
+
+
+def _replaced_by_us(buf: Any) -> bool:
+    """mpi4py refuses a JAX array as read-only even where nothing is received."""
+    return on_device(buf) or is_instance(array_of(buf), "jax", "Array")
 
 
 def attachable(buf: Any) -> Any:
@@ -147,13 +151,13 @@ def _partitioned(label: str) -> Callable[..., Any]:
     native = getattr(MPI.Comm, label)
 
     @functools.wraps(native)
-    def init(self: Base, buf: Any, *arguments: Any, **keywords: Any) -> Any:
+    def init(self: Base, buf: Any, partitions: int, *arguments: Any, **keywords: Any) -> Any:
         if on_device(buf):
             raise UnsupportedError(
                 f"{label} does not take a device array. Use a Send_init or Recv_init for each partition, "
                 "or pass a host array."
             )
-        return native(self, for_mpi4py(buf, label == "Precv_init"), *arguments, **keywords)
+        return native(self, for_mpi4py(buf, label == "Precv_init", partitions), partitions, *arguments, **keywords)
 
     return init
 
@@ -201,7 +205,7 @@ class PointToPoint(Base):
         status: MPI.Status | None = None,
     ) -> None:
         """Send and receive a message in one buffer."""
-        if on_device(buf):
+        if _replaced_by_us(buf):
             self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
         else:
             spec = _for_replacing("Sendrecv_replace", buf, dest, source)
@@ -227,7 +231,7 @@ class PointToPoint(Base):
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
-        if on_device(buf):
+        if _replaced_by_us(buf):
             return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
         spec = _for_replacing("Isendrecv_replace", buf, dest, source)
         return MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)

@@ -143,6 +143,23 @@ for method in "Sendrecv_replace", "Isendrecv_replace":
     assert launch("-c", script, ranks=2).stdout.count("Sendrecv_replace") == 4
 
 
+def test_a_jax_array_on_several_cpu_devices_can_be_sent(launch):
+    pytest.importorskip("jax")
+    script = """
+import jax, numpy as np
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+from mpicache import comm
+for axes in ["x"], []:
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec(*axes))
+    request = comm.Isend(jax.device_put(np.arange(4, dtype="f4"), sharding), 0)
+    comm.Recv(received := np.zeros(4, "f4"))
+    request.Wait()
+    print(received)
+"""
+    assert launch("-c", script, ranks=1).stdout.count("[0. 1. 2. 3.]") == 2
+
+
 def test_a_low_thread_level_is_named_with_its_fix(launch):
     script = """
 import mpi4py

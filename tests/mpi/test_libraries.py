@@ -152,6 +152,9 @@ def test_a_partition_of_a_half_type_is_counted_in_elements(torch):
 def test_a_count_of_bytes_for_a_half_type_is_refused_with_its_fix(torch):
     with pytest.raises(ValueError, match=r"do not fit .* name MPI\.BYTE"):
         mpicache.comm.Send([torch.ones(8, dtype=torch.bfloat16), 16], RIGHT)
+    for method in mpicache.comm.Psend_init, mpicache.comm.Precv_init:
+        with pytest.raises(ValueError, match=r"do not fit .* name MPI\.BYTE"):
+            method([torch.ones(8, dtype=torch.bfloat16), 4], 4, RIGHT, 0)
 
 
 class Mapped(np.ndarray):
@@ -314,18 +317,20 @@ def test_a_jax_array_is_a_source(jnp, gpu, n, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint8"])
 def test_a_jax_array_is_a_source_of_messages_and_scans(jnp, n, dtype):
     comm, send = mpicache.comm, jnp.full((n, n), RANK + 1, dtype)
-    recv = np.zeros((5, n, n), dtype)
-    receives = [comm.Irecv(each, LEFT) for each in recv[:3]]
+    recv = np.zeros((7, n, n), dtype)
+    receives = [comm.Irecv(each, LEFT) for each in recv[:5]]
     comm.Send(send, RIGHT)
+    comm.Sendrecv_replace(send, RIGHT, source=MPI.PROC_NULL)
+    comm.Isendrecv_replace(send, RIGHT, source=MPI.PROC_NULL).Wait()
     comm.Isend(send, RIGHT).Wait()
     persistent = comm.Send_init(send, RIGHT)
     persistent.Start()
     MPI.Request.Waitall([persistent, *receives])
     persistent.Free()
-    comm.Sendrecv(send, RIGHT, recvbuf=recv[3], source=LEFT)
-    assert_array_equal(recv[:4], LEFT + 1)
-    comm.Scan(send, recv[4])
-    assert_array_equal(recv[4], sum(range(RANK + 2)))
+    comm.Sendrecv(send, RIGHT, recvbuf=recv[5], source=LEFT)
+    assert_array_equal(recv[:6], LEFT + 1)
+    comm.Scan(send, recv[6])
+    assert_array_equal(recv[6], sum(range(RANK + 2)))
 
 
 @pytest.mark.parametrize("spec", [lambda array: array, lambda array: [array, array.size]], ids=["bare", "counted"])
