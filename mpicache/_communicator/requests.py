@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -154,10 +155,13 @@ def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
 
 def _watched(name: str) -> Any:
     """The library still does all the waiting, so the journal cannot tell which of the requests holds it up."""
-    native = getattr(MPI.Request, name)
+    native, is_finalizing = getattr(MPI.Request, name), sys.is_finalizing
 
     @functools.wraps(native)
     def wait(cls: Any, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
+        # A finalizer may run when this module's names are gone.
+        if is_finalizing():
+            return native(requests, *arguments, **keywords)
         entries: dict[Vigil, Entry] = {}
         # An iterator, which mpi4py refuses, would be used up by looking.
         for request in requests if hasattr(requests, "__len__") else ():

@@ -250,6 +250,12 @@ HEALTHY = {
         except ValueError as error:
             sys.last_value = error.with_traceback(error.__traceback__.tb_next)
     """,
+    "a Waitall in a finalizer that runs when modules are gone": """
+        class Halo:
+            def __del__(self, wait=MPI.Request.Waitall, requests=[comm.Ibarrier(), comm.isend(1, MPI.PROC_NULL)]):
+                wait(requests)
+        np.halo = Halo()
+    """,
     "a first collective in a finalizer at exit": """
         class Solver:
             def __del__(self, comm=comm):
