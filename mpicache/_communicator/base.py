@@ -13,7 +13,7 @@ from .._buffers.arrays import array_of, on_device
 from .._errors import MismatchError, UnsupportedError, describe
 from .._journal import OUTCOME, note
 from .._stats import count_call, count_fallback
-from .._transport import idups, library, persistent, threads, whole
+from .._transport import library, persistent, threads, whole
 from .._transport.arguments import BUILDERS, likely_nbytes
 from .._transport.call import Call, op_name, wait_for_producers
 from .._transport.context import Local, process_defaults
@@ -139,7 +139,6 @@ class Base(MPI.Comm):
         return requests.started(whole.start(self._local(), self, call, keep), keep, (label, self._vigil))
 
     def _init(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Prequest:
-        idups.finish(self._vigil, label)
         engine = self._attach(label) if method in self._planned else None
         if not threads.possible():
             with _all_or_none(engine, label):
@@ -152,7 +151,7 @@ class Base(MPI.Comm):
             call = self._build(None, method, label, arguments, keywords)
         call.retain()
         keep = owners(arguments, keywords)
-        source = persistent.create(self._local(), self, engine, call, info, keep)
+        source = persistent.create(self._local(), self, self._vigil, engine, call, info, keep)
         return requests.restartable(source, keep, None if persistent.has_engine(source) else (label, self._vigil))
 
     def _described(

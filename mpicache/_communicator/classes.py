@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from .._transport import idups
 from . import objects, requests
+from .amend import amend
 from .base import PLANNED
 from .collectives import Collectives, add_collectives
 from .many import Many
@@ -104,7 +105,7 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
     @functools.wraps(method)
     def derive(self: Comm, *arguments: Any, **keywords: Any) -> Comm:
         if all_take_part:
-            idups.finish(self._vigil, method.__name__)
+            idups.finish(self, self._vigil, method.__name__)
         with self._noted(method.__name__):
             child = wrapper(method(self, *arguments, **keywords))
         if all_take_part and isinstance(self, Intracomm):
@@ -117,11 +118,13 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
     return derive
 
 
-def _noting(method: Callable[..., tuple[Comm, MPI.Request]]) -> Callable[..., tuple[Comm, MPI.Request]]:
+def _noting(method: Callable[..., tuple[MPI.Comm, MPI.Request]]) -> Callable[..., tuple[MPI.Comm, MPI.Request]]:
     @functools.wraps(method)
-    def idup(self: Comm, *arguments: Any, **keywords: Any) -> tuple[Comm, MPI.Request]:
-        child, started = method(self, *arguments, **keywords)
-        idups.note(request := requests.started(started, None, (method.__name__, self._vigil)), self._vigil)
+    def idup(self: MPI.Comm, *arguments: Any, **keywords: Any) -> tuple[MPI.Comm, MPI.Request]:
+        child, request = method(self, *arguments, **keywords)
+        if isinstance(self, Comm):
+            request = requests.started(request, None, (method.__name__, self._vigil))
+        idups.note(request, self)
         return child, request
 
     return idup
@@ -134,8 +137,8 @@ CONSTRUCTORS: list[str] = []
 """Those that all ranks of an intracommunicator call."""
 
 for _name in "Idup", "Idup_with_info":
-    # These keep the class by themselves.
-    setattr(Comm, _name, _noting(getattr(Comm, _name)))
+    # These keep the class by themselves. Those of plain communicators are noted too, as they may be wrapped later.
+    amend(MPI.Comm, _name, _noting(getattr(MPI.Comm, _name)))
 
 # Spawn, Accept and Connect are left alone, as the other side may not be ours.
 for _ours, _all_take_part, _names in (

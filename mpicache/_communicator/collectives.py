@@ -10,7 +10,7 @@ from numpy import may_share_memory, ndarray
 
 from .._journal import note
 from .._stats import tally
-from .._transport import idups, library, persistent
+from .._transport import library, persistent
 from .._transport.arguments import BUILDERS
 from .._transport.call import UNEVEN
 from . import requests
@@ -147,11 +147,10 @@ class Collectives(Base):
 
     def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
         """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
-        idups.finish(self._vigil, "Barrier_init")
         try:
             source = library.method("Barrier_init")(self, info)
         except NotImplementedError:
-            source = persistent.ReplayedBarrier(self)
+            source = persistent.ReplayedBarrier(self, self._vigil)
         return requests.restartable(source, None, ("Barrier_init", self._vigil))
 
 

@@ -1,27 +1,32 @@
 """The program's pending Idups.
 
 Open MPI runs one as several nonblocking collectives on the parent, each posted when the one before has ended. If the
-parent gets another meanwhile, the ranks match the wrong ones (its issue 2025). Making a communicator or a persistent
-collective counts as one.
+parent gets another meanwhile, the ranks match the wrong ones (its issue 2025). Making a communicator posts several.
 """
 
 from mpi4py import MPI
 
 from .vigil import Vigil
 
-_started: dict[int, tuple[MPI.Request, Vigil]] = {}
-"""By handle. One that the program ends through a copy stays here, which is safe on Open MPI alone: it keeps these
-requests in a list for reuse, where they read as complete."""
+_started: dict[int, tuple[MPI.Request, int]] = {}
+"""Requests by their handles, with the parent's. One that the program ends through a copy stays here, which is safe on
+Open MPI alone: there it reads as complete until another Idup gets the handle, and so its place. One that a C library
+starts is not seen."""
 
 
-def note(request: MPI.Request, parent: Vigil) -> None:
+def note(request: MPI.Request, parent: MPI.Comm) -> None:
     if MPI.get_vendor()[0] == "Open MPI":
-        _started[request.handle] = request, parent
+        _started[request.handle] = request, parent.handle
 
 
-def finish(parent: Vigil, label: str) -> None:
-    """In a blocking collective, which every rank reaches with these started. The program still completes them."""
-    for request, vigil in _started.copy().values():
-        if vigil is parent and not vigil.failure and not request.Get_status():
+def finish(parent: MPI.Comm, vigil: Vigil, label: str) -> None:
+    """Before making a communicator from `parent`, when every rank has started these. The program still ends them."""
+    for request, handle in _started.copy().values():
+        if handle == parent.handle and not vigil.failure and not request.Get_status():
             with vigil.during(f"the wait for Idup before {label}"):
                 vigil.wait(request.Get_status)
+
+
+def dup(parent: MPI.Comm, vigil: Vigil, label: str) -> MPI.Comm:
+    finish(parent, vigil, label)
+    return MPI.Comm.Dup(parent)

@@ -6,7 +6,7 @@ from typing import Protocol
 from mpi4py import MPI
 
 from .._stats import count_call, count_fallback
-from . import library, setup, whole
+from . import idups, library, setup, whole
 from .call import Call
 from .context import Local
 from .engine import Engine
@@ -25,7 +25,7 @@ class Restartable(Protocol):
 
 
 def create(
-    local: Local, comm: MPI.Comm, engine: Engine | None, call: Call, info: MPI.Info, keep: object
+    local: Local, comm: MPI.Comm, vigil: Vigil, engine: Engine | None, call: Call, info: MPI.Info, keep: object
 ) -> MPI.Prequest | Restartable:
     """Collective. `engine` is the communicator's, if it could take the call."""
     # The stream that is current now says nothing about a later start, and may not exist then. The default one does.
@@ -46,7 +46,7 @@ def create(
             raise
         else:
             return _Native(staged, request, call, keep) if staged.has_an_end else request
-    return _Replayed(local, MPI.Comm.Dup(comm), planned, call, keep)
+    return _Replayed(local, idups.dup(comm, vigil, call.label), planned, call, keep)
 
 
 def has_engine(source: object) -> bool:
@@ -102,6 +102,6 @@ class _Replayed:
 
 
 class ReplayedBarrier:
-    def __init__(self, comm: MPI.Comm) -> None:
-        self._comm = MPI.Comm(comm).Dup()
+    def __init__(self, comm: MPI.Comm, vigil: Vigil) -> None:
+        self._comm = idups.dup(MPI.Comm(comm), vigil, "Barrier_init")
         self.start, self.free = self._comm.Ibarrier, self._comm.Free

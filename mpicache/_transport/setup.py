@@ -35,7 +35,7 @@ def start(comm: MPI.Intracomm, vigil: Vigil, label: str, local: Local | None = N
     """Collective. With `local`, the engine has those parameters and caches instead of the process's."""
     with contextlib.suppress(ParameterError):
         vigil.timeout = (local or _params.current()).settings.timeout
-    idups.finish(vigil, label)
+    idups.finish(comm, vigil, label)
     with vigil.during(f"the set-up for {label}"):
         return _engine(Team(comm, vigil), local)
 

@@ -21,9 +21,9 @@ meanwhile = [
     (False, lambda comm: comm.Dup().Free()),
     (True, lambda comm: comm.Split(0).Free()),
     (True, lambda comm: persistent(comm.Allreduce_init(MPI.IN_PLACE, np.ones(1 << 18)))),
-    (True, lambda comm: persistent(comm.Allreduce_init(MPI.IN_PLACE, np.ones(1)))),
-    (True, lambda comm: persistent(comm.Barrier_init())),
 ]
+if MPI.get_vendor()[1] < (5,):
+    meanwhile.append((True, lambda comm: persistent(comm.Barrier_init())))
 rank = MPI.COMM_WORLD.rank
 random.seed(rank)
 for turn in range(60):
@@ -31,7 +31,7 @@ for turn in range(60):
     comm = type(mpicache.comm)(MPI.COMM_WORLD.Dup())
     if is_set_up:
         mpicache.wrap(comm)
-    child, request = comm.Idup()
+    child, request = (comm if turn % 4 else MPI.Intracomm(comm)).Idup()
     # The ranks' duplications get to different stages, and one may end through a copy of its request.
     for _ in range(random.choice([0, 0, 1, 3, 30])):
         time.sleep(0.0003)
@@ -41,7 +41,7 @@ for turn in range(60):
         request = MPI.REQUEST_NULL
     call(comm)
     request.Wait()
-    reduce(child)
+    reduce(type(comm)(child))
     child.Free()
     comm.Free()
 print("ended")
@@ -51,6 +51,21 @@ print("ended")
 @pytest.mark.parametrize("timeout", ["none", 60])
 def test_blocking_calls_may_come_while_an_idup_is_pending(launch, timeout):
     assert launch("-c", SCRIPT, ranks=3, coll_mpicache_timeout=timeout).stdout.count("ended") == 3
+
+
+def test_no_call_takes_the_idup_of_another_communicator_for_its_own(launch):
+    script = """
+from mpi4py import MPI
+from mpicache import comm
+other = MPI.COMM_WORLD.Dup()
+# Open MPI gives the next Idup the handle that this request still has.
+MPI.Request(comm.Idup()[1]).Wait()
+early = comm.rank and other.Idup()
+comm.Dup()
+(early or other.Idup())[1].Wait()
+print("ended")
+"""
+    assert launch("-c", script, ranks=2).stdout.count("ended") == 2
 
 
 def test_a_rank_that_never_starts_its_idup_is_named(launch):
