@@ -11,7 +11,7 @@ from .._buffers import Buffer, describe, likely_size, on_device
 from .._buffers.arrays import array_of, is_instance, without_host_jax
 from .._buffers.specs import for_mpi4py, is_misread
 from .._errors import UnsupportedError
-from .._stats import Tally, tally
+from .._stats import Tally, count_call, tally
 from .._transport import messages, repeats, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
@@ -21,8 +21,7 @@ from .amend import amend
 from .base import Base
 
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
-_EXCHANGES = ("Sendrecv", "Sendrecv_replace", "Isendrecv", "Isendrecv_replace")
-_NATIVE = {name: tally(name, "native") for name in ("Recv", *_EXCHANGES)}
+_NATIVE = {name: tally(name, "native") for name in ("Recv", "Sendrecv", "Sendrecv_replace", "Isendrecv_replace")}
 _recv = MPI.Comm.Recv
 _ON_DEVICE = object()
 _Post = Callable[[Any], MPI.Request]
@@ -224,8 +223,8 @@ class PointToPoint(Base):
         sendbuf = without_host_jax(sendbuf)
         if _needs_us(recvbuf) or (dest != _PROC_NULL and _needs_us(sendbuf)):
             return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
-        spec = _for_library(_NATIVE["Isendrecv"], sendbuf, dest, False)
-        return MPI.Comm.Isendrecv(self, spec, dest, sendtag, recvbuf, source, recvtag)
+        count_call("Isendrecv", "native", likely_size(sendbuf) or 0)
+        return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
 
     def Isendrecv_replace(
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
