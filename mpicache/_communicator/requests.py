@@ -9,6 +9,7 @@ from typing import Any, Literal
 from mpi4py import MPI
 
 from .._journal import OUTCOME, Entry, note
+from .._transport import ending
 from .._transport.operations import Operation
 from .._transport.persistent import Restartable
 from .._transport.vigil import Vigil
@@ -44,6 +45,7 @@ class Request(MPI.Request):
         error, operation.error = operation.error, None
         super().Wait(status)
         if error is not None:
+            ending.note_raised(error)
             raise error
         return True
 

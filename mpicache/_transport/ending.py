@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import logging
 import sys
+import threading
 import time
 import traceback
 from types import FrameType
@@ -11,6 +13,7 @@ from mpi4py import MPI, run
 
 from .. import _errors
 from .._exit import after_exit_handlers
+from .._log import log
 from . import threads
 
 _LAST_WORDS = 0.3  # Seconds, in which ranks that got the same error print it.
@@ -19,6 +22,7 @@ abandoned: list[_errors.Error] = []
 """Why each communicator that cannot be used any more came to that."""
 strict = False
 """A timeout ends the job even if the program has caught it."""
+_program_knows = threading.Event()
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -30,6 +34,26 @@ def watch() -> None:
     if MPI.COMM_WORLD.size > 1:
         threads.before_finalize(_after_a_timeout)
         after_exit_handlers(_after_an_uncaught_error)
+
+
+def note_raised(error: BaseException) -> None:
+    """Outside our threads the error reaches the program, which may then take its time to end."""
+    if isinstance(error, _errors.TimeoutError) and not threads.in_ours():
+        _program_knows.set()
+
+
+def after_a_request_timed_out(error: BaseException, patience: float) -> None:
+    """The request holds the error, and the program may never ask: it may wait for a message from the missing rank."""
+
+    def end_unless_known() -> None:
+        if not _program_knows.wait(patience):
+            _after_a_timeout()
+
+    log(logging.ERROR, f"a request has failed: {error}")
+    if strict:
+        # At exit no thread can be started, and the job is about to be ended anyway.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=end_unless_known, name="mpicache ending", daemon=True).start()
 
 
 def _after_a_timeout() -> None:

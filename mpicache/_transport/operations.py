@@ -18,7 +18,7 @@ from mpi4py import MPI
 
 from .._accelerator.base import Event
 from .._exit import outlive_python
-from . import threads
+from . import ending, threads
 from .vigil import POLLS_BEFORE_YIELD
 
 # The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
@@ -62,6 +62,7 @@ class Operation(ABC):
                 status.source, status.tag = ours.source, ours.tag
                 status.Set_elements(MPI.BYTE, max(0, ours.Get_elements(MPI.BYTE)))
         if self.error is not None and not self._ignored:
+            ending.note_raised(self.error)
             raise self.error
 
     def _cancel(self, completed: bool) -> None:

@@ -78,15 +78,19 @@ def withdraw(task: Callable[[], None]) -> bool:
         return True
 
 
+def in_ours() -> bool:
+    return threading.current_thread().name == _NAME
+
+
 def adopt(device: Accelerator = HOST) -> None:
     """In a thread of ours, make `device` the current one."""
-    if threading.current_thread().name == _NAME:
+    if in_ours():
         ((library_gpu if device.is_host else None) or device).adopt_thread()
 
 
 def park() -> None:
     """In a thread of ours, never return. That keeps the buffers of its pending requests alive."""
-    if threading.current_thread().name == _NAME:
+    if in_ours():
         with _lock:
             _one_less()
         threading.Event().wait()

@@ -86,6 +86,7 @@ class Vigil:
     def refusal(self) -> _errors.Error:
         """What every call raises once there is a `failure`."""
         assert self.failure
+        ending.note_raised(self.failure)
         return type(self.failure)(f"{self.name} cannot be used any more. Earlier, {self.failure}")
 
     def wait(self, test: Callable[[], bool]) -> None:
@@ -162,6 +163,9 @@ class Vigil:
         self.entry[_journal.OUTCOME] = self.entry[_journal.OUTCOME] or type(error).__name__
         error.add_note(_journal.listing())
         _statistics.save()
+        ending.note_raised(error)
+        if isinstance(error, _errors.TimeoutError) and threads.in_ours():
+            ending.after_a_request_timed_out(error, self.timeout or 0)
 
     def _doing(self, entry: _journal.Entry) -> str:
         return _journal.text_of(entry) + ", waiting for its own kernels" * self.on_gpu

@@ -163,6 +163,40 @@ def test_a_timeout_ends_the_job(launch, runner, handling):
     assert runner or "  Barrier at <string>:11 on COMM_WORLD: TimeoutError" in result.stderr
 
 
+NEVER_ASKED = {
+    "in Waitall": "MPI.Request.Waitall([comm.Irecv(np.ones(1), 1), request])",
+    "in Recv": "comm.Recv(np.ones(1), 1)",
+}
+
+
+@pytest.mark.parametrize("name", NEVER_ASKED)
+def test_a_timeout_is_logged_and_ends_a_job_that_waits_for_a_message_from_the_missing_rank(launch, name):
+    script = f"""
+        time.sleep(1000 * comm.rank)
+        request = comm.Iallreduce(MPI.IN_PLACE, np.ones(4))
+        {NEVER_ASKED[name]}
+    """
+    result = launch("-m", "mpicache", "run", "-c", program(script), ranks=2, check=False, coll_mpicache_timeout=1)
+    assert result.returncode and "ending the job, because Iallreduce" in result.stderr
+    assert re.search(r"\[0]: a request has failed: Iallreduce .* waited 1 s. Not arrived: rank 1", result.stderr)
+
+
+@pytest.mark.parametrize("ask", ["request.Wait()", "MPI.Request.Waitall([request])", "comm.Barrier()"])
+def test_a_program_that_has_caught_the_timeout_of_a_request_has_time_to_save_its_work(launch, ask):
+    script = f"""
+        time.sleep(1000 * comm.rank)
+        request = comm.Iallreduce(MPI.IN_PLACE, np.ones(4))
+        time.sleep(0.3)
+        try:
+            {ask}
+        except (TimeoutError, MPI.Exception):
+            time.sleep(2)
+            say("saved")
+    """
+    result = launch("-m", "mpicache", "run", "-c", program(script), ranks=2, check=False, coll_mpicache_timeout=1)
+    assert result.returncode and "saved" in result.stdout and "a request has failed" in result.stderr
+
+
 def test_ctrl_c_on_one_rank_reaches_the_others_and_spares_its_memory(launch):
     script = """
         import weakref
