@@ -1,6 +1,7 @@
 """The wrapped communicators: real subclasses of mpi4py's, which stay wrapped when others are made from them."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -119,9 +120,14 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
 
 
 def _noting(method: Callable[..., tuple[MPI.Comm, MPI.Request]]) -> Callable[..., tuple[MPI.Comm, MPI.Request]]:
+    is_finalizing = sys.is_finalizing
+
     @functools.wraps(method)
     def idup(self: MPI.Comm, *arguments: Any, **keywords: Any) -> tuple[MPI.Comm, MPI.Request]:
         child, request = method(self, *arguments, **keywords)
+        # A finalizer may run when this module's names are gone.
+        if is_finalizing():
+            return child, request
         if isinstance(self, Comm):
             request = requests.started(request, None, (method.__name__, self._vigil))
         idups.note(request, self)

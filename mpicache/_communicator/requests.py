@@ -24,9 +24,11 @@ class Request(MPI.Request):
     _operation: Operation | None = None
     _keep: object = None
     _collective: _Collective | None = None
+    _is_finalizing = sys.is_finalizing
+    """A finalizer may run when this module's names are gone."""
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
-        if (collective := self._collective) is None or self.handle == _NULL:
+        if (collective := self._collective) is None or self._is_finalizing() or self.handle == _NULL:
             return self._wait(status)
         note(entry := [f"Wait for {collective[0]}", None, collective[1], None])
         try:
@@ -157,11 +159,10 @@ def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
 
 def _watched(name: str) -> Any:
     """The library still does all the waiting, so the journal cannot tell which of the requests holds it up."""
-    native, is_finalizing = getattr(MPI.Request, name), sys.is_finalizing
+    native, is_finalizing = getattr(MPI.Request, name), Request._is_finalizing
 
     @functools.wraps(native)
     def wait(cls: Any, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
-        # A finalizer may run when this module's names are gone.
         if is_finalizing():
             return native(requests, *arguments, **keywords)
         entries: dict[Vigil, Entry] = {}

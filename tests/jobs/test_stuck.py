@@ -290,6 +290,17 @@ HEALTHY = {
                 wait(requests)
         np.halo = Halo()
     """,
+    "each kind of Wait, and a plain Idup, in such a finalizer": """
+        requests = [comm.Allreduce_init(MPI.IN_PLACE, np.ones(1)), comm.Barrier_init()]
+        MPI.Prequest.Startall(requests)
+        requests += [comm.Ibarrier(), comm.Iallreduce(MPI.IN_PLACE, np.ones(1)), comm.Idup()[1]]
+        class Halo:
+            def __del__(self, requests=requests, plain=MPI.COMM_SELF):
+                for request in requests:
+                    request.Wait()
+                plain.Idup()[1].Wait()
+        np.halo = Halo()
+    """,
     "a first collective in a finalizer at exit": """
         class Solver:
             def __del__(self, comm=comm):
