@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from mpi4py import MPI
 
 from .._journal import OUTCOME, Entry, note
+from .._stats import clocks
 from .._transport import ending
 from .._transport.operations import Operation
 from .._transport.persistent import Restartable
@@ -31,10 +33,13 @@ class Request(MPI.Request):
         if (collective := self._collective) is None or self._is_finalizing() or self.handle == _NULL:
             return self._wait(status)
         note(entry := [f"Wait for {collective[0]}", None, collective[1], None])
+        begun = clocks.running and time.perf_counter()
         try:
             return self._wait(status)
         finally:
             entry[OUTCOME] = "done"
+            if begun:
+                clocks.collectives += time.perf_counter() - begun
 
     def _wait(self, status: MPI.Status | None) -> Literal[True]:
         operation = self._pending()
@@ -172,11 +177,14 @@ def _watched(name: str) -> Any:
                 label, vigil = request._collective
                 if vigil not in entries:
                     note(entries.setdefault(vigil, [f"{name} with {label}", None, vigil, None]))
+        begun = clocks.running and bool(entries) and time.perf_counter()
         try:
             return native(requests, *arguments, **keywords)
         finally:
             for entry in entries.values():
                 entry[OUTCOME] = "done"
+            if begun:
+                clocks.collectives += time.perf_counter() - begun
 
     return classmethod(wait)
 

@@ -271,6 +271,22 @@ def test_the_last_calls_on_request_with_times_and_nvtx_ranges(launch, tmp_path):
     ]
 
 
+def test_the_wait_for_a_small_collective_counts_as_waiting_and_that_for_a_message_does_not(launch, tmp_path):
+    script = """
+        def counts(request, wait):
+            before = mpicache.stats()["waited_seconds"]
+            wait(request)
+            return mpicache.stats()["waited_seconds"] > before
+        persistent = comm.Allreduce_init(MPI.IN_PLACE, np.ones(1))
+        for wait in lambda one: one.Wait(), lambda one: MPI.Request.Waitall([one]), lambda one: one.waitany([one]):
+            assert counts(comm.Ibarrier(), wait) and counts(comm.Iallreduce(MPI.IN_PLACE, np.ones(1)), wait)
+            assert counts(persistent.Start() or persistent, wait)
+            assert not counts(comm.Isend(np.ones(1), 0) if comm.rank else comm.Irecv(np.ones(1), 1), wait)
+        say("ended")
+    """
+    assert launch("-c", program(script), ranks=2, mpicache_stats_dir=tmp_path).stdout.count("ended") == 2
+
+
 HEALTHY = {
     "fatal errors during a long wait": """
         for each in MPI.COMM_WORLD, MPI.COMM_SELF:
