@@ -95,33 +95,43 @@ def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
 
 def for_mpi4py(spec: Any, writable: bool, blocks: int = 1) -> Any:
     """A host buffer's spec in a form that mpi4py reads rightly, which is mostly `spec` itself."""
-    if not is_misread(spec):
+    if not is_misread(spec, blocks):
         return spec
     view = arrays.without_host_jax(spec)
     # DLPack knows more of JAX's types than NumPy does, but takes no array that is spread over several CPU devices.
-    spread = view is not spec and not writable and len(arrays.array_of(spec).devices()) > 1
-    datatype = describe(view if spread else spec, writable, blocks).element.datatype
+    by_view = view is not spec and not writable and (_names_type(spec) or len(arrays.array_of(spec).devices()) > 1)
+    datatype = describe(view if by_view else spec, writable, blocks).element.datatype
     return [*_split(view)[:3], datatype] if isinstance(view, (list, tuple)) else [view, datatype]
 
 
-def is_misread(spec: Any) -> bool:
+def is_misread(spec: Any, blocks: int = 1) -> bool:
     """mpi4py takes the memory of a negated tensor for its value, and a count of PyTorch's bfloat16 for one of bytes.
     It infers no type for JAX's arrays, NumPy's bfloat16, or float16 where the library has none, as in Open MPI 4.1."""
     array = arrays.array_of(spec)
     is_tensor = arrays.is_instance(array, "torch", "Tensor")
     if arrays.is_instance(array, "jax", "Array") or (is_tensor and array.is_neg()):
         return True
-    if array is not spec and isinstance(spec[-1], (MPI.Datatype, str)):
+    if _names_type(spec):
         return False
     if isinstance(array, np.ndarray):
         name = array.dtype.name if array.itemsize == 2 else ""
     else:
         name = str(array.dtype) if is_tensor else ""
     if name == "torch.bfloat16":
-        return array is not spec and any(item is not None for item in spec[1:])
+        return array is not spec and any(item is not None for item in spec[1:]) and not _is_all_bytes(spec, blocks)
     if name in ("float16", "torch.float16"):
         return not elements.of_code("e").datatype.is_predefined
     return name == "bfloat16"
+
+
+def _names_type(spec: Any) -> bool:
+    return arrays.array_of(spec) is not spec and isinstance(spec[-1], (MPI.Datatype, str))
+
+
+def _is_all_bytes(spec: Any, blocks: int) -> bool:
+    """A count that cannot be one of elements, and with which programs for mpi4py mean the whole array."""
+    array, count, displacement, _ = _split(spec)
+    return count is not None and not displacement and operator.index(count) * blocks == array.nbytes
 
 
 def likely_size(spec: Any, blocks: int = 1) -> int | None:

@@ -149,12 +149,33 @@ def test_a_partition_of_a_half_type_is_counted_in_elements(torch):
     assert recv.tolist() == [LEFT + 1] * 6 + [0] * 2
 
 
-def test_a_count_of_bytes_for_a_half_type_is_refused_with_its_fix(torch):
+@pytest.mark.parametrize("form", MESSAGE_FORMS)
+def test_a_count_of_all_the_bytes_of_a_bfloat16_tensor_means_the_tensor_as_in_mpi4py(torch, form):
+    for count in [16], [(16, 0)], [16, 0, None]:
+        send, recv = (torch.full((8,), RANK + 1, dtype=torch.bfloat16) for _ in range(2))
+        pass_on(form, [send, *count], [recv, *count])
+        assert (recv == LEFT + 1).all()
+
+
+def test_any_other_count_beyond_a_half_type_is_refused(torch):
+    tensor = torch.ones(8, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match=r"do not fit .* name MPI\.BYTE"):
-        mpicache.comm.Send([torch.ones(8, dtype=torch.bfloat16), 16], RIGHT)
+        mpicache.comm.Send([np.ones(8, "bfloat16"), 16], RIGHT)
+    for count in 9, 17, (16, 1):
+        with pytest.raises(ValueError, match="do not fit"):
+            mpicache.comm.Send([tensor, count], RIGHT)
     for method in mpicache.comm.Psend_init, mpicache.comm.Precv_init:
-        with pytest.raises(ValueError, match=r"do not fit .* name MPI\.BYTE"):
-            method([torch.ones(8, dtype=torch.bfloat16), 4], 4, RIGHT, 0)
+        with pytest.raises(ValueError, match="do not fit"):
+            method([tensor, 3], 4, RIGHT, 0)
+
+
+@pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent"])
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float8_e4m3fn", "bfloat16", "bool"])
+def test_a_host_jax_array_of_any_type_can_be_sent_as_bytes(jnp, dtype, form):
+    jax, values = sys.modules["jax"], np.ones(8, jnp.dtype(dtype))
+    array = jax.device_put(values, jax.devices("cpu")[0])
+    pass_on(form, [array, MPI.BYTE], received := bytearray(values.nbytes))
+    assert received == values.tobytes()
 
 
 class Mapped(np.ndarray):
