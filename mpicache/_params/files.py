@@ -14,6 +14,7 @@ MAX_MIB = 1
 _MAX_LINE = 8192
 _FLAG = re.compile(r"(?:^|\s)--?g?mca\s+")
 _SETTING = re.compile(r"(?:(?:export|-x)\s+)?(?:MPICACHE_MCA_|OMPI_MCA_)?([\w-]+)\s*=(.*)", re.IGNORECASE)
+_NEXT_VARIABLE = re.compile(r"(?<!\s)(?<!^export)(?<!^-x)\s+(?:-x\s+)?(?=(?:MPICACHE|OMPI)_MCA_\w+=)", re.IGNORECASE)
 _QUOTED = re.compile(r"""(?:"(.*?)"|'(.*?)'|[\u201c\u201e](.*?)[\u201c\u201d]|\u2018(.*?)\u2019)\s*(?:#.*)?""")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 
@@ -46,7 +47,7 @@ def read(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Those that are neither blank nor comments, each with its place."""
+    """Those that are neither blank nor comments, each with its place. One that sets several variables is split."""
     try:
         lines = text.read(path, MAX_MIB).split("\n")
     except text.Unreadable as cause:
@@ -61,4 +62,6 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
         # A comment in some legacy encoding does no harm.
         if text.UNDECODED in _COMMENT.sub("", line):
             raise ParameterError(f"{place}: cannot decode {line[:80]!r}. Save the file as UTF-8.")
-        yield line, place
+        variables = _NEXT_VARIABLE.split(_COMMENT.sub("", line)) if _SETTING.match(line) else []
+        for each in variables if len(variables) > 1 else [line]:
+            yield each.strip(), place

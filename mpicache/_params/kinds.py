@@ -149,7 +149,9 @@ def _show_boolean(value: bool) -> str:
 
 
 BOOLEAN = Kind("true or false", "Write true, false, on, off, yes, no, 1 or 0.", _boolean, *[_show_boolean] * 2)
-DURATION = Kind("a time", "Write seconds, or a number with ms, s, min or h.", _duration, *[_show_duration] * 2)
+DURATION = Kind(
+    "a time of at least 1 ms", "Write seconds, or a number with ms, s, min or h.", _duration, *[_show_duration] * 2
+)
 TEXT = Kind("text", "", str)
 PATHS = Kind("a list of files", "Write paths with commas between them.", _items, ",".join, ",".join)
 TRANSPORT_LIST = _listed(

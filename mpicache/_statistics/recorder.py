@@ -35,7 +35,7 @@ class Recorder:
         self._has_warned = False
         if settings.stats_dir is not None:
             try:
-                self._folder = Path(os.path.expanduser(settings.stats_dir)).absolute()
+                self._folder = Path(os.path.expanduser(os.path.expandvars(settings.stats_dir))).absolute()
                 self._folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=self._folder).close()
             except (OSError, ValueError) as error:

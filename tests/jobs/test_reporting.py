@@ -1,4 +1,5 @@
 import json
+import os
 
 JOB = """
 import os, time
@@ -52,6 +53,13 @@ def test_from_a_job_to_its_report(launch, tmp_path):
     assert "export MPICACHE_MCA_coll_mpicache_transport=all" in text
     assert "Pool host over time" in (tmp_path / "page.html").read_text()
     assert files == {path.name: path.read_text() for path in (tmp_path / "stats").iterdir()}
+
+
+def test_the_folder_in_a_file_may_name_variables(launch, tmp_path, monkeypatch):
+    monkeypatch.setenv("JOB_NUMBER", "7")
+    (tmp_path / "job.conf").write_text('export MPICACHE_MCA_mpicache_stats_dir="stats/$JOB_NUMBER"')
+    launch("-c", "import mpicache; mpicache.empty(1, memory='host')", mpicache_param_files="job.conf")
+    assert os.listdir(tmp_path / "stats/7") == ["rank-00000.json"]
 
 
 def test_only_the_rank_itself_writes(launch, tmp_path):

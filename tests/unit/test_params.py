@@ -135,6 +135,8 @@ CLEAN = f"# sizes\n\n{SIZE} = 4K\ncoll_mpicache_transport = ^direct\n"
         CLEAN.replace(" = ", "\t=").replace("4K", '"4K"  # small'),
         CLEAN.replace("coll_", "export MPICACHE_MCA_coll_"),
         f"--mca {SIZE} 4 KiB # small\n-mca coll_mpicache_transport '^direct'",
+        f"export  MPICACHE_MCA_{SIZE}=4K  OMPI_MCA_coll_mpicache_transport='^direct' # MPICACHE_MCA_{SIZE}=8K",
+        f"-x MPICACHE_MCA_{SIZE}=4K -x MPICACHE_MCA_coll_mpicache_transport=^direct",
         f"--mca {SIZE} 4K --mca coll_mpicache_transport ^direct",
     ],
 )
