@@ -10,8 +10,8 @@ from .vigil import Vigil
 
 _started: dict[int, tuple[MPI.Request, int]] = {}
 """Requests by their handles, with the parent's. One that the program ends through a copy stays here, which is safe on
-Open MPI alone: there it reads as complete until another Idup gets the handle, and so its place. One that a C library
-starts is not seen."""
+Open MPI alone: there it reads as complete, or as some part of a later Idup, which `finish` then waits for too. One that
+a C library starts is not seen."""
 
 
 def note(request: MPI.Request, parent: MPI.Comm) -> None:
