@@ -26,7 +26,7 @@ class Request(MPI.Request):
     _operation: Operation | None = None
     _keep: object = None
     _collective: _Collective | None = None
-    _is_finalizing = sys.is_finalizing
+    _is_finalizing = staticmethod(sys.is_finalizing)
     """A finalizer may run when this module's names are gone."""
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
