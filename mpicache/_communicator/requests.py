@@ -177,14 +177,15 @@ def _watched(name: str) -> Any:
                 label, vigil = request._collective
                 if vigil not in entries:
                     note(entries.setdefault(vigil, [f"{name} with {label}", None, vigil, None]))
-        begun = clocks.running and bool(entries) and time.perf_counter()
+        begun, before = clocks.running and bool(entries) and time.perf_counter(), clocks.collectives
         try:
             return native(requests, *arguments, **keywords)
         finally:
             for entry in entries.values():
                 entry[OUTCOME] = "done"
             if begun:
-                clocks.collectives += time.perf_counter() - begun
+                # A large collective in the list has added its own time.
+                clocks.collectives = max(clocks.collectives, before + time.perf_counter() - begun)
 
     return classmethod(wait)
 

@@ -282,6 +282,10 @@ def test_the_wait_for_a_small_collective_counts_as_waiting_and_that_for_a_messag
             assert counts(comm.Ibarrier(), wait) and counts(comm.Iallreduce(MPI.IN_PLACE, np.ones(1)), wait)
             assert counts(persistent.Start() or persistent, wait)
             assert not counts(comm.Isend(np.ones(1), 0) if comm.rank else comm.Irecv(np.ones(1), 1), wait)
+        time.sleep(comm.rank)
+        start, before = time.perf_counter(), mpicache.stats()["waited_seconds"]
+        MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, np.ones(n)) for n in (1 << 19, 1)])
+        assert mpicache.stats()["waited_seconds"] - before <= time.perf_counter() - start, "counted twice"
         say("ended")
     """
     assert launch("-c", program(script), ranks=2, mpicache_stats_dir=tmp_path).stdout.count("ended") == 2
