@@ -17,6 +17,7 @@ _SETTING = re.compile(r"(?:(?:export|-x)\s+)?(?:MPICACHE_MCA_|OMPI_MCA_)?([\w-]+
 _NEXT_VARIABLE = re.compile(r"(?<!\s)(?<!^export)(?<!^-x)\s+(?:-x\s+)?(?=(?:MPICACHE|OMPI)_MCA_\w+=)", re.IGNORECASE)
 _QUOTED = re.compile(r"""(?:"(.*?)"|'(.*?)'|[\u201c\u201e](.*?)[\u201c\u201d]|\u2018(.*?)\u2019)\s*(?:#.*)?""")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
+_QUOTES_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*'|[\u201c\u201d\u2019])(?:#.*)?|\s#.*""")
 
 
 def clean(value: str) -> str:
@@ -62,6 +63,6 @@ def _lines(path: Path) -> Iterator[tuple[str, str]]:
         # A comment in some legacy encoding does no harm.
         if text.UNDECODED in _COMMENT.sub("", line):
             raise ParameterError(f"{place}: cannot decode {line[:80]!r}. Save the file as UTF-8.")
-        variables = _NEXT_VARIABLE.split(_COMMENT.sub("", line)) if _SETTING.match(line) else []
+        variables = _NEXT_VARIABLE.split(_QUOTES_OR_COMMENT.sub(r"\1", line)) if _SETTING.match(line) else []
         for each in variables if len(variables) > 1 else [line]:
             yield each.strip(), place

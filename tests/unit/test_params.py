@@ -118,6 +118,7 @@ def test_the_default_file(tmp_path, monkeypatch):
     assert resolve({}).settings.max_cache_size == 8 << 20
 
 
+QUOTES = ['""', "''", "\u201c\u201d", "\u201e\u201c", "\u2018\u2019", "  "]
 CLEAN = f"# sizes\n\n{SIZE} = 4K\ncoll_mpicache_transport = ^direct\n"
 
 
@@ -136,6 +137,7 @@ CLEAN = f"# sizes\n\n{SIZE} = 4K\ncoll_mpicache_transport = ^direct\n"
         CLEAN.replace("coll_", "export MPICACHE_MCA_coll_"),
         f"--mca {SIZE} 4 KiB # small\n-mca coll_mpicache_transport '^direct'",
         f"export  MPICACHE_MCA_{SIZE}=4K  OMPI_MCA_coll_mpicache_transport='^direct' # MPICACHE_MCA_{SIZE}=8K",
+        *(f"{SIZE}={a}4K{b}# MPICACHE_MCA_{SIZE}=8K\ncoll_mpicache_transport=^direct" for a, b in QUOTES),
         f"-x MPICACHE_MCA_{SIZE}=4K -x MPICACHE_MCA_coll_mpicache_transport=^direct",
         f"--mca {SIZE} 4K --mca coll_mpicache_transport ^direct",
     ],
