@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 import time
 from pathlib import Path
@@ -163,3 +164,20 @@ def lone_gpu(gpu, monkeypatch):
     for name, value in {"HOSTID": f"rank-{WORLD.rank}", "SOCKET_IFNAME": "lo", "IB_DISABLE": "1"}.items():
         monkeypatch.setenv(f"NCCL_{name}", value)
     return gpu
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def jnp():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return pytest.importorskip("jax.numpy")
+
+
+@pytest.fixture(params=[4, 300])
+def n(request):
+    """The side of a square array: a small message and a large one."""
+    return request.param
