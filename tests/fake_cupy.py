@@ -13,6 +13,7 @@ import fake_nccl
 import mpicache
 from fake_gpu import BYTE, FakeGpu, PinnedMemory, _allocate, _held_arrays, _reach, _region, _remove_region, _storage
 from mpicache import _accelerator
+from mpicache._accelerator import libnccl
 from mpicache._accelerator.host import view
 
 
@@ -92,7 +93,7 @@ class Frontend(threading.local):
         return next(gpu for gpu in _accelerator._gpus.values() if stream in gpu.user_streams), stream
 
     def nccl(self):
-        return fake_nccl
+        return libnccl.Library(fake_nccl)
 
     def current(self):
         return _accelerator.gpu(0), self.stream

@@ -1,9 +1,17 @@
-"""NCCL for the fake GPU, with the interface of CuPy's binding. Like the real one, it does not use MPI, and a call
-waits on its stream until every rank has made it."""
+"""libnccl's functions for the fake GPU. Like the real ones they do not use MPI, and a kernel waits on its stream
+until every rank has launched it.
+
+It holds its caller to NCCL's guide. A communicator must be nonblocking, and have one thread inside at a time. A call
+takes effect only after some polls, and until then only a poll or an abort may follow. After an error only an abort
+may. A communicator is finalized before it is destroyed.
+"""
 
 import contextlib
+import ctypes
 import functools
+import itertools
 import socket
+import struct
 import threading
 import uuid
 from multiprocessing import connection
@@ -13,45 +21,68 @@ import numpy as np
 import fake_gpu
 from mpicache._accelerator.host import view
 
-NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN = np.add, np.multiply, np.fmax, np.fmin
-NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_UINT32 = map(np.dtype, ("i1", "u1", "i4", "u4"))
-NCCL_INT64, NCCL_UINT64, NCCL_FLOAT32, NCCL_FLOAT64 = map(np.dtype, ("i8", "u8", "f4", "f8"))
+SUCCESS, SYSTEM_ERROR, IN_PROGRESS = 0, 2, 7
+_OPS = np.add, np.multiply, np.fmax, np.fmin
+_TYPES = tuple(map(np.dtype, ("i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8")))
+_POLLS = 3
 
+live = {}
+broken_rules = []
+"""The product takes an exception for a failure of NCCL's, and goes on. So tests look here too."""
+faults = {}
+"""By the number of a communicator's call, with its start as 0: "error" or "silence" in place of its effect."""
+
+_handles = itertools.count(1)
 _listeners = {}
 _group = threading.local()
 
 
-def get_unique_id():
-    name = f"\0mpicache-test-{uuid.uuid4()}"
-    _listeners[name] = connection.Listener(name, "AF_UNIX", backlog=64)
-    return name
+def _require(condition, rule):
+    if not condition:
+        broken_rules.append(rule)
+        raise AssertionError(rule)
 
 
-def groupStart():
-    _group.messages = []
+def _array(address, count, kind):
+    nbytes = count * _TYPES[kind].itemsize
+    _require(fake_gpu._region(address), "an address must be on a GPU")
+    return view(fake_gpu._reach(address, nbytes), nbytes, _TYPES[kind])
 
 
-def groupEnd():
-    if _group.messages:
-        _group.messages[0][0].exchange(_group.messages)
-    del _group.messages
+class _Communicator:
+    def __init__(self, size, rank):
+        self.size, self.rank, self.links = size, rank, []
+        self.status, self.aborted, self.finalized = SUCCESS, False, False
+        self.inside, self.calls = threading.Lock(), itertools.count()
 
+    def begin(self, effect):
+        """`effect` is tried in each later poll, until it returns True."""
+        self.status, self.effect, self.polls = IN_PROGRESS, effect, 0
+        self.fault, self.thread = faults.get(next(self.calls)), threading.get_ident()
+        return IN_PROGRESS
 
-def _array(address, count, dtype):
-    assert fake_gpu._region(address), "NCCL was given an address that is not on a GPU"
-    return view(fake_gpu._reach(address, count * dtype.itemsize), count * dtype.itemsize, dtype)
+    def poll(self):
+        if self.status == IN_PROGRESS:
+            _require(self.thread == threading.get_ident(), "a call is polled by the thread that made it")
+            self.polls += 1
+            if self.polls >= _POLLS and self.fault == "error":
+                self.status = SYSTEM_ERROR
+            elif self.polls >= _POLLS and not self.fault and self.effect():
+                self.status = SUCCESS
+        return self.status
 
+    def connect(self, name):
+        if self.rank:
+            with contextlib.suppress(ConnectionError):
+                self.links.append(connection.Client(name, "AF_UNIX"))
+            return bool(self.links)
+        with contextlib.suppress(BlockingIOError):
+            self.links.append(connection.Connection(_listeners[name].accept()[0].detach()))
+        if len(self.links) == self.size - 1:
+            _listeners.pop(name).close()
+        return name not in _listeners
 
-class NcclCommunicator:
-    def __init__(self, size, name, rank):
-        self.size, self.rank, self.aborted = size, rank, False
-        if rank:
-            self.links = [connection.Client(name, "AF_UNIX")]
-        else:
-            with _listeners.pop(name) as listener:
-                self.links = [listener.accept() for _ in range(size - 1)]
-
-    def _everyone(self, value):
+    def everyone(self, value):
         if self.rank:
             self.links[0].send((self.rank, value))
             return self.links[0].recv()
@@ -60,77 +91,174 @@ class NcclCommunicator:
             link.send(values)
         return values
 
-    def _queue(self, stream, give, take):
+    def launch(self, stream, parts):
         def kernel():
             # An abort, here or on a peer, ends it.
             with contextlib.suppress(OSError, EOFError):
-                take(self._everyone(give()))
+                given = self.everyone([item for give, _ in parts for item in give()])
+                for number, (_, take) in enumerate(parts):
+                    take(given, number)
 
         stream.queue(lambda: self.aborted or kernel())
+        return True
 
-    def _reduction(self, send, recv, count, dtype, op, stream, part):
-        @np.errstate(all="ignore")
-        def take(values):
-            if part is not None:
-                # Not in the order of the ranks.
-                result = functools.reduce(op, values[::-1])[part]
-                _array(recv, len(result), dtype)[:] = result
 
-        self._queue(stream, lambda: _array(send, count, dtype).copy(), take)
+@contextlib.contextmanager
+def _entered(handle, idle=True):
+    comm = live.get(handle.value)
+    _require(comm, "a communicator must be alive")
+    _require(comm.inside.acquire(blocking=False), "no other thread may be inside a communicator")
+    try:
+        _require(not idle or comm.status == SUCCESS, "the last call must have succeeded")
+        yield comm
+    finally:
+        comm.inside.release()
 
-    def allReduce(self, send, recv, count, dtype, op, stream):
-        self._reduction(send, recv, count, dtype, op, stream, slice(None))
 
-    def reduce(self, send, recv, count, dtype, op, root, stream):
-        self._reduction(send, recv, count, dtype, op, stream, slice(None) if root == self.rank else None)
+def ncclGetVersion(version):
+    version[0] = 22809
+    return SUCCESS
 
-    def reduceScatter(self, send, recv, count, dtype, op, stream):
-        start = self.rank * count
-        assert recv == send + start * dtype.itemsize or not 0 <= recv - send < count * self.size * dtype.itemsize
-        self._reduction(send, recv, count * self.size, dtype, op, stream, slice(start, start + count))
 
-    def broadcast(self, send, recv, count, dtype, root, stream):
-        self._queue(
-            stream,
-            lambda: _array(send, count, dtype).copy() if root == self.rank else None,
-            lambda values: np.copyto(_array(recv, count, dtype), values[root]),
-        )
+def ncclGetErrorString(status):
+    return b"error %d" % status
 
-    def allGather(self, send, recv, count, dtype, stream):
-        self._queue(
-            stream,
-            lambda: _array(send, count, dtype).copy(),
-            lambda values: np.copyto(_array(recv, count * self.size, dtype), np.concatenate(values)),
-        )
 
-    def send(self, address, count, dtype, peer, stream):
-        _group.messages.append((self, True, peer, (address, count, dtype), stream))
+def ncclGetUniqueId(identity):
+    name = f"\0mpicache-test-{uuid.uuid4()}"
+    listener = _listeners[name] = socket.socket(socket.AF_UNIX)
+    listener.bind(name)
+    listener.listen(64)
+    listener.setblocking(False)
+    ctypes.memmove(identity, name.encode(), len(name))
+    return SUCCESS
 
-    def recv(self, address, count, dtype, peer, stream):
-        _group.messages.append((self, False, peer, (address, count, dtype), stream))
 
-    def exchange(self, messages):
-        def take(values):
-            for _, sends, peer, array, _ in messages:
-                if not sends:
-                    np.copyto(_array(*array), values[peer][self.rank])
+def ncclCommInitRankConfig(handle, size, identity, rank, config):
+    nbytes, magic, version, blocking = struct.unpack_from("NIIi", bytes(config.contents))
+    _require((nbytes, magic) == (ctypes.sizeof(config.contents), 0xCAFEBEEF), "a config must be initialized")
+    _require(version >= 21400 and blocking == 0, "a communicator that may be aborted must be nonblocking")
+    handle[0] = next(_handles)
+    comm = live[handle[0]] = _Communicator(size, rank)
+    return comm.begin(functools.partial(comm.connect, bytes(identity).rstrip(b"\0").decode()))
 
-        self._queue(
-            messages[0][-1],
-            lambda: {peer: _array(*array).copy() for _, sends, peer, array, _ in messages if sends},
-            take,
-        )
 
-    def check_async_error(self):
-        assert not self.aborted
+def ncclCommGetAsyncError(handle, status):
+    with _entered(handle, idle=False) as comm:
+        status[0] = comm.poll()
+    return SUCCESS
 
-    def destroy(self):
-        for link in self.links:
+
+def ncclCommCount(handle, count):
+    with _entered(handle) as comm:
+        count[0] = comm.size
+    return SUCCESS
+
+
+def ncclCommFinalize(handle):
+    with _entered(handle) as comm:
+        _require(not comm.finalized, "a communicator is finalized once")
+        comm.finalized = True
+        return comm.begin(lambda: True)
+
+
+def ncclCommDestroy(handle):
+    with _entered(handle) as comm:
+        _require(comm.finalized, "a communicator must be finalized first, or destroying it blocks")
+        for link in live.pop(handle.value).links:
             link.close()
+    return SUCCESS
 
-    def abort(self):
-        """Another thread may be reading the links, so they stay open."""
-        self.aborted = True
-        for link in self.links:
+
+def ncclCommAbort(handle):
+    if not handle:
+        return SUCCESS
+    with _entered(handle, idle=False) as comm:
+        comm.aborted = True
+        # A kernel may be reading the links, so they stay open.
+        for link in live.pop(handle.value).links:
             with socket.fromfd(link.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as same:
                 same.shutdown(socket.SHUT_RDWR)
+    return SUCCESS
+
+
+def ncclGroupStart():
+    _group.parts = []
+    return SUCCESS
+
+
+def ncclGroupEnd():
+    parts = vars(_group).pop("parts")
+    if not parts:
+        return SUCCESS
+    handle, stream, _ = parts[0]
+    with _entered(handle) as comm:
+        return comm.begin(functools.partial(comm.launch, stream, [part for *_, part in parts]))
+
+
+def _add(handle, stream, give, take):
+    """Every rank's `give` runs, and then `take` with what all ranks' parts gave, and its own number among the parts."""
+    with _entered(handle) as comm:
+        _require(not comm.finalized, "a finalized communicator takes no calls")
+        _group.parts.append((handle, stream, (give, take)))
+    return SUCCESS
+
+
+def _collective(handle, stream, give, take):
+    return _add(handle, stream, lambda: [give()], lambda given, number: take([each[number] for each in given]))
+
+
+def _reduction(send, recv, count, kind, op, handle, stream, part):
+    @np.errstate(all="ignore")
+    def take(values):
+        if part is not None:
+            # Not in the order of the ranks.
+            result = functools.reduce(_OPS[op], values[::-1])[part]
+            _array(recv, len(result), kind)[:] = result
+
+    return _collective(handle, stream, lambda: _array(send, count, kind).copy(), take)
+
+
+def ncclAllReduce(send, recv, count, kind, op, handle, stream):
+    return _reduction(send, recv, count, kind, op, handle, stream, slice(None))
+
+
+def ncclReduce(send, recv, count, kind, op, root, handle, stream):
+    part = slice(None) if root == live[handle.value].rank else None
+    return _reduction(send, recv, count, kind, op, handle, stream, part)
+
+
+def ncclReduceScatter(send, recv, count, kind, op, handle, stream):
+    comm, nbytes = live[handle.value], count * _TYPES[kind].itemsize
+    in_place = recv == send + comm.rank * nbytes
+    _require(in_place or not 0 <= recv - send < comm.size * nbytes, "in place, a rank receives into its own block")
+    part = slice(comm.rank * count, (comm.rank + 1) * count)
+    return _reduction(send, recv, count * comm.size, kind, op, handle, stream, part)
+
+
+def ncclBroadcast(send, recv, count, kind, root, handle, stream):
+    is_root = root == live[handle.value].rank
+    return _collective(
+        handle,
+        stream,
+        lambda: _array(send, count, kind).copy() if is_root else None,
+        lambda values: np.copyto(_array(recv, count, kind), values[root]),
+    )
+
+
+def ncclAllGather(send, recv, count, kind, handle, stream):
+    return _collective(
+        handle,
+        stream,
+        lambda: _array(send, count, kind).copy(),
+        lambda values: np.copyto(_array(recv, count * len(values), kind), np.concatenate(values)),
+    )
+
+
+def ncclSend(address, count, kind, peer, handle, stream):
+    return _add(handle, stream, lambda: [(peer, _array(address, count, kind).copy())], lambda *_: None)
+
+
+def ncclRecv(address, count, kind, peer, handle, stream):
+    rank = live[handle.value].rank
+    return _add(handle, stream, list, lambda given, _: np.copyto(_array(address, count, kind), dict(given[peer])[rank]))

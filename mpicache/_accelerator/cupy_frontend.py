@@ -1,6 +1,7 @@
 """CuPy as the user meets it: the current GPU and stream, its allocator, and arrays on memory of ours."""
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import cupy
 import numpy as np
 
 from .. import _errors
-from . import gpu
+from . import gpu, libnccl
 from .base import Accelerator
 
 _PER_THREAD = cupy.cuda.runtime.streamPerThread  # Another stream in every thread.
@@ -66,16 +67,17 @@ class Frontend:
             raise _errors.UnsupportedError("a collective cannot be captured into a CUDA graph")
         return accelerator, _PER_THREAD if key < 0 else key
 
-    def nccl(self) -> Any:
-        """CuPy's binding. Raises ImportError if it finds no library."""
+    def nccl(self) -> libnccl.Library:
+        """The library that CuPy loads. Raises ImportError if it finds none, or one that is too old."""
         from cupy.cuda import nccl
 
         if not nccl.available:
             raise ImportError("CuPy finds no NCCL")
-        return nccl
+        # The name stands for the copy that is loaded, wherever CuPy found it.
+        return libnccl.Library(ctypes.CDLL("libnccl.so.2"))
 
     def nvtx(self) -> Any:
-        """Likewise."""
+        """CuPy's binding. Raises ImportError if it has none."""
         from cupy.cuda import nvtx
 
         if not nvtx.available:

@@ -1,14 +1,17 @@
-"""The nccl transport, through CuPy's binding.
+"""The nccl transport.
 
 NCCL's kernels wait for their peers. So a rank launches one only when all have agreed to, and all processes launch
 those of different communicators in one order. They have a stream to themselves, which nothing waits for until every
 rank has launched.
+
+The communicator is nonblocking. The thread that makes a call polls it, which keeps MPI moving for the other ranks, and
+is also the one that aborts it: no thread is inside NCCL then.
 """
 
-import contextlib
 import functools
 import logging
 import operator
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from .. import _accelerator
-from .._accelerator import Accelerator
+from .._accelerator import Accelerator, libnccl
 from .._accelerator.base import Stream
 from .._accelerator.reduction import Reduction
 from .._errors import CollectiveError, describe
@@ -26,7 +29,7 @@ from .._log import log
 from . import compact, library
 from .call import Call
 from .context import Context, Unavailable, Unsuited
-from .team import Team
+from .team import Attempt, Team
 
 METHODS = (
     *("Allreduce", "Reduce", "Bcast", "Allgather", "Allgatherv"),
@@ -35,13 +38,11 @@ METHODS = (
 
 _MAX_COMMUNICATORS = 8  # Each takes hundreds of megabytes of GPU memory, and a thread.
 _PATIENCE = 120.0  # Seconds. Where the network is not as NCCL thinks, it can wait for a peer for ever.
-_NAP, _GRACE = 1e-3, 5.0
-_TYPES = frozenset(map(np.dtype, ("i1", "u1", "i4", "u4", "i8", "u8", "f4", "f8")))
-_BYTE = np.dtype("u1")
+_SPIN, _NAP = 0.01, 1e-3  # Seconds. A launch takes microseconds, and connecting leaves the core to NCCL's threads.
 
 _launching = threading.Lock()
 # Destroying one can wait for peers, which may have gone by the time that Python exits.
-_live: set[Any] = set()
+_live: set[libnccl.Communicator] = set()
 outlive_python(_live)
 
 
@@ -54,7 +55,7 @@ def lacks(call: Call) -> str | None:
     dtype = _type_for(reduction)
     if reduction.op in ("MAX", "MIN") and dtype.kind == "f":
         return f"NCCL's {reduction.op} drops a NaN"
-    known = reduction.op in ("SUM", "PROD", "MAX", "MIN") and dtype in _TYPES
+    known = reduction.op in libnccl.OPS and dtype in libnccl.TYPES
     return None if known else f"NCCL has no {reduction.op} of {reduction.dtype}"
 
 
@@ -68,38 +69,16 @@ def _stream_of(device: Accelerator) -> Stream:
     return device.new_stream()
 
 
-class _Task:
-    """What blocks inside NCCL until other ranks have come, which they may need this rank's MPI to do."""
+@functools.cache
+def _spare_byte(device: Accelerator) -> int:
+    return device.memory.allocate(1)
 
-    def __init__(self, device: Accelerator, function: Callable[[], Any], in_a_thread: bool = True) -> None:
-        self.result: Any = None
-        self.error: Exception | None = None
-        self._ended, self._deadline = threading.Event(), time.monotonic() + _PATIENCE
-        if in_a_thread:
-            # Python 3.12 starts no thread in an exit handler.
-            with contextlib.suppress(RuntimeError):
-                threading.Thread(target=self._run, args=(device, function), daemon=True).start()
-                return
-        self._run(device, function)
 
-    def _run(self, device: Accelerator, function: Callable[[], Any]) -> None:
-        try:
-            self.result = device.within(function)
-        except Exception as error:
-            self.error = error
-        self._ended.set()
-
-    def done(self) -> bool:
-        ended = self._ended.wait(_NAP)
-        if self.error:
-            raise self.error
-        if not ended and time.monotonic() > self._deadline:
-            raise TimeoutError(f"no answer in {_PATIENCE:g} seconds")
-        return ended
-
-    def has_failed(self) -> bool:
-        """For one that has been told to stop."""
-        return self._ended.wait(_GRACE) and self.error is not None
+def _load() -> libnccl.Library:
+    # It overrides a communicator's own setting.
+    if os.environ.get("NCCL_COMM_BLOCKING") == "1":
+        raise RuntimeError("with NCCL_COMM_BLOCKING=1 nothing could end a wait inside NCCL: unset it")
+    return _accelerator.frontend().nccl()
 
 
 class Session:
@@ -107,9 +86,9 @@ class Session:
 
     def __init__(self, team: Team) -> None:
         self._team = team
-        self._binding: Any = None
-        self._comm: Any = None
+        self._comm: libnccl.Communicator | None = None
         self._device: Accelerator | None = None
+        self._connected = False
         self._may_be_running = False
         """A stream-ordered call has returned, and nobody has waited for its kernel."""
         self._given_up: Unavailable | None = None
@@ -122,17 +101,10 @@ class Session:
         self._check()
         if problem := self._team.agree(None if call.device is self._device else "its array is on another GPU"):
             raise Unsuited(f"NCCL was started for the GPUs of an earlier call; {problem}")
-        first = True
-
-        def launch(call: Call) -> None:
-            nonlocal first
-            self._run(call, first)
-            first = False
-
-        run: Callable[[Call], None] = launch
+        run: Callable[[Call], None] = self._run
         # NCCL's form of Reduce_scatter in place is not MPI's.
         if call.bucket or library.widens(call.reduction) or (call.family == "Reduce_scatter" and any_in_place):
-            run = functools.partial(compact.run, context, compact.Needs("nccl"), launch)
+            run = functools.partial(compact.run, context, compact.Needs("nccl"), self._run)
         return functools.partial(self._in_turn, run)
 
     def close(self) -> None:
@@ -141,18 +113,20 @@ class Session:
             return
         if problem := self._await_kernels():
             log(logging.ERROR, problem)
+        elif problem := self._complete(self._comm.finalize):
+            log(logging.WARNING, self._fail(problem))
         else:
-            self._end("destroy")
+            self._end(self._comm.destroy)
 
     def _check(self) -> None:
         if self._given_up:
             raise type(self._given_up)(*self._given_up.args)
 
     def _start(self, device: Accelerator) -> None:
-        team, identity, problem = self._team, None, None
+        team, identity, problem = self._team, b"", None
         try:
-            self._binding = _accelerator.frontend().nccl()
-            identity = self._binding.get_unique_id() if team.rank == 0 else None
+            binding = _load()
+            identity = binding.unique_id() if team.rank == 0 else b""
         except Exception as error:
             problem = describe(error)
         if problem := team.agree(problem):
@@ -162,12 +136,9 @@ class Session:
         if problem := team.agree(crowded if len(_live) >= _MAX_COMMUNICATORS else None):
             raise Unavailable(problem)
         identity = team.merge(identity, lambda first, _: first)
-        self._device = device
-        start = _Task(device, functools.partial(self._binding.NcclCommunicator, team.size, identity, team.rank))
-        problem = team.watch(start.done)
-        self._comm = start.result
-        _live.update(filter(None, [self._comm]))
-        if problem:
+        self._device, self._comm = device, libnccl.Communicator(binding)
+        _live.add(self._comm)
+        if problem := self._complete(functools.partial(self._comm.start, team.size, identity, team.rank)):
             self._give_up(f"NCCL did not start on {problem}")
 
     def _in_turn(self, run: Callable[[Call], None], call: Call) -> None:
@@ -176,17 +147,42 @@ class Session:
         try:
             if busy := self._team.agree(None if mine else "another thread is in a call of NCCL's"):
                 raise Unsuited(busy)
+            if not self._connected:
+                self._connect()
             run(call)
         finally:
             if mine:
                 _launching.release()
 
-    def _run(self, call: Call, connects: bool) -> None:
-        """NCCL connects to a peer, and allocates for it, inside the first launch that needs it."""
-        launch = _Task(call.device, functools.partial(self._launch, call), in_a_thread=connects)
-        if problem := self._team.watch(launch.done):
+    def _connect(self) -> None:
+        """Collective. Broadcasts a spare byte, as NCCL connects to its peers in the first launch.
+
+        An aborted kernel writes garbage, and nothing tells whether a launch that was in progress came to one. So a
+        wrong network must show before the user's arrays are at stake, or the call could not go another way.
+        """
+        comm, device = self._comm, self._device
+        assert comm and device
+
+        def launch() -> None:
+            with comm.group():
+                comm.broadcast(_spare_byte(device), _spare_byte(device), 1, 0, _stream_of(device).handle)
+
+        if problem := self._complete(launch):
+            self._give_up(f"NCCL did not connect on {problem}")
+            self._check()
+        self._connected = True
+
+    def _run(self, call: Call) -> None:
+        refused = True
+
+        def launch() -> None:
+            nonlocal refused
+            self._launch(call)
+            refused = False
+
+        if problem := self._complete(launch):
             problem = self._fail(problem)
-            untouched = not self._may_be_running and self._team.merge(launch.has_failed(), operator.and_)
+            untouched = not self._may_be_running and self._team.merge(refused, operator.and_)
             raise (Unavailable if untouched else CollectiveError)(problem)
         if call.queued:
             self._may_be_running = True
@@ -195,50 +191,42 @@ class Session:
             raise CollectiveError(problem)
 
     def _launch(self, call: Call) -> None:
-        comm, binding, stream, rank = self._comm, self._binding, _stream_of(call.device).handle, self._team.rank
+        assert self._comm
+        stream = _stream_of(call.device).handle
         if call.queued:
             call.device.stream.precede(stream)
-        dtype = _BYTE if call.reduction is None else _type_for(call.reduction)
-        kind, size = getattr(binding, f"NCCL_{dtype.name.upper()}"), dtype.itemsize
-        op = call.reduction and getattr(binding, f"NCCL_{call.reduction.op}")
-        send, recv = (call.send or call.first).address, call.first.address
-        if call.method == "Allreduce":
-            comm.allReduce(send, recv, call.nbytes // size, kind, op, stream)
-            return
-        if call.method == "Reduce":
-            comm.reduce(send, recv, call.nbytes // size, kind, op, call.root, stream)
-            return
-        if call.method == "Bcast":
-            comm.broadcast(send, recv, call.nbytes, kind, call.root, stream)
-            return
-        sends, recvs = call.ranges(rank)
-        if call.method == "Allgather":
-            comm.allGather(send + sends[0][0], recv, sends[0][1], kind, stream)
-            return
-        if call.family == "Reduce_scatter" and len({nbytes for _, nbytes in sends}) == 1:
-            comm.reduceScatter(send, recv, sends[0][1] // size, kind, op, stream)
-            return
-        binding.groupStart()
-        try:
-            for peer, (offset, nbytes) in enumerate(recvs if call.family == "Allgather" else sends):
-                if call.method == "Alltoall":
-                    comm.send(send + offset, nbytes, kind, peer, stream)
-                    comm.recv(recv + recvs[peer][0], nbytes, kind, peer, stream)
-                elif nbytes and call.family == "Allgather":
-                    source = send + sends[0][0] if peer == rank else recv + offset
-                    comm.broadcast(source, recv + offset, nbytes, kind, peer, stream)
-                elif nbytes:
-                    comm.reduce(send + offset, recv if peer == rank else 0, nbytes // size, kind, op, peer, stream)
-        finally:
-            binding.groupEnd()
+        with self._comm.group():
+            if call.reduction:
+                _add_reduction(self._comm, call, call.reduction, self._team.rank, stream)
+            else:
+                _add_copies(self._comm, call, self._team.rank, stream)
+
+    def _complete(self, begin: Callable[[], None]) -> str | None:
+        """Collective. Makes a call of NCCL's, and polls until it has taken effect. Returns any rank's problem."""
+        comm, device, start = self._comm, self._device, time.monotonic()
+        assert comm and device
+        begin_once = functools.cache(lambda: device.within(begin))
+
+        def done() -> bool:
+            begin_once()
+            if comm.ready():
+                return True
+            if (waited := time.monotonic() - start) > _PATIENCE:
+                raise TimeoutError(f"no answer in {_PATIENCE:g} seconds")
+            if waited > _SPIN:
+                time.sleep(_NAP)
+            return False
+
+        return self._team.watch(done)
 
     def _await_kernels(self) -> str | None:
         """Collective. Returns the problem, if there is one."""
+        comm = self._comm
+        assert comm
         recorded = functools.cache(lambda: _stream_of(self._device).record())
 
         def done() -> bool:
-            self._comm.check_async_error()
-            return recorded().done
+            return comm.ready() and recorded().done
 
         if problem := self._team.watch(done):
             return self._fail(problem)
@@ -251,12 +239,54 @@ class Session:
         return problem + ". Earlier stream-ordered calls may not have finished" * self._may_be_running
 
     def _give_up(self, reason: str) -> None:
+        assert self._comm
         self._given_up = Unavailable(reason)
-        self._end("abort")
+        self._end(self._comm.abort)
 
-    def _end(self, method: str) -> None:
-        """Collective. Nothing more could be done about a failure."""
-        assert self._device
+    def _end(self, end: Callable[[], None]) -> None:
+        """Collective. `end` blocks, so the ranks come here straight from an agreement, and need no more of MPI."""
         comm, self._comm = self._comm, None
-        self._team.watch(_Task(self._device, getattr(comm, method) if comm else tuple).done)
+        assert comm and self._device
+        with Attempt() as attempt:
+            self._device.within(end)
         _live.discard(comm)
+        if problem := self._team.agree(attempt.problem):
+            log(logging.WARNING, f"NCCL did not free its communicator on {problem}")
+
+
+def _add_reduction(comm: libnccl.Communicator, call: Call, reduction: Reduction, rank: int, stream: int) -> None:
+    dtype = _type_for(reduction)
+    kind, size, op = libnccl.TYPES[dtype], dtype.itemsize, libnccl.OPS[reduction.op]
+    send, recv = (call.send or call.first).address, call.first.address
+    if call.method == "Allreduce":
+        comm.all_reduce(send, recv, call.nbytes // size, kind, op, stream)
+        return
+    if call.method == "Reduce":
+        assert call.root is not None
+        comm.reduce(send, recv, call.nbytes // size, kind, op, call.root, stream)
+        return
+    sends, _ = call.ranges(rank)
+    if len({nbytes for _, nbytes in sends}) == 1:
+        comm.reduce_scatter(send, recv, sends[0][1] // size, kind, op, stream)
+        return
+    for peer, (offset, nbytes) in enumerate(sends):
+        if nbytes:
+            comm.reduce(send + offset, recv if peer == rank else 0, nbytes // size, kind, op, peer, stream)
+
+
+def _add_copies(comm: libnccl.Communicator, call: Call, rank: int, stream: int) -> None:
+    send, recv = (call.send or call.first).address, call.first.address
+    if call.method == "Bcast":
+        assert call.root is not None
+        comm.broadcast(send, recv, call.nbytes, call.root, stream)
+        return
+    sends, recvs = call.ranges(rank)
+    if call.method == "Allgather":
+        comm.all_gather(send + sends[0][0], recv, sends[0][1], stream)
+        return
+    for peer, (offset, nbytes) in enumerate(recvs):
+        if call.method == "Alltoall":
+            comm.send(send + sends[peer][0], sends[peer][1], peer, stream)
+            comm.recv(recv + offset, nbytes, peer, stream)
+        elif nbytes:
+            comm.broadcast(send + sends[0][0] if peer == rank else recv + offset, recv + offset, nbytes, peer, stream)

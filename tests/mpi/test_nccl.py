@@ -9,11 +9,14 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import fake_nccl
 import mpicache
 import oracle
 import places
 from cases import Case
 from mpicache import _accelerator
+from mpicache._accelerator.libnccl import Communicator, Library
+from mpicache._communicator.state import engine_of
 from mpicache._errors import CollectiveError
 from mpicache._transport import nccl
 
@@ -21,6 +24,7 @@ RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LARGE = 1 << 19
 
 pytestmark = pytest.mark.mpi(min_size=2)
+fake_only = pytest.mark.skipif(places.REAL_GPU, reason="makes the fake NCCL misbehave")
 
 
 @pytest.fixture
@@ -35,6 +39,8 @@ def binding(gpu):
 def _none_is_left(binding):
     yield
     assert not nccl._live
+    assert not fake_nccl.live
+    assert not fake_nccl.broken_rules
 
 
 def test_every_method_type_and_form(make_comm, lone_gpu, takes):
@@ -98,18 +104,76 @@ def test_it_does_not_load_on_one_rank(make_comm, lone_gpu, takes, monkeypatch):
             Case("Allreduce", LARGE).prepare(comm, lone_gpu).run()
 
 
+def test_it_is_not_used_where_it_would_block(make_comm, lone_gpu, takes, monkeypatch):
+    if RANK == 1:
+        monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    with takes("direct", "NCCL_COMM_BLOCKING"):
+        Case("Allreduce", LARGE).prepare(make_comm(node_size=0), lone_gpu).run()
+
+
+@pytest.mark.parametrize("absent", [0, 1])
 @pytest.mark.parametrize("cause", ["error", "silence"])
-def test_it_does_not_start_while_ranks_wait_in_it(make_comm, lone_gpu, takes, binding, monkeypatch, cause):
-    released, fails = threading.Event(), RANK == 0 and cause == "error"
-    start = mock.Mock(side_effect=RuntimeError("made to fail") if fails else lambda *_: released.wait() and None)
-    monkeypatch.setattr(binding, "NcclCommunicator", start)
-    monkeypatch.setattr(nccl, "_PATIENCE", 0.1 if cause == "silence" else 1e6)
+def test_it_does_not_start_while_ranks_wait_in_it(make_comm, lone_gpu, takes, monkeypatch, cause, absent):
+    start = mock.Mock(side_effect=RuntimeError("made to fail") if cause == "error" else None)
+    if absent == RANK:
+        monkeypatch.setattr(Communicator, "start", start)
+        monkeypatch.setattr(Communicator, "ready", lambda _: False)
+    monkeypatch.setattr(nccl, "_PATIENCE", 0.3 if cause == "silence" else 1e6)
     comm = make_comm(node_size=0)
     for count in LARGE, 2 * LARGE:
         with takes("direct", "NCCL did not start on rank"):
             Case("Allreduce", count).prepare(comm, lone_gpu).run()
-    released.set()
-    assert start.call_count == 1
+    assert start.call_count == (absent == RANK)
+
+
+def test_it_does_not_connect_while_ranks_wait_in_it(make_comm, lone_gpu, takes, monkeypatch):
+    if RANK == 1:
+        monkeypatch.setattr(Communicator, "broadcast", mock.Mock(side_effect=RuntimeError("made to fail")))
+    with takes("direct", "NCCL did not connect on rank"):
+        Case("Allreduce", LARGE, in_place=True).prepare(make_comm(node_size=0), lone_gpu).run()
+
+
+@fake_only
+@pytest.mark.parametrize("fault", ["error", "silence"])
+@pytest.mark.parametrize("ranks", [[1], range(SIZE)])
+@pytest.mark.parametrize("step", ["start", "connect", "launch", "finalize"])
+def test_a_call_in_progress_that_never_takes_effect(
+    make_comm, lone_gpu, takes, monkeypatch, caplog, step, ranks, fault
+):
+    number = ["start", "connect", "launch", "finalize"].index(step)
+    monkeypatch.setattr(fake_nccl, "faults", {number: fault} if RANK in ranks else {})
+    monkeypatch.setattr(nccl, "_PATIENCE", 0.5 if fault == "silence" else 1e6)
+    comm = make_comm(node_size=0)
+    case = Case("Allreduce", LARGE, in_place=True).prepare(comm, lone_gpu)
+    if step == "launch":
+        with pytest.raises(CollectiveError, match="NCCL failed on rank"):
+            case.run()
+    elif step == "finalize":
+        case.run()
+        engine_of(comm).nccl.close()
+        assert "NCCL failed on rank" in caplog.text
+    else:
+        with takes("direct", f"NCCL did not {step} on rank"):
+            case.run()
+    assert not fake_nccl.live
+
+
+def test_only_the_callers_thread_enters_nccl(make_comm, lone_gpu, monkeypatch):
+    call, entered = Library.call, {}
+
+    def noting(library, name, *arguments):
+        entered.setdefault(threading.get_ident(), set()).add(name)
+        call(library, name, *arguments)
+
+    monkeypatch.setattr(Library, "call", noting)
+    finished, failed = make_comm(node_size=0), make_comm(node_size=0)
+    for comm in finished, failed:
+        Case("Allreduce", LARGE).prepare(comm, lone_gpu).run()
+    engine_of(finished).nccl.close()
+    monkeypatch.setattr(nccl.Session, "_launch", mock.Mock(side_effect=MemoryError))
+    Case("Allreduce", LARGE).prepare(failed, lone_gpu).run()
+    assert list(entered) == [threading.get_ident()]
+    assert entered[threading.get_ident()] >= {"ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"}
 
 
 def test_trouble_on_one_rank(make_comm, lone_gpu, takes, monkeypatch):
@@ -196,15 +260,15 @@ def test_arrays_on_other_gpus_than_it_was_started_for(make_comm, lone_gpu, takes
         Case("Allreduce", LARGE).prepare(comm, places.gpu(RANK % 2)).run()
 
 
-def test_mpi_moves_on_while_a_rank_waits_for_nccl(make_comm, lone_gpu, binding, monkeypatch):
-    """Rank 1's start needs a message that rank 0's library can finish only while rank 0 waits inside the start."""
-    comm, message, start = make_comm(node_size=0), np.full(1 << 18, RANK), binding.NcclCommunicator
+@pytest.mark.parametrize("step", ["start", "broadcast", "all_reduce", "finalize"])
+def test_mpi_moves_on_while_a_rank_waits_for_nccl(make_comm, lone_gpu, monkeypatch, step):
+    """Rank 1's step needs a message that rank 0's library can finish only while rank 0 waits for that step."""
+    comm, message, method = make_comm(node_size=0), np.full(1 << 18, RANK), getattr(Communicator, step)
     request = MPI.COMM_WORLD.Irecv(message, 1) if RANK == 0 else MPI.REQUEST_NULL
     if RANK == 1:
-        monkeypatch.setattr(
-            binding, "NcclCommunicator", lambda *given: MPI.COMM_WORLD.Ssend(message, 0) or start(*given)
-        )
+        monkeypatch.setattr(Communicator, step, lambda *given: MPI.COMM_WORLD.Ssend(message, 0) or method(*given))
     Case("Allreduce", LARGE).prepare(comm, lone_gpu).run()
+    engine_of(comm).nccl.close()
     request.Wait()
     assert_array_equal(message, RANK or 1)
 
