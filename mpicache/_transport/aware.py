@@ -41,15 +41,57 @@ def unsupported() -> str | None:
     """Why the running library cannot take them. One that cannot say counts as unable: a trial could crash."""
     if not _reports_support(ctypes.CDLL(MPI.__file__)):
         return "the MPI library reports no CUDA support"
-    if (layer := _open_mpi_layer()) is None:
-        # MPICH and its kin then abort when a peer's handle will not open.
-        hidden = len(driver.listed_models()) > 1 and _accelerator.frontend().count() == 1
-        maps = os.environ.get("MPICH_GPU_IPC_ENABLED") != "0"
-        return "the MPI library maps peers' memory, but their GPUs are hidden" if hidden and maps else None
+    layer = _open_mpi_layer()
     # Open MPI answers for its own code, whatever the library under it can do.
     if layer == "ucx":
+        # UCX tries a peer's handle first, and goes another way if it will not open.
         return None if _ucx_has_cuda() else "the MPI library's UCX has no CUDA transport"
-    return None if layer == "ob1" else f"Open MPI's pml {layer} is not known to take device memory"
+    if layer not in (None, "ob1"):
+        return f"Open MPI's pml {layer} is not known to take device memory"
+    # The others abort when a peer's handle will not open.
+    switch, turned_off = _ipc_switch(layer)
+    if turned_off or not _some_gpus_are_hidden():
+        return None
+    remedy = "let every rank see all of its machine's GPUs" + (f", or set {switch}" if switch else "")
+    return f"the MPI library maps peers' memory, but their GPUs may be hidden: {remedy}"
+
+
+def _some_gpus_are_hidden() -> bool:
+    """As under Slurm's --gpus-per-task. A message has no exchange in which to ask which GPUs the peer really uses."""
+    # Slurm's count serves where a container hides the driver's list.
+    allotted = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    present = max(len(driver.listed_models()), int(allotted) if allotted.isdecimal() else 0)
+    return present > 1 and _accelerator.has_gpu() and _accelerator.frontend().count() < present
+
+
+def _ipc_switch(layer: str | None) -> tuple[str | None, bool]:
+    """The setting that keeps this library from mapping peers' device memory, if one is known, and whether it is set."""
+    if layer == "ob1":
+        name, value = "OMPI_MCA_btl_smcuda_use_cuda_ipc", "0"
+        # The parameter can also come from a file, so the library knows better than the environment.
+        if (in_force := _open_mpi_integer(name.removeprefix("OMPI_MCA_"))) is not None:
+            return f"{name}={value}", not in_force
+    elif _is_cray():
+        name, value = "MPICH_GPU_IPC_ENABLED", "0"
+    elif MPI.get_vendor()[0] == "MPICH":
+        # MPIR_CVAR_CH4_IPC_GPU_P2P_THRESHOLD would not do: a buffer that is sent again is mapped whatever its size.
+        name, value = "MPIR_CVAR_NOLOCAL", "1"
+    else:
+        return None, False
+    return f"{name}={value}", os.environ.get(name) == value
+
+
+def _open_mpi_integer(name: str) -> int | None:
+    """The value of an MCA parameter of type int. None if no component that is in use has it."""
+    symbols, index, value = ctypes.CDLL(MPI.__file__), ctypes.c_int(), ctypes.POINTER(ctypes.c_int)()
+    find, read = (getattr(symbols, f"mca_base_var_{verb}", None) for verb in ("find_by_name", "get_value"))
+    if not (find and read) or find(name.encode(), ctypes.byref(index)) or read(index, ctypes.byref(value), None, None):
+        return None
+    return int(value[0])
+
+
+def _is_cray() -> bool:
+    return "CRAY" in MPI.Get_library_version().upper()
 
 
 def threshold(settings: Settings) -> float:
@@ -72,7 +114,7 @@ def _open_mpi_layer() -> str | None:
 
 
 def _reports_support(symbols: ctypes.CDLL) -> bool:
-    if "CRAY" in MPI.Get_library_version().upper():
+    if _is_cray():
         return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and _loaded("libmpi_gtl_cuda")
     if query := getattr(symbols, "MPIX_GPU_query_support", None):
         answer = ctypes.c_int()

@@ -51,17 +51,62 @@ def test_support(monkeypatch, vendor, symbols, loaded, environ, supported):
     monkeypatch.setattr(aware, "_loaded", lambda name: any(name in each for each in loaded))
     layer = next(iter(loaded), "ob1") if vendor[0] == "Open MPI" else None
     monkeypatch.setattr(aware, "_open_mpi_layer", lambda: layer)
+    monkeypatch.setattr(aware.driver, "listed_models", list)
     assert (aware.unsupported.__wrapped__() is None) == supported
 
 
-@pytest.mark.parametrize(("visible", "ipc", "supported"), [(4, "1", True), (1, "1", False), (1, "0", True)])
-def test_mpich_where_the_scheduler_hides_the_peers_gpus(monkeypatch, visible, ipc, supported):
-    monkeypatch.setattr(aware, "_reports_support", lambda _: True)
-    monkeypatch.setattr(aware, "_open_mpi_layer", lambda: None)
-    monkeypatch.setattr(aware.driver, "listed_models", lambda: ["a GPU"] * 4)
-    monkeypatch.setattr(aware._accelerator.frontend(), "count", lambda: visible)
-    monkeypatch.setenv("MPICH_GPU_IPC_ENABLED", ipc)
-    assert (aware.unsupported.__wrapped__() is None) == supported
+SWITCHES = {
+    "CRAY MPICH": ("MPICH_GPU_IPC_ENABLED", "0"),
+    "MPICH": ("MPIR_CVAR_NOLOCAL", "1"),
+    "ob1": ("OMPI_MCA_btl_smcuda_use_cuda_ipc", "0"),
+}
+
+
+@pytest.fixture
+def guard(monkeypatch):
+    """Gives what `unsupported` says of a CUDA-aware library, which is a vendor or Open MPI's pml, beside 4 GPUs."""
+
+    def ask(name, visible, environ, listed=4, in_force=None):
+        layer = name if name.islower() else None
+        vendor = "Open MPI" if layer else name.removeprefix("CRAY ")
+        library = types.SimpleNamespace(__file__="", get_vendor=lambda: (vendor, ()), Get_library_version=lambda: name)
+        monkeypatch.setattr(aware, "MPI", library)
+        monkeypatch.setattr(aware, "os", types.SimpleNamespace(environ=environ))
+        monkeypatch.setattr(aware, "_reports_support", lambda _: True)
+        monkeypatch.setattr(aware, "_ucx_has_cuda", lambda: True)
+        monkeypatch.setattr(aware, "_open_mpi_layer", lambda: layer)
+        monkeypatch.setattr(aware, "_open_mpi_integer", lambda _: in_force)
+        monkeypatch.setattr(aware.driver, "listed_models", lambda: ["a GPU"] * listed)
+        monkeypatch.setattr(aware._accelerator.frontend(), "count", lambda: visible)
+        return aware.unsupported.__wrapped__()
+
+    return ask
+
+
+@pytest.mark.parametrize("library", [*SWITCHES, "MVAPICH", "ucx"])
+@pytest.mark.parametrize("visible", [1, 2, 3, 4])
+def test_hidden_gpus_need_the_librarys_own_switch(guard, library, visible):
+    for owner in (None, *SWITCHES):
+        reason = guard(library, visible, dict([SWITCHES[owner]] if owner else []))
+        assert (reason is None) == (visible == 4 or library in (owner, "ucx"))
+        if reason and library in SWITCHES:
+            assert reason.endswith("=".join(SWITCHES[library]))
+
+
+def test_hidden_gpus_where_the_drivers_list_is_hidden_too(guard):
+    assert guard("MPICH", 2, {"SLURM_GPUS_ON_NODE": "4"}, listed=0)
+    assert not guard("MPICH", 4, {"SLURM_GPUS_ON_NODE": "4"}, listed=0)
+
+
+def test_open_mpis_switch_is_the_value_in_force(guard):
+    assert not guard("ob1", 1, {}, in_force=0)
+    assert guard("ob1", 1, dict([SWITCHES["ob1"]]), in_force=1)
+
+
+def test_the_running_open_mpi_gives_its_parameters():
+    assert aware._open_mpi_integer("no_such_parameter") is None
+    if aware._open_mpi_layer() == "ob1":
+        assert aware._open_mpi_integer("pml_ob1_free_list_inc") == 64
 
 
 def test_the_running_open_mpi_names_its_pml():
