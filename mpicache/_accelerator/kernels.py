@@ -19,6 +19,12 @@ _CAPACITIES = (96, 504)
 _FEW_BLOCKS = 1024
 _VECTOR = 16
 _WARP = 32
+# The qualifier saves a copy of the job, and is an error before compute capability 7.0.
+_PRELUDE = """#if __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+"""
 _C_TYPES = {
     "b1": "Bool",
     "i1": "signed char",
@@ -46,7 +52,7 @@ class Variant(NamedTuple):
     defines: str = ""
 
     def source(self) -> str:
-        return self.defines + resources.files(__package__).joinpath(self.file).read_text()
+        return _PRELUDE + self.defines + resources.files(__package__).joinpath(self.file).read_text()
 
 
 class Launch(NamedTuple):
