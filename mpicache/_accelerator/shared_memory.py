@@ -5,12 +5,12 @@ only its owner's user can read it, and it does not count against the size of /de
 """
 
 import bisect
-import contextlib
 import ctypes
 import errno
 import itertools
 import mmap
 import os
+import platform
 import resource
 import struct
 import threading
@@ -29,12 +29,28 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MFD_CLOEXEC = 1
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
 def unavailable() -> str | None:
-    if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
-        return None
-    return "sharing host memory needs Linux's memfd_create and /proc"
+    if not os.path.isdir("/proc/self/fd"):
+        return "sharing host memory needs Linux's /proc"
+    if not (hasattr(_libc, "memfd_create") or platform.machine() in _SYS_MEMFD_CREATE):
+        return "sharing host memory needs memfd_create, which this C library lacks"
+    return None
+
+
+def _anonymous_file() -> int:
+    """A Python that was built for glibc before 2.27, as conda-forge's is, has no os.memfd_create on any system."""
+    if hasattr(_libc, "memfd_create"):
+        descriptor = _libc.memfd_create(b"mpicache", _MFD_CLOEXEC)
+    else:
+        number = ctypes.c_long(_SYS_MEMFD_CREATE[platform.machine()])
+        descriptor = _libc.syscall(number, b"mpicache", ctypes.c_long(_MFD_CLOEXEC))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 def _physical_memory() -> int:
@@ -54,6 +70,7 @@ class _Block(NamedTuple):
     size: int
     descriptor: int | None
     identity: int
+    why_private: str | None
 
 
 class SharedMemory(Memory):
@@ -68,10 +85,16 @@ class SharedMemory(Memory):
         self._opened_sizes: dict[int, int] = {}
 
     def allocate(self, nbytes: int) -> int:
-        descriptor = None
-        if not (unavailable() or self.crowded()):
-            with contextlib.suppress(OSError):
-                descriptor = os.memfd_create("mpicache")
+        descriptor, why_private = None, unavailable()
+        if not why_private and self.crowded():
+            why_private = "shared blocks may take only half of the open files that ulimit -n allows"
+        if not why_private:
+            try:
+                descriptor = _anonymous_file()
+            except OSError as error:
+                why_private = (
+                    f"memfd_create failed: {error.strerror}{' (see ulimit -n)' * (error.errno == errno.EMFILE)}"
+                )
         try:
             if descriptor is None:
                 address = _map(nbytes, _READ_WRITE, mmap.MAP_PRIVATE)
@@ -87,7 +110,7 @@ class SharedMemory(Memory):
                 os.close(descriptor)
             raise MemoryError(error.strerror) from error
         with self._lock:
-            self._blocks[address] = _Block(nbytes, descriptor, next(_identities))
+            self._blocks[address] = _Block(nbytes, descriptor, next(_identities), why_private)
             self._bases = sorted(self._blocks)
         return address
 
@@ -120,11 +143,9 @@ class SharedMemory(Memory):
         found = self._find(address)
         if found is None:
             raise RuntimeError("only host arrays from mpicache.empty can be shared")
-        base, (size, descriptor, _) = found
+        base, (size, descriptor, _, why_private) = found
         if descriptor is None:
-            raise RuntimeError(
-                unavailable() or "shared blocks may take only half of the open files that ulimit -n allows"
-            )
+            raise RuntimeError(why_private)
         status = os.fstat(descriptor)
         return Allocation(base, size, _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, size))
 

@@ -1,9 +1,13 @@
 """One contract for every back end, and the kernel's compilation and geometry, which need no GPU."""
 
 import ctypes
+import errno
 import os
+import shutil
 import stat
 import struct
+import subprocess
+import types
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +18,7 @@ from numpy.testing import assert_array_equal
 
 import oracle
 import places
-from mpicache._accelerator import kernels, nvrtc
+from mpicache._accelerator import kernels, nvrtc, shared_memory
 from mpicache._accelerator.base import Work
 from mpicache._accelerator.reduction import Reduction
 from mpicache._accelerator.shared_memory import SharedMemory
@@ -25,13 +29,36 @@ def launch_of(sources, targets, nbytes, reduction):
     return launch
 
 
-def test_every_kernel_compiles():
+KNOWN = nvrtc.nvrtc.nvrtcGetSupportedArchs()[1]
+
+
+@pytest.mark.parametrize("capability", [pytest.param(min(KNOWN), marks=pytest.mark.slow), 60, 90])
+def test_every_kernel_compiles(capability):
+    if capability not in KNOWN:
+        pytest.skip("needs NVRTC 12")
     reductions = [None, *(Reduction(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS)]
     variants = {launch_of([0, 0], [0], 64, reduction).variant for reduction in reductions}
     variants |= {launch_of([0] * 128, [0] * 128, 64, reductions[1]).variant, kernels.copy_runs(0, 1).variant}
     variants |= {kernels.copy_boxes(0, 1, axes).variant for axes in (1, 4, 32)}
     for variant in variants:
-        assert nvrtc.compile_cubin(variant.source(), 90).startswith(b"\x7fELF"), variant
+        assert nvrtc.compile_cubin(variant.source(), capability).startswith(b"\x7fELF"), variant
+
+
+@pytest.mark.parametrize("architecture", [500, 600, 620, 700, 900])
+def test_only_gpus_that_have_grid_constants_are_given_them(architecture):
+    """NVRTC 13 cannot show this."""
+    compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
+    command = [compiler, "-xc++", "-E", f"-D__CUDA_ARCH__={architecture}", "-D__grid_constant__=QUALIFIER", "-"]
+    for launch in launch_of([0], [0], 1, None), kernels.copy_runs(0, 1), kernels.copy_boxes(0, 1, 1):
+        source = subprocess.check_output(command, input=launch.variant.source(), text=True)
+        assert ("QUALIFIER" in source) == (architecture >= 700)
+
+
+@pytest.mark.parametrize(("capability", "advice"), [(35, "at least 5.0"), (60, "cuda12 extra"), (990, "a later NVRTC")])
+def test_an_architecture_that_nvrtc_does_not_know(monkeypatch, capability, advice):
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [75, 90]))
+    with pytest.raises(RuntimeError, match=rf"capability {capability / 10}: the lowest .* is 7\.5.*{advice}"):
+        nvrtc.compile_cubin(kernels.copy_runs(0, 1).variant.source(), capability)
 
 
 @given(st.sampled_from(oracle.PAIRS), st.integers(1, 5000), st.lists(st.integers(0, 40), min_size=3, max_size=3))
@@ -86,6 +113,31 @@ def test_shared_memory_is_private_nameless_and_checked_when_opened():
         memory.open(handle)
     memory.free(other)
     assert set(os.listdir("/proc/self/fd")) <= descriptors
+
+
+@pytest.mark.parametrize("in_libc", [True, False])
+def test_memory_is_shared_where_python_lacks_memfd_create(monkeypatch, in_libc):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    if not in_libc:
+        others = {name: getattr(shared_memory._libc, name) for name in ("syscall", "mmap", "munmap", "madvise")}
+        monkeypatch.setattr(shared_memory, "_libc", types.SimpleNamespace(**others))
+    assert shared_memory.unavailable() is None
+    memory = SharedMemory()
+    handle = memory.export(address := memory.allocate(4096)).handle
+    assert not os.get_inheritable(struct.unpack_from("QQ", handle)[1])
+    ctypes.memset(mapped := memory.open(handle), 7, 1)
+    assert ctypes.string_at(address, 1) == b"\7"
+    memory.close(mapped)
+    memory.free(address)
+
+
+@pytest.mark.parametrize("code", [errno.EPERM, errno.ENOSYS, errno.EMFILE])
+def test_a_private_block_gives_the_true_reason(monkeypatch, code):
+    monkeypatch.setattr(shared_memory._libc, "memfd_create", lambda *_: (ctypes.set_errno(code), -1)[1], raising=False)
+    memory = SharedMemory()
+    with pytest.raises(RuntimeError, match=f"memfd_create failed: {os.strerror(code)}"):
+        memory.export(address := memory.allocate(4096))
+    memory.free(address)
 
 
 def test_a_peers_block_is_mapped_without_a_file_descriptor():
