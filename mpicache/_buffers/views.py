@@ -12,7 +12,7 @@ import numpy as np
 from .. import _accelerator
 from .._accelerator import HOST, Accelerator
 from .._accelerator.host import strided
-from . import dlpack
+from . import dlpack, overlap
 from .arrays import home_of, interface_code, is_instance, packed, torch_codes
 
 Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Accelerator]
@@ -176,14 +176,12 @@ def _type_of(code: Any) -> tuple[str, int]:
 def first_overlap(targets: dict[str, View], sources: dict[str, View]) -> tuple[str, str] | None:
     """The names of two views that may share a byte, of which at least one is a target."""
     views = {**sources, **targets}
-    begun: list[tuple[int, str]] = []
-    for (low, high), name in sorted((view.extent(), name) for name, view in views.items() if view.nbytes):
-        begun = [(end, other) for end, other in begun if end > low]
-        for _, other in begun:
-            if (name in targets or other in targets) and _overlap(views[name], views[other]):
-                return other, name
-        begun.append((high, name))
-    return None
+    footprints = [
+        overlap.footprint(name, name in targets, view.extent()[0], view.itemsize, view._axes())
+        for name, view in views.items()
+        if view.nbytes
+    ]
+    return next((pair for pair in overlap.suspects(footprints) if _overlap(views[pair[0]], views[pair[1]])), None)
 
 
 def _overlap(*views: View) -> bool:
