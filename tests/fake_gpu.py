@@ -264,6 +264,12 @@ class FakeGpu(Accelerator):
         self.stream = LateStream()
         self.user_streams = self.stream.user_streams
         self.mapped = set()
+        self.owners = {}
+        """The UUID of the GPU that each mapping's memory is on."""
+        self.link_bytes = 0
+        """What its kernels have read from other GPUs and written to them."""
+        self.loses = ()
+        """Its link to other GPUs may lose the end of "reads" or of "writes", and report nothing."""
 
     def wait(self, stream):
         self.mark(stream, stream is None).synchronize()
@@ -282,10 +288,17 @@ class FakeGpu(Accelerator):
                 assert all(map(self.reaches, itertools.chain(*sides))), (
                     "a kernel was given an address that is not mapped"
                 )
+                remote = [sum(map(self._is_remote, side)) for side in sides]
+                self.link_bytes += sum(remote) * nbytes
+                lost = any(count and way in self.loses for way, count in zip(("reads", "writes"), remote, strict=True))
                 reached = ([_reach(address, nbytes) for address in side] for side in sides)
-                _combine([Work(*reached, nbytes)], reduction)()
+                _combine([Work(*reached, max(0, nbytes - 16 * lost))], reduction)()
 
         return lambda: self.stream.queue(kernel)
+
+    def _is_remote(self, address):
+        region = _region(address)
+        return bool(region) and self.owners.get(region.base, self.uuid) != self.uuid
 
     def follow_all(self, stream):
         self.user_streams.setdefault(stream, LateStream()).queue(self.mark(None, True).synchronize)
@@ -323,18 +336,21 @@ class FakeGpu(Accelerator):
         region = _region(address)
         if not self.exportable(address):
             raise RuntimeError("memory of this kind cannot be shared")
-        return Allocation(region.base, region.size, pickle.dumps((_storage.export(region.storage), region.size)))
+        handle = pickle.dumps((_storage.export(region.storage), region.size, self.uuid))
+        return Allocation(region.base, region.size, handle)
 
     def open(self, handle):
-        allocation, size = pickle.loads(handle)
+        allocation, size, owner = pickle.loads(handle)
         storage = _storage.open(allocation.handle)
         view(storage, HEADER, BYTE)[launch_rank()] += 1
         base = _add_region(size, storage, self.ordinal, False)
         self.mapped.add(base)
+        self.owners[base] = owner
         return base
 
     def close(self, base):
         self.mapped.remove(base)
+        del self.owners[base]
         storage = _remove_region(base)
         counts = view(storage, HEADER, BYTE)
         counts[launch_rank()] -= bool(counts[launch_rank()])  # The owner may have freed it, which wipes it.

@@ -180,6 +180,10 @@ class Accelerator(ABC):
         The work is that of the user's stream with this handle, and with `whole_device` of all others too.
         """
 
+    def wait_for_outsiders(self, address: int, stream: int | None, /) -> None:  # noqa: B027
+        """Block for the work that `wait(None)` does not cover: that of the stream which an array names, if it is in
+        another context, and that of the context which allocated the array."""
+
     def follow_all(self, stream: int, /) -> bool:
         """Make later work on the user's stream with this key follow all the work queued so far. May block instead.
 

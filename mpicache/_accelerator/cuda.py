@@ -23,7 +23,9 @@ _SET_READ_MOSTLY, _UNSET_READ_MOSTLY = 1, 2
 
 
 def _uuid_of(ordinal: int) -> bytes:
-    return bytes(checked(driver.cuDeviceGetUuid(checked(driver.cuDeviceGet(ordinal)))).bytes)
+    # Before CUDA 13 the function without the suffix gives all MIG slices the UUID of their card.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    return bytes(checked(get_uuid(checked(driver.cuDeviceGet(ordinal)))).bytes)
 
 
 class Cuda(Accelerator):
@@ -61,6 +63,24 @@ class Cuda(Accelerator):
                 return event
         self.wait(None if whole_device else stream)
         return None
+
+    def wait_for_outsiders(self, address: int, stream: int | None) -> None:
+        if stream:
+            # For a default stream this is the current context.
+            status, context = driver.cuStreamGetCtx(stream)
+            if not status and int(context) != context_of(self.ordinal):
+                checked(driver.cuStreamSynchronize(stream))
+        if context := self._foreign_context(address):
+            checked(driver.cuCtxPushCurrent(driver.CUcontext(context)))
+            try:
+                checked(driver.cuCtxSynchronize())
+            finally:
+                driver.cuCtxPopCurrent()
+
+    def _foreign_context(self, address: int) -> int:
+        """The one that allocated this memory, as PyCUDA's may have. 0 if that is ours, or the memory has none."""
+        status, context = driver.cuPointerGetAttribute(_ATTRIBUTE.CU_POINTER_ATTRIBUTE_CONTEXT, address)
+        return 0 if status or int(context) == context_of(self.ordinal) else int(context)
 
     @on_its_gpu
     def follow_all(self, stream: int) -> bool:

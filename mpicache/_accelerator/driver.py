@@ -3,12 +3,16 @@
 import ctypes
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 _LIBRARY = "libcuda.so.1"
 # CUpointer_attribute: MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL.
 _ATTRIBUTES = (ctypes.c_int * 3)(2, 8, 9)
 _MEMORY_TYPE_DEVICE = 2
+_CAPTURE_MODE_RELAXED = 2
+_NO_CONTEXT = (3, 100, 201)  # CUresult: NOT_INITIALIZED, NO_DEVICE, INVALID_CONTEXT.
+_Mode = ctypes.c_int * 1
 
 
 @functools.cache
@@ -18,6 +22,38 @@ def _driver() -> ctypes.CDLL | None:
         return ctypes.CDLL(_LIBRARY)
     except OSError:
         return None
+
+
+class beside_captures:
+    """A context in which this thread may use CUDA although the program is capturing other work into a graph.
+
+    In the default mode of capture, a wait or an allocation on any thread would fail, and ruin the capture.
+    """
+
+    __slots__ = ("_mode",)
+
+    def __enter__(self) -> None:
+        self._mode = _Mode(_CAPTURE_MODE_RELAXED)
+        self.__exit__()
+
+    def __exit__(self, *_: object) -> None:
+        # Before CUDA has started this fails, and changes nothing.
+        if exchange := _exchange_capture_mode():
+            exchange(self._mode)
+
+
+@functools.cache
+def _exchange_capture_mode() -> Callable[[object], int] | None:
+    """It keeps the interpreter's lock, which another thread would take for milliseconds."""
+    return ctypes.PyDLL(_LIBRARY).cuThreadExchangeStreamCaptureMode if installed() else None
+
+
+def synchronize_stream(stream: int) -> None:
+    """In whichever context it belongs to. The default streams are those of the current one, if there is one."""
+    if driver := _driver():
+        status = driver.cuStreamSynchronize(ctypes.c_void_p(stream))
+        if status and status not in _NO_CONTEXT:
+            raise RuntimeError(f"the stream that the array names cannot be waited for: CUDA driver error {status}")
 
 
 def installed() -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import driver
 from .base import Accelerator, Allocation, Event, Stream, Work
 from .reduction import Reduction
 from .shared_memory import SharedMemory
@@ -100,6 +101,11 @@ class Host(Accelerator):
 
     def mark(self, stream: int | None, whole_device: bool) -> None:
         """Likewise."""
+
+    def wait_for_outsiders(self, address: int, stream: int | None) -> None:
+        """On Grace-Hopper, and with HMM, kernels work on ordinary memory."""
+        if stream:
+            driver.synchronize_stream(stream)
 
     def prepare(self, works: Sequence[Work], reduction: Reduction | None) -> Callable[[], None]:
         def run() -> None:

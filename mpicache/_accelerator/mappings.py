@@ -32,8 +32,12 @@ class Mappings:
         with _tables_lock:
             _tables.add(self)
 
-    def address(self, accelerator: Accelerator, rank: int, ticket: Ticket) -> int:
-        """Where `accelerator` can reach the memory of a ticket from `rank`."""
+    def address(self, accelerator: Accelerator, rank: int, ticket: Ticket, nbytes: int) -> int:
+        """Where `accelerator` can reach the memory of a ticket from `rank`, of which it will use `nbytes`.
+
+        Only whole allocations can be mapped, but just the bytes that are used count against the bound. A pool may cut a
+        small array from a block of any size.
+        """
         key = (accelerator, rank, ticket.origin)
         if key not in self._open:
             try:
@@ -42,10 +46,12 @@ class Mappings:
                 # Another communicator's mappings may fill the address space, or hold the old life of this range.
                 close_all_idle()
                 base = accelerator.open(ticket.handle)
-            self._open[key] = base, ticket.size
-            self._bytes += ticket.size
+            self._open[key] = base, 0
             log(logging.DEBUG, f"mapped {ticket.size} bytes of rank {rank}")
-        return self._open[key][0] + ticket.offset
+        base, before = self._open[key]
+        self._open[key] = base, (used := min(ticket.size, before + nbytes))
+        self._bytes += used - before
+        return base + ticket.offset
 
     def retire(self, dead: set[tuple[int, Origin]]) -> None:
         """Close the mappings of these ranks' allocations."""
@@ -64,8 +70,8 @@ class Mappings:
             self._close(key)
 
     def _close(self, key: _Key) -> None:
-        base, size = self._open.pop(key)
-        self._bytes -= size
+        base, used = self._open.pop(key)
+        self._bytes -= used
         # A stream-ordered call returns before its kernel has run.
         key[0].stream.synchronize()
         key[0].close(base)

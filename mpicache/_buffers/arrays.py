@@ -94,6 +94,9 @@ def on_device(spec: Any) -> bool:
         return any(device.platform != "cpu" for device in array.devices())
     if interface := getattr(array, "__cuda_array_interface__", None):
         address, _ = interface["data"]
+        # Wherever its memory is, work on a GPU may be using it.
+        if address and interface.get("stream"):
+            return True
     elif hasattr(array, "__dlpack_device__"):
         address = 0 if dlpack.on_host(array) else dlpack.read(array).address
     else:
@@ -137,8 +140,10 @@ def is_instance(array: Any, module: str, name: str) -> bool:
 
 def _from_torch(tensor: Any, writable: bool) -> Extent:
     """PyTorch's DLPack takes as long as a whole small call, and its array interface names no stream."""
-    code = torch_codes().get(tensor.dtype)
-    ordinary = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_sparse)
+    torch, code = sys.modules["torch"], torch_codes().get(tensor.dtype)
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise BufferError("the tensor is sparse or nested: pass a dense one, or use the lowercase method")
+    ordinary = not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
     if code and ordinary and (tensor.is_cuda or tensor.is_cpu) and tensor.is_contiguous():
         address, nbytes = tensor.data_ptr(), tensor.nbytes
     elif tensor.is_neg():
@@ -148,7 +153,7 @@ def _from_torch(tensor: Any, writable: bool) -> Extent:
     if not tensor.is_cuda:
         return address, nbytes, code, HOST, None
     ordinal = tensor.get_device()
-    stream = sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
+    stream = torch.cuda.current_stream(ordinal).cuda_stream
     return address, nbytes, code, _accelerator.gpu(ordinal), stream
 
 
@@ -166,12 +171,29 @@ def _from_interface(array: Any, interface: dict[str, Any], writable: bool) -> Ex
     address = address or 0
     nbytes = _checked_size(interface["shape"], interface.get("strides"), itemsize, readonly and writable)
     code = interface_code(array, interface)
-    return address, nbytes, code, _accelerator.locate(address, pinned_too=True), interface.get("stream")
+    return address, nbytes, code, settled_home(address, interface.get("stream"), True), interface.get("stream")
+
+
+def settled_home(address: int, stream: int | None, pinned_too: bool) -> Accelerator:
+    """Where an array of an unknown library is. First it waits for any work that a wait for that place would miss."""
+    home = _accelerator.locate(address, pinned_too)
+    if address:
+        home.wait_for_outsiders(address, stream)
+    return home
+
+
+def wait_for_named_stream(array: Any) -> None:
+    """The same for a persistent request's array, which is described only once."""
+    known = type(array) in _HOST_TYPES or is_instance(array, "cupy", "ndarray") or is_instance(array, "torch", "Tensor")
+    if not (known or is_instance(array, "jax", "Array")) and (
+        interface := getattr(array, "__cuda_array_interface__", None)
+    ):
+        settled_home(interface["data"][0] or 0, interface.get("stream"), True)
 
 
 def _from_dlpack(view: dlpack.View, writable: bool) -> Extent:
     nbytes = _checked_size(view.shape, view.strides, view.itemsize, view.readonly and writable)
-    return view.address, nbytes, view.code, _accelerator.locate(view.address), None
+    return view.address, nbytes, view.code, settled_home(view.address, None, False), None
 
 
 def _checked_size(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int, forbidden: bool) -> int:

@@ -3,7 +3,9 @@
 import ctypes
 from typing import Any, NamedTuple
 
-_CPU = 1
+from .. import _accelerator
+
+_CPU, _CUDA = 1, 2
 _READ_ONLY = 1
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _FLOAT, _BFLOAT = 2, 4
@@ -52,13 +54,20 @@ def on_host(array: Any) -> bool:
     return bool(array.__dlpack_device__()[0] == _CPU)
 
 
+def _export(array: Any, ordering: dict[str, int | None]) -> object:
+    try:
+        return array.__dlpack__(max_version=(1, 0), copy=False, **ordering)
+    except TypeError:
+        return array.__dlpack__(**ordering)
+
+
 def read(array: Any, stream: int | None = -1) -> View:
     """With -1 the producer orders nothing, so the caller must wait for the whole device."""
-    ordering = {} if on_host(array) else {"stream": stream}
-    try:
-        capsule = array.__dlpack__(max_version=(1, 0), copy=False, **ordering)
-    except TypeError:
-        capsule = array.__dlpack__(**ordering)
+    kind, ordinal = array.__dlpack_device__()
+    ordering = {} if kind == _CPU else {"stream": stream}
+    # PyTorch exports only from the current GPU.
+    place = _accelerator.gpu(ordinal) if kind == _CUDA else _accelerator.HOST
+    capsule = place.within(_export, array, ordering)
     name = _name_of(capsule)
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(_pointer_in(capsule, name))

@@ -1,27 +1,27 @@
 """Device arrays inside pickled objects.
 
-Looking through an object for them would cost more than sending a small one does. So their types are entered in
-copyreg's table, and pickle comes here when it meets one. What happens then depends on the function that asked for
-the pickle; for any that is not ours, it is what would have happened anyway.
+Looking all through an object for them would cost more than sending it does. So their types get a __reduce_ex__ of ours,
+and any pickler comes here when it meets one. What happens then depends on the function that asked for the pickle;
+outside our calls, it is what would have happened anyway.
 """
 
-import copyreg
+import contextlib
 import functools
-import gc
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
+from gc import get_referents, is_tracked
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from mpi4py import MPI
 
-from .. import _accelerator
-from .arrays import on_device
+from .arrays import is_instance, on_device, settled_home
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _CONTAINERS = frozenset({list, tuple, dict, set})
 _PICKLERS = ("pickle", "dill", "cloudpickle")
+_PARTS_LOOKED_AT = 1024
 
 
 class HoldsDeviceArray(BaseException):
@@ -33,18 +33,23 @@ class _Library(NamedTuple):
     name: str
     reduce: Callable[[Any], Any]
     """To host data, from which an array is made on the receiver's current GPU."""
+    takes: Callable[[Any], bool] = lambda _: True
+    """Whether `reduce` is for this array. The library pickles the others itself."""
 
 
 def _cupy(array: Any) -> Any:
-    # A CuPy array does not record which stream fills it.
     with array.device:
-        array.device.synchronize()
         return array.__reduce__()
 
 
+def _is_dense_tensor(tensor: Any) -> bool:
+    """A sparse one is pickled as dense ones."""
+    torch = sys.modules["torch"]
+    return type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def _torch(tensor: Any) -> Any:
-    sys.modules["torch"].cuda.synchronize(tensor.device)
-    return _tensor_on_own_gpu, (tensor.detach().cpu(), tensor.requires_grad)
+    return _tensor_on_own_gpu, (tensor.detach().cpu(), tensor.requires_grad), vars(tensor) or None, None, None, _adopt
 
 
 def _tensor_on_own_gpu(tensor: Any, requires_grad: bool) -> Any:
@@ -52,9 +57,8 @@ def _tensor_on_own_gpu(tensor: Any, requires_grad: bool) -> Any:
     return tensor.cuda().requires_grad_(requires_grad)
 
 
-def _numba(array: Any) -> Any:
-    _accelerator.locate(array.__cuda_array_interface__["data"][0], pinned_too=True).wait(None)
-    return _numba_array, (array.copy_to_host(),)
+def _adopt(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 def _numba_array(values: Any) -> Any:
@@ -65,33 +69,83 @@ def _numba_array(values: Any) -> Any:
 
 LIBRARIES = [
     _Library("cupy", "ndarray", _cupy),
-    _Library("torch", "Tensor", _torch),
-    _Library("numba.cuda.cudadrv.devicearray", "DeviceNDArray", _numba),
+    _Library("torch", "Tensor", _torch, _is_dense_tensor),
+    _Library("numba.cuda.cudadrv.devicearray", "DeviceNDArray", lambda array: (_numba_array, (array.copy_to_host(),))),
     _Library("jax._src.array", "ArrayImpl", lambda array: array.__reduce__()),
 ]
-_watched: set[type] = set()
+watched: set[type] = set()
 _actions: dict[CodeType, Callable[[_Library, Any], Any]] = {}
 _measuring = threading.local()
 
 
 def watch_libraries() -> int:
-    """Enter the types of those that have been imported. Returns len(sys.modules): call again when that changes."""
+    """Hook the types of those that have been imported. Returns len(sys.modules): call again when that changes."""
     count = len(sys.modules)
     for library in LIBRARIES:
-        kind = getattr(sys.modules.get(library.module), library.name, None)
-        if isinstance(kind, type) and kind not in _watched:
-            usual = copyreg.dispatch_table.get(kind, lambda array: array.__reduce_ex__(4))
-            copyreg.pickle(kind, functools.partial(_reduce, library, usual))
-            _watched.add(kind)
+        kind: Any = getattr(sys.modules.get(library.module), library.name, None)
+        if isinstance(kind, type) and kind not in watched:
+            watched.add(kind)
+            kind.__reduce_ex__ = _hook(library, kind.__reduce_ex__)  # type: ignore[method-assign,assignment,arg-type]
     return count
 
 
-def _reduce(library: _Library, usual: Callable[[Any], Any], array: Any) -> Any:
-    frame: FrameType | None = sys._getframe().f_back
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PICKLERS:
-        frame = frame.f_back
-    action = _actions.get(frame.f_code) if frame else None
-    return action(library, array) if action and on_device(array) else usual(array)
+def _hook(library: _Library, usual: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+    @functools.wraps(usual)
+    def reduce(array: Any, protocol: int) -> Any:
+        frame: FrameType | None = sys._getframe().f_back
+        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PICKLERS:
+            frame = frame.f_back
+        if frame and frame.f_code in _actions and library.takes(array) and on_device(array):
+            return _actions[frame.f_code](library, array)
+        # Code of the user's is in between. It may be a pickler, or run after the object was sent, so we only wait.
+        while frame and frame.f_code not in _actions:
+            frame = frame.f_back
+        if frame:
+            _wait_for(array)
+        return usual(array, protocol)
+
+    return reduce
+
+
+def _wait_for(array: Any) -> None:
+    """For all work on its GPU, as an array does not record which stream fills it. JAX's do."""
+    if is_instance(array, "cupy", "ndarray"):
+        array.device.synchronize()
+    elif is_instance(array, "torch", "Tensor"):
+        if array.is_cuda:
+            sys.modules["torch"].cuda.synchronize(array.device)
+    elif not is_instance(array, "jax", "Array") and (interface := getattr(array, "__cuda_array_interface__", None)):
+        settled_home(interface["data"][0] or 0, interface.get("stream"), pinned_too=True).wait(None)
+
+
+def wait_for_arrays_in(obj: Any) -> None:
+    """An object may copy its arrays to the host by itself, in __getstate__ for one, and no pickler then meets them.
+
+    This looks at its first parts, level by level. The garbage collector tracks every device array, and whatever holds
+    one, but no number, string or NumPy array.
+    """
+    level, budget = [obj], _PARTS_LOOKED_AT
+    seen: set[int] | None = None
+    while level:
+        if not _CONTAINERS.issuperset(map(type, level)):
+            seen = seen or set()
+            level = [part for part in level if _leads_further(part, seen)]
+        parts = get_referents(*level)[:budget]
+        budget -= len(parts)
+        level = [*filter(is_tracked, parts)]
+
+
+def _leads_further(part: Any, seen: set[int]) -> bool:
+    kind = type(part)
+    if id(part) in seen or issubclass(kind, (type, ModuleType, FunctionType)):
+        return False
+    seen.add(id(part))
+    if kind in _CONTAINERS or not hasattr(kind, "__cuda_array_interface__"):
+        return True
+    # A class may offer the interface for only some of its objects. And without CuPy we could not wait.
+    with contextlib.suppress(Exception):
+        _wait_for(part)
+    return False
 
 
 def _acting(action: Callable[[_Library, Any], Any]) -> Callable[[_F], _F]:
@@ -111,6 +165,7 @@ def stops(library: _Library, array: Any) -> Any:
 @_acting
 def converts(library: _Library, array: Any) -> Any:
     """Decorates a function whose pickles are to hold the data of device arrays."""
+    _wait_for(array)
     return library.reduce(array)
 
 
@@ -121,8 +176,8 @@ def _counts(library: _Library, array: Any) -> Any:
 
 
 def may_hold_device_arrays(obj: Any) -> bool:
-    """For an object that the garbage collector tracks. It tracks every device array, but no number or NumPy array."""
-    return bool(_watched) and (type(obj) not in _CONTAINERS or any(map(gc.is_tracked, gc.get_referents(obj))))
+    """For an object that the garbage collector tracks."""
+    return bool(watched) and (type(obj) not in _CONTAINERS or any(map(is_tracked, get_referents(obj))))
 
 
 @_counts

@@ -6,6 +6,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike, NDArray
 
+from .. import _world
 from .._accelerator.boxes import positions
 
 Runs = NDArray[np.int64]
@@ -96,7 +97,7 @@ def _by_packing(datatype: MPI.Datatype) -> Runs:
     probe = shifted.Create_resized(0, length).Commit()
     offsets, packed = np.zeros(datatype.size, np.int64), np.empty(datatype.size, np.uint8)
     for shift in range(0, length.bit_length(), 8):
-        probe.Pack((np.arange(length) >> shift).astype(np.uint8), packed, 0, MPI.COMM_SELF)
+        probe.Pack((np.arange(length) >> shift).astype(np.uint8), packed, 0, _world.comm_self())
         offsets |= packed.astype(np.int64) << shift
     probe.Free()
     shifted.Free()

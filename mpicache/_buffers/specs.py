@@ -68,7 +68,7 @@ def settle(array: Any, whole: Buffer, parts: Sequence[Part]) -> None:
     else:
         for part, start, stop in reaches:
             if start < 0 or stop > whole.span or not whole.address:
-                _check_outside(array, whole, part)
+                _check_outside(array, whole, part, start, stop)
     whole.span = max([stop for _, _, stop in reaches], default=0)
 
 
@@ -81,9 +81,11 @@ def _reach(part: Part) -> tuple[int, int]:
     return offset + first + min(0, last), offset + first + length + max(0, last)
 
 
-def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
+def _check_outside(array: Any, whole: Buffer, part: Part, start: int, stop: int) -> None:
     if array is None or (array is MPI.BOTTOM and part.element.predefined):
         raise ValueError(f"message: there is no buffer but count is {part.length}")
+    if type(array) is MPI.buffer and array.obj is None and _in_allocation(whole, start, stop):
+        return
     # MPI.buffer.fromaddress(address, 0) is how programs pass a bare host pointer. And on the host a type with gaps
     # goes to the library as it is, and may point anywhere.
     bare = not whole.span and whole.address and type(array) is MPI.buffer
@@ -91,6 +93,17 @@ def _check_outside(array: Any, whole: Buffer, part: Part) -> None:
         what = f"{part.length} elements of {part.element.name}" + f", from byte {part.offset}," * bool(part.offset)
         hint = ". If the count is of bytes, name MPI.BYTE" * (part.offset + part.length == whole.span)
         raise ValueError(f"message: {what} do not fit the buffer's {whole.span} bytes{hint}")
+
+
+def _in_allocation(whole: Buffer, start: int, stop: int) -> bool:
+    """For a raw device pointer, whose stated length may be 0, or leave out the gaps of a strided view."""
+    device, ends = whole.accelerator, (whole.address + start, whole.address + stop - 1)
+    if device.is_host or min(ends) < 0:
+        return False
+    if device.exportable(whole.address):
+        return all(device.identify(end) == device.identify(whole.address) for end in ends)
+    # An array in a pool that grows, as PyTorch's expandable segments do, can lie in several allocations.
+    return all(map(device.identify, ends))
 
 
 def for_mpi4py(spec: Any, writable: bool, blocks: int = 1) -> Any:

@@ -13,7 +13,7 @@ from .. import _accelerator
 from .._accelerator import HOST, Accelerator
 from .._accelerator.host import strided
 from . import dlpack, overlap
-from .arrays import home_of, interface_code, is_instance, packed, torch_codes
+from .arrays import home_of, interface_code, is_instance, packed, settled_home, torch_codes
 
 Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Accelerator]
 """Address, shape, strides (None for C order), their unit in bytes, type code, and where it lives. A plain tuple of
@@ -116,7 +116,7 @@ def sketch(array: Any, writable: bool) -> Sketch:
             strides,
             1,
             code,
-            _accelerator.locate(address or 0, pinned_too=True),
+            settled_home(address or 0, interface.get("stream"), pinned_too=True),
         )
     if hasattr(array, "__dlpack__"):
         return _of_dlpack(dlpack.read(array), writable)
@@ -144,7 +144,7 @@ def _of_dlpack(view: dlpack.View, writable: bool) -> Sketch:
         tuple(view.strides or ()) or None,
         1,
         code,
-        _accelerator.locate(view.address),
+        settled_home(view.address, None, pinned_too=False),
     )
 
 

@@ -1,11 +1,14 @@
 """mpi4py's surface. Importing this starts MPI, but makes no collective call."""
 
+import functools
 import logging
 
 from .. import _params, _statistics
 from .._errors import ParameterError
+from .._exit import after_exit_handlers
 from .._log import log
-from . import checked, observed
+from .._transport import threads
+from . import checked, classes, finalizers, observed, requests, signals, unattended
 from .classes import PREDEFINED, wrap
 from .devices import select_device
 
@@ -13,6 +16,12 @@ __all__ = ["comm", "select_device", "wrap"]
 
 comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
+
+threads.when_missing.append(unattended.install)
+threads.watch_finalize()
+after_exit_handlers(functools.partial(finalizers.prepare, *classes.WRAPPERS.values(), requests.Prequest))
+after_exit_handlers(unattended.install)
+signals.install()
 
 try:
     _settings = _params.current().settings

@@ -21,14 +21,10 @@ from .._transport.engine import Engine
 from .._transport.repeats import key_of
 from .._transport.vigil import Vigil
 from . import requests
-from .state import engine_of, existing_engine, vigil_of
+from .state import State, engine_of, existing_engine, set_up_in_plain_barriers, state_of
 
 PLANNED = frozenset(method for method in BUILDERS if not method.startswith(("Neighbor", "Alltoallw")))
 """The collectives that an engine takes. The others are always staged whole."""
-
-OPS: dict[int, dict[Any, MPI.Op]] = {}
-"""library.plain_ops(). Filled at set-up, as making an op needs a running MPI."""
-SUMS: dict[Any, MPI.Op] = {}
 
 _EARLY = (
     "the communicator is not set up, and a nonblocking call may not wait for that. "
@@ -47,17 +43,18 @@ class Base(MPI.Comm):
     _uneven_native = False
     """They do so at any size in the forms whose size no rank knows."""
     _planned: frozenset[str] = frozenset()
-    _early_calls = 0
+
+    @functools.cached_property
+    def _state(self) -> State:
+        return state_of(self)
 
     @functools.cached_property
     def _vigil(self) -> Vigil:
-        return vigil_of(self)
+        return self._state.vigil
 
     def _attach(self, label: str = "wrap") -> Engine:
         """Collective, unless the communicator is set up."""
         engine = self._engine = engine_of(self, label=label)
-        OPS.update(library.plain_ops())
-        SUMS.update(OPS[id(MPI.SUM)])
         self._native_limit = engine.eager_limit if "native" in engine.context.settings.transport else -1
         self._reduce_limit = -1 if engine.context.settings.reproducible else self._native_limit
         self._uneven_native = not engine.exchanges("Alltoallv", 0)
@@ -143,7 +140,8 @@ class Base(MPI.Comm):
         if not threads.possible():
             with _all_or_none(engine, label):
                 _refuse_device_arrays(label, arguments, keywords)
-            return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
+            if library.has_persistent_collectives():
+                return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
         info = keywords.pop("info", MPI.INFO_NULL)
         if arguments and isinstance(arguments[-1], MPI.Info):
             arguments, info = arguments[:-1], arguments[-1]
@@ -151,7 +149,7 @@ class Base(MPI.Comm):
             call = self._build(None, method, label, arguments, keywords)
         call.retain()
         keep = owners(arguments, keywords)
-        source = persistent.create(self._local(), self, self._vigil, engine, call, info, keep)
+        source = persistent.create(self._local(), self, self._vigil, engine, call, info)
         return requests.restartable(source, keep, None if persistent.has_engine(source) else (label, self._vigil))
 
     def _described(
@@ -196,9 +194,10 @@ class Base(MPI.Comm):
 
     def _note_early(self, call: Call) -> None:
         """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""
-        self._early_calls += 1
+        set_up_in_plain_barriers()
+        self._state.early_calls += 1
         if not call.device.is_host:
-            persists = self._early_calls >= _EARLY_CALLS_BEFORE_WARNING
+            persists = self._state.early_calls >= _EARLY_CALLS_BEFORE_WARNING
             count_fallback(call.label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)
 
 

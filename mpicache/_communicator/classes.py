@@ -1,9 +1,10 @@
 """The wrapped communicators: real subclasses of mpi4py's, which stay wrapped when others are made from them."""
 
+import copyreg
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from mpi4py import MPI
 
@@ -23,11 +24,21 @@ _CHILDREN_SET_UP_AT_BIRTH = 8
 
 
 class Comm(Collectives, PointToPoint, objects.Objects):
+    if not TYPE_CHECKING:
+        # That of MPI.Cartcomm and the like, which would be inherited, refuses a class whose first base is another.
+        __new__ = MPI.Comm.__new__
+
     def free(self) -> None:
         """Free the communicator, unless it is null or predefined."""
         # mpi4py spares its own objects for the predefined ones, but would clear a copy's handle.
         if self != MPI.COMM_WORLD and self != MPI.COMM_SELF:
             super().free()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # Pickle looks a reducer up by the exact class, and a program knows only mpi4py's.
+        theirs = next((theirs for theirs, ours in WRAPPERS.items() if ours is type(self)), type(self))
+        reduce: Any = copyreg.dispatch_table.get(theirs)
+        return reduce(self) if reduce else self.__reduce__()
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         for name in PREDEFINED:
@@ -66,7 +77,7 @@ class Distgraphcomm(Topocomm, MPI.Distgraphcomm):
 PREDEFINED = {"COMM_WORLD": Intracomm(MPI.COMM_WORLD), "COMM_SELF": Intracomm(MPI.COMM_SELF)}
 
 # The most derived of mpi4py's classes come first.
-_WRAPPERS: dict[type, type[Comm]] = {
+WRAPPERS: dict[type, type[Comm]] = {
     MPI.Cartcomm: Cartcomm,
     MPI.Graphcomm: Graphcomm,
     MPI.Distgraphcomm: Distgraphcomm,
@@ -83,7 +94,7 @@ def predefined(name: str) -> Intracomm:
 def wrapper(comm: MPI.Comm) -> Comm:
     if isinstance(comm, Comm):
         return comm
-    for theirs, ours in _WRAPPERS.items():
+    for theirs, ours in WRAPPERS.items():
         if isinstance(comm, theirs):
             return ours(comm)
     return Intercomm(comm) if comm and comm.is_inter else Intracomm(comm)

@@ -6,15 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
-from numpy import may_share_memory, ndarray
+from numpy import empty, may_share_memory, ndarray
 
+from .._accelerator.reduction import OPS, Reduction
 from .._journal import note
 from .._stats import tally
-from .._transport import library, persistent
+from .._transport import encodings, library, persistent
 from .._transport.arguments import BUILDERS
 from .._transport.call import UNEVEN
 from . import requests
-from .base import OPS, SUMS, Base, owners
+from .base import Base, owners
 
 # A small call on plain NumPy arrays goes straight to the library, and may cost only a microsecond more than
 # it. Hence the tables, the unbound methods and the checks written out in each method.
@@ -25,6 +26,19 @@ _IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
 _from_code = functools.cache(MPI.Datatype.fromcode)
 _allreduce, _reduce, _bcast, _barrier = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast, MPI.Comm.Barrier
 _allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
+_REDUCTIONS = {
+    id(getattr(MPI, op)): {dtype: encodings.of(Reduction(op, dtype)) for dtype in _PLAIN_TYPES if dtype.kind in kinds}
+    for op, (_, kinds) in OPS.items()
+}
+_AS_THEY_ARE = {op: {dtype for dtype in types if not types[dtype]} for op, types in _REDUCTIONS.items()}
+"""By the `id` of a predefined op, the types of the arrays that the library can take."""
+_SUMS = _AS_THEY_ARE[id(_SUM)]
+
+
+def _encoding(op: MPI.Op, send: Any, recv: Any) -> encodings.Encoding | None:
+    """For two NumPy arrays that have nothing to be refused for, and need no more describing."""
+    alike = send.dtype == recv.dtype and send.shape == recv.shape and send.flags.c_contiguous and recv.flags.carray
+    return _REDUCTIONS.get(id(op), _NONE).get(recv.dtype) if alike else None
 
 
 def _bare(spec: Any) -> Any:
@@ -62,11 +76,19 @@ class Collectives(Base):
             and (nbytes := recvbuf.nbytes) <= self._reduce_limit
             and (type(sendbuf) is ndarray or sendbuf is _IN_PLACE)
             and sendbuf is not recvbuf
-            and (native := (SUMS if op is _SUM else OPS.get(id(op), _NONE)).get(recvbuf.dtype)) is not None
+            and (
+                (as_it_is := recvbuf.dtype in (_SUMS if op is _SUM else _AS_THEY_ARE.get(id(op), _NONE)))
+                or (encoding := _encoding(op, values := sendbuf if type(sendbuf) is ndarray else recvbuf, recvbuf))
+            )
         ):
             note(entry := ["Allreduce", nbytes, self._vigil, None])
             try:
-                _allreduce(self, sendbuf, recvbuf, native)
+                if as_it_is:
+                    _allreduce(self, sendbuf, recvbuf, op)
+                elif encoding:
+                    encoding.encode(values, carried := empty(values.shape, encoding.carrier))
+                    _allreduce(self, _IN_PLACE, carried, op)
+                    encoding.decode(carried, recvbuf)
             finally:
                 entry[3] = "native"
             _allreduces.count += 1
@@ -83,11 +105,26 @@ class Collectives(Base):
             and (nbytes := sendbuf.nbytes) <= self._reduce_limit
             and (type(recvbuf) is ndarray or recvbuf is None)
             and sendbuf is not recvbuf
-            and (native := (SUMS if op is _SUM else OPS.get(id(op), _NONE)).get(sendbuf.dtype)) is not None
+            and (
+                (as_it_is := sendbuf.dtype in (_SUMS if op is _SUM else _AS_THEY_ARE.get(id(op), _NONE)))
+                or (
+                    encoding := _encoding(
+                        op, sendbuf, recvbuf if root == self.rank and recvbuf is not None else sendbuf
+                    )
+                )
+            )
         ):
             note(entry := ["Reduce", nbytes, self._vigil, None])
             try:
-                _reduce(self, sendbuf, recvbuf, native, root)
+                if as_it_is:
+                    _reduce(self, sendbuf, recvbuf, op, root)
+                elif encoding:
+                    encoding.encode(sendbuf, carried := empty(sendbuf.shape, encoding.carrier))
+                    if root == self.rank and recvbuf is not None:
+                        _reduce(self, carried, result := empty(carried.shape, carried.dtype), op, root)
+                        encoding.decode(result, recvbuf)
+                    else:
+                        _reduce(self, carried, None, op, root)
             finally:
                 entry[3] = "native"
             _reduces.count += 1
@@ -131,7 +168,7 @@ class Collectives(Base):
     def Barrier(self) -> None:
         """Barrier synchronization."""
         # Nonblocking calls have had to do without set-up, and all ranks are here.
-        if self._early_calls:
+        if self._state.early_calls:
             self._set_up("Barrier")
         note(entry := ["Barrier", None, self._vigil, None])
         try:
@@ -147,11 +184,7 @@ class Collectives(Base):
 
     def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
         """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
-        try:
-            source = library.method("Barrier_init")(self, info)
-        except NotImplementedError:
-            source = persistent.ReplayedBarrier(self, self._vigil)
-        return requests.restartable(source, None, ("Barrier_init", self._vigil))
+        return requests.restartable(persistent.barrier(self, self._vigil, info), [], ("Barrier_init", self._vigil))
 
 
 def _blocking(method: str) -> Callable[..., None]:

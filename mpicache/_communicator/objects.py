@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from .._buffers import on_device, pickling
-from .._buffers.pickling import HoldsDeviceArray
+from .._buffers.pickling import HoldsDeviceArray, wait_for_arrays_in, watched
 from .._errors import UnsupportedError
 from .._exit import outlive_python
 from .._journal import note
 from .._stats import count_call
 from .._transport import library, threads
 from .._transport.operations import Watched
-from . import parcels
+from . import commctx, parcels
 from .base import Base
 
 COLLECTIVES = (
@@ -106,6 +106,8 @@ def _send(name: str) -> Callable[..., Any]:
     def send(self: Base, obj: Any, dest: int, tag: int = 0) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
+        if watched and is_tracked(obj):
+            wait_for_arrays_in(obj)
         try:
             return native(self, obj, dest, tag)
         except HoldsDeviceArray:
@@ -122,6 +124,8 @@ def _collective(name: str) -> Callable[..., Any]:
     def bcast(self: Base, obj: Any, root: int = 0) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
+        if watched and is_tracked(obj):
+            wait_for_arrays_in(obj)
         note(entry := [name, None, self._vigil, None])
         try:
             return native(self, obj, root)
@@ -135,6 +139,8 @@ def _collective(name: str) -> Callable[..., Any]:
     def rooted(self: Base, sendobj: Any, root: int = 0) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
+        if watched and is_tracked(sendobj):
+            wait_for_arrays_in(sendobj)
         if items and type(sendobj) is not list and sendobj is not None:
             sendobj = _repeatable(sendobj)
         note(entry := [name, None, self._vigil, None])
@@ -150,6 +156,8 @@ def _collective(name: str) -> Callable[..., Any]:
     def rootless(self: Base, sendobj: Any) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
+        if watched and is_tracked(sendobj):
+            wait_for_arrays_in(sendobj)
         if items and type(sendobj) is not list:
             sendobj = _repeatable(sendobj)
         note(entry := [name, None, self._vigil, None])
@@ -201,7 +209,7 @@ _guarded_sum = MethodType(_apply, _SUM)
 
 def _reduction(name: str) -> Callable[..., Any]:
     """mpi4py cannot be asked to try one of these again, so the object is looked through first."""
-    native = library.method(name)
+    native = commctx.REDUCTIONS[name]
 
     @pickling.converts
     def rooted(self: Base, sendobj: Any, op: Any = _SUM, root: int = 0) -> Any:
@@ -212,6 +220,8 @@ def _reduction(name: str) -> Callable[..., Any]:
             sendobj, sends = _operand(self, name, sendobj, root)
         note(entry := [name, None, self._vigil, None])
         try:
+            if threads.busy:
+                commctx.prepare(self)
             result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op), root)
         finally:
             entry[3] = "native"
@@ -226,6 +236,8 @@ def _reduction(name: str) -> Callable[..., Any]:
             sendobj, sends = _operand(self, name, sendobj, 0)
         note(entry := [name, None, self._vigil, None])
         try:
+            if threads.busy:
+                commctx.prepare(self)
             result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op))
         finally:
             entry[3] = "native"
@@ -235,6 +247,7 @@ def _reduction(name: str) -> Callable[..., Any]:
 
 
 def _operand(comm: MPI.Comm, name: str, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
+    wait_for_arrays_in(obj)
     parcel = _parcel_if_long(comm, name, obj, _destinations(comm, name, root))
     return (_Operands([parcel.claim]), parcel.post()) if parcel else (obj, [])
 
@@ -291,6 +304,8 @@ class Objects(Base):
         """Send and receive."""
         if len(modules) != _modules_seen:
             _look_for_libraries()
+        if watched and is_tracked(sendobj):
+            wait_for_arrays_in(sendobj)
         if recvbuf is not None:
             _refuse_device_buffer("sendrecv", recvbuf)
         try:

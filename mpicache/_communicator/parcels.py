@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
+from .. import _world
 from .._buffers import pickling
 from .state import existing_engine
 
@@ -45,7 +46,9 @@ class Parcel:
 
 
 def pack(comm: MPI.Comm, obj: Any, destinations: Sequence[int]) -> Parcel | None:
-    """None if one of these ranks of `comm` is in another COMM_WORLD."""
+    """None if one of these ranks of `comm` is in another COMM_WORLD, or there is none."""
+    if not _world.exists():
+        return None
     peers = MPI.Intercomm(comm).Get_remote_group() if comm.is_inter else comm.Get_group()
     world = MPI.COMM_WORLD.Get_group()
     ranks = peers.Translate_ranks([rank for rank in destinations if rank >= 0], world)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpi4py import MPI
 from numpy import ndarray
@@ -15,7 +15,6 @@ from .._stats import Tally, count_call, tally
 from .._transport import messages, repeats, threads
 from .._transport.context import Local, process_defaults
 from .._transport.library import PLAIN_TYPES
-from .._transport.operations import Watched
 from . import requests
 from .amend import amend
 from .base import Base
@@ -27,34 +26,34 @@ _ON_DEVICE = object()
 _Post = Callable[[Any], MPI.Request]
 
 
-class _Transfer(NamedTuple):
-    """A nonblocking send, receive or both, which a persistent request starts again and again."""
+def _start(
+    local: Local,
+    label: str,
+    send: Buffer | None,
+    recv: Buffer | None,
+    post_send: _Post | None,
+    post_recv: _Post | None,
+    keep: object,
+) -> MPI.Request:
+    _require_threads(label, send, recv)
+    return requests.started(messages.start(local, label, send, recv, post_send, post_recv, keep), None)
 
-    local: Local
-    label: str
-    send: Buffer | None
-    recv: Buffer | None
-    post_send: _Post | None
-    post_recv: _Post | None
-    keep: object
 
-    def start(self) -> Watched:
-        return messages.start(*self)
+def _init(comm: Base, label: str, buf: Any, peer: int, tag: int) -> MPI.Prequest:
+    buffer = describe(buf, receives := label == "Recv_init")
+    _require_threads(label, buffer)
+    buffer.retain()
+    send, recv = (None, buffer) if receives else (buffer, None)
+    native = getattr(MPI.Comm, label)
+    source = messages.Persistent(comm._local(), label, send, recv, lambda spec: native(comm, spec, peer, tag))
+    return requests.restartable(source, [array_of(buf)])
 
-    def free(self) -> None:
-        """It holds nothing between runs."""
 
-    def request(self) -> MPI.Request:
-        if not threads.possible():
-            on_host = all(buffer.accelerator.is_host for buffer in (self.send, self.recv) if buffer)
-            what = "a host array that mpi4py cannot take" if on_host else "a device array"
-            raise UnsupportedError(threads.why_not(f"{self.label} on {what}"))
-        if not self.label.endswith("_init"):
-            return requests.started(self.start(), None)
-        for buffer in filter(None, (self.send, self.recv)):
-            buffer.retain()
-            buffer.stream = None  # The one that is current now says nothing about a later start.
-        return requests.restartable(self, None)
+def _require_threads(label: str, *buffers: Buffer | None) -> None:
+    if not threads.possible():
+        on_host = all(buffer.accelerator.is_host for buffer in buffers if buffer)
+        what = "a host array that mpi4py cannot take" if on_host else "a device array"
+        raise UnsupportedError(threads.why_not(f"{label} on {what}"))
 
 
 def _for_library(counter: Tally, buf: Any, peer: int, writable: bool) -> Any:
@@ -115,32 +114,36 @@ def _send(label: str) -> Callable[..., Any]:
     return send
 
 
-def _send_later(label: str, nonblocking: str) -> Callable[..., Any]:
-    native, post, counter = getattr(MPI.Comm, label), getattr(MPI.Comm, nonblocking), tally(label, "native")
+def _send_later(label: str) -> Callable[..., Any]:
+    native, counter = getattr(MPI.Comm, label), tally(label, "native")
 
     @functools.wraps(native)
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
         if (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
             return native(self, spec, dest, tag)
+        if label.endswith("_init"):
+            return _init(self, label, buf, dest, tag)
         buffer = describe(buf, False)
-        return _Transfer(
-            self._local(), label, buffer, None, lambda spec: post(self, spec, dest, tag), None, array_of(buf)
-        ).request()
+        return _start(
+            self._local(), label, buffer, None, lambda spec: native(self, spec, dest, tag), None, array_of(buf)
+        )
 
     return send
 
 
 def _recv_later(label: str) -> Callable[..., Any]:
-    native, post, counter = getattr(MPI.Comm, label), MPI.Comm.Irecv, tally(label, "native")
+    native, counter = getattr(MPI.Comm, label), tally(label, "native")
 
     @functools.wraps(native)
     def recv(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
         if (spec := _for_library(counter, buf, source, True)) is not _ON_DEVICE:
             return native(self, spec, source, tag)
+        if label.endswith("_init"):
+            return _init(self, label, buf, source, tag)
         buffer = describe(buf, True)
-        return _Transfer(
-            self._local(), label, None, buffer, None, lambda spec: post(self, spec, source, tag), array_of(buf)
-        ).request()
+        return _start(
+            self._local(), label, None, buffer, None, lambda spec: native(self, spec, source, tag), array_of(buf)
+        )
 
     return recv
 
@@ -163,10 +166,9 @@ def _partitioned(label: str) -> Callable[..., Any]:
 
 class PointToPoint(Base):
     Send, Ssend, Bsend, Rsend = map(_send, ("Send", "Ssend", "Bsend", "Rsend"))
-    Isend, Issend, Ibsend, Irsend = (_send_later(name, name) for name in ("Isend", "Issend", "Ibsend", "Irsend"))
-    Send_init, Ssend_init, Bsend_init, Rsend_init = (
-        _send_later(f"{name}_init", f"I{name.lower()}") for name in ("Send", "Ssend", "Bsend", "Rsend")
-    )
+    Isend, Issend, Ibsend, Irsend = map(_send_later, ("Isend", "Issend", "Ibsend", "Irsend"))
+    Send_init, Ssend_init = map(_send_later, ("Send_init", "Ssend_init"))
+    Bsend_init, Rsend_init = map(_send_later, ("Bsend_init", "Rsend_init"))
     Irecv, Recv_init = map(_recv_later, ("Irecv", "Recv_init"))
     Psend_init, Precv_init = map(_partitioned, ("Psend_init", "Precv_init"))
 
@@ -251,7 +253,7 @@ class PointToPoint(Base):
     def _start_exchange(
         self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
     ) -> MPI.Request:
-        return _Transfer(
+        return _start(
             self._local(),
             label,
             _described(sendbuf, dest, False),
@@ -259,7 +261,7 @@ class PointToPoint(Base):
             lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
             lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
             (array_of(sendbuf), array_of(recvbuf)),
-        ).request()
+        )
 
 
 def _amend_matched_receives() -> None:
@@ -281,7 +283,7 @@ def _amend_matched_receives() -> None:
         if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
             return irecv(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
         post = functools.partial(irecv, self)
-        return _Transfer(process_defaults(), "Imrecv", None, describe(buf, True), None, post, array_of(buf)).request()
+        return _start(process_defaults(), "Imrecv", None, describe(buf, True), None, post, array_of(buf))
 
     amend(MPI.Message, "Recv", Recv)
     amend(MPI.Message, "Irecv", Irecv)

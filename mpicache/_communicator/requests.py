@@ -1,23 +1,24 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
-import ctypes
 import functools
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from mpi4py import MPI
 
+from .._buffers.arrays import wait_for_named_stream
 from .._journal import OUTCOME, Entry, note
 from .._stats import clocks
 from .._transport import ending
-from .._transport.operations import Operation
+from .._transport.operations import Operation, Watched
 from .._transport.persistent import Restartable
 from .._transport.vigil import Vigil
+from . import unattended
 from .amend import amend
 
-_startall = MPI.Prequest.Startall
+_startall, _free = MPI.Prequest.Startall, MPI.Request.Free
 _Collective = tuple[str, Vigil]
 """The name of one that the library runs by itself, which the journal sees only while it is waited for."""
 
@@ -85,22 +86,25 @@ class Prequest(Request, MPI.Prequest):
     """Holds the handle of the run in progress. Between runs it is null, which MPI waits for as for an inactive one."""
 
     _source: Restartable | None = None
+    _owners: Sequence[object] = ()
 
     def Start(self) -> None:
         if self._source is None or self.handle != _NULL:
             raise MPI.Exception(MPI.ERR_REQUEST)
-        started = self._source.start()
+        for array in self._owners:
+            wait_for_named_stream(array)
+        started = self._source.start(self._owners)
         self._operation = started if isinstance(started, Operation) else None
         # The library's own request owns the counts of a v form.
         self._keep = request = started.request if isinstance(started, Operation) else started
-        ctypes.memmove(MPI._addressof(self), MPI._addressof(request), MPI._sizeof(request))
+        unattended.take_handle(self, request)
 
     def Free(self) -> None:
         if self._source is None:
             raise MPI.Exception(MPI.ERR_REQUEST)
         if self.handle != _NULL:
-            super().Free()
-        source, self._source = self._source, None
+            _free(self)
+        source, self._source, self._owners = self._source, None, ()
         source.free()
 
     def free(self) -> None:
@@ -139,14 +143,14 @@ def started(work: MPI.Request | Operation, keep: object, collective: _Collective
 
 
 def restartable(
-    source: MPI.Prequest | Restartable, keep: object, collective: _Collective | None = None
+    source: MPI.Prequest | Restartable, keep: Sequence[object], collective: _Collective | None = None
 ) -> MPI.Prequest:
     if isinstance(source, MPI.Prequest):
         native = _NativePrequest(source)
         native._owners, native._collective = keep, collective
         return native
     request = Prequest()
-    request._source, request._collective = source, collective
+    request._source, request._owners, request._collective = source, keep, collective
     return request
 
 
@@ -163,23 +167,28 @@ def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
 
 
 def _watched(name: str) -> Any:
-    """The library still does all the waiting, so the journal cannot tell which of the requests holds it up."""
-    native, is_finalizing = getattr(MPI.Request, name), Request._is_finalizing
+    """The library does the waiting, so the journal cannot tell which of the requests holds it up."""
+    natives, is_finalizing, needs_all = unattended.natives, Request._is_finalizing, name.endswith("all")
 
-    @functools.wraps(native)
+    @functools.wraps(natives[name])
     def wait(cls: Any, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
         if is_finalizing():
-            return native(requests, *arguments, **keywords)
+            return natives[name](requests, *arguments, **keywords)
         entries: dict[Vigil, Entry] = {}
+        polled = []
         # An iterator, which mpi4py refuses, would be used up by looking.
         for request in requests if hasattr(requests, "__len__") else ():
-            if type(request) in _OURS and request._collective and request.handle != _NULL:
-                label, vigil = request._collective
-                if vigil not in entries:
-                    note(entries.setdefault(vigil, [f"{name} with {label}", None, vigil, None]))
+            if type(request) in _OURS and request.handle != _NULL:
+                if needs_all and type(request._operation) is Watched:
+                    polled.append(request._operation)
+                if request._collective and (vigil := request._collective[1]) not in entries:
+                    note(entries.setdefault(vigil, [f"{name} with {request._collective[0]}", None, vigil, None]))
         begun, before = clocks.running and bool(entries) and time.perf_counter(), clocks.collectives
         try:
-            return native(requests, *arguments, **keywords)
+            # The polling thread would take longer to notice than a small call takes.
+            for operation in polled:
+                operation.wait()
+            return natives[name](requests, *arguments, **keywords)
         finally:
             for entry in entries.values():
                 entry[OUTCOME] = "done"
@@ -189,6 +198,20 @@ def _watched(name: str) -> Any:
 
     return classmethod(wait)
 
+
+def _through_the_class(native: Callable[[Any], None], ours: Callable[[Prequest], None]) -> Callable[[Any], None]:
+    """As in MPI.Prequest.Start(request), which would pass an override by."""
+    kind = Prequest
+
+    @functools.wraps(native)
+    def method(self: Any) -> None:
+        (ours if type(self) is kind else native)(self)
+
+    return method
+
+
+for _cls, _name in (MPI.Prequest, "Start"), (MPI.Request, "Free"), (MPI.Request, "free"):
+    amend(_cls, _name, _through_the_class(getattr(_cls, _name), getattr(Prequest, _name)))
 
 for _name in ("Waitall", "Waitany", "Waitsome", "waitall", "waitany", "waitsome"):
     amend(MPI.Request, _name, _watched(_name))

@@ -1,54 +1,123 @@
-"""A communicator's engine lives in an MPI attribute: every wrapper of it finds the same one, and MPI says
-when it is freed."""
+"""What all the Python objects for one communicator share.
 
+It lives in an MPI attribute, so every wrapper finds the same state, and MPI tells us if C code frees the communicator.
+"""
+
+import functools
 import threading
+from collections.abc import Callable
 
 from mpi4py import MPI
 
+from .. import _world
 from .._memory.pools import Pools
 from .._params import Settings
 from .._transport import setup
 from .._transport.context import Local
 from .._transport.engine import Engine
 from .._transport.vigil import Vigil
+from .amend import amend
 
-_keyvals: list[int] = []
-"""For the engine, and for the vigil, which a communicator has from its first collective of any kind."""
+
+class State:
+    """A communicator has one from its first collective of any kind."""
+
+    def __init__(self, comm: MPI.Comm) -> None:
+        self.vigil = Vigil(comm)
+        self.engine: Engine | None = None
+        self.early_calls = 0
+        """Nonblocking collectives that have had to do without set-up. The next Barrier then makes it."""
+
+    def close(self) -> None:
+        engine, self.engine = self.engine, None
+        if engine:
+            engine.drain()
+            with self.vigil.during("Free"):
+                engine.close()
+        self.vigil.close()
+
+
+_PREDEFINED = (MPI.COMM_WORLD.handle, MPI.COMM_SELF.handle)
+_of_predefined: dict[int, State] = {}
+"""They go only in MPI_Finalize, when no call of ours is safe or needed, so they have no attribute."""
+_keyval: int | None = None
 _lock = threading.Lock()
 
 
-def existing_engine(comm: MPI.Comm) -> Engine | None:
-    engine = comm.Get_attr(_keyvals[0]) if _keyvals else None
-    return engine if isinstance(engine, Engine) else None
+def _find(comm: MPI.Comm) -> State | None:
+    if (handle := comm.handle) in _PREDEFINED:
+        return _of_predefined.get(handle)
+    state = None if _keyval is None else comm.Get_attr(_keyval)
+    return state if isinstance(state, State) else None
 
 
-def vigil_of(comm: MPI.Comm) -> Vigil:
+def state_of(comm: MPI.Comm) -> State:
+    global _keyval
     with _lock:
-        if not _keyvals:
-            _keyvals.extend([MPI.Comm.Create_keyval(delete_fn=_freed) for _ in range(2)])
-        vigil = comm.Get_attr(_keyvals[1])
-        if not isinstance(vigil, Vigil):
-            comm.Set_attr(_keyvals[1], vigil := Vigil(comm))
-    return vigil
+        if state := _find(comm):
+            return state
+        _world.keep_library_open()
+        state = State(comm)
+        if comm.handle in _PREDEFINED:
+            _of_predefined[comm.handle] = state
+        else:
+            if _keyval is None:
+                _keyval = MPI.Comm.Create_keyval(delete_fn=_deleted)
+            comm.Set_attr(_keyval, state)
+    return state
+
+
+def existing_engine(comm: MPI.Comm) -> Engine | None:
+    state = _find(comm)
+    return state.engine if state else None
 
 
 def engine_of(comm: MPI.Comm, settings: Settings | None = None, label: str = "wrap") -> Engine:
     """Collective the first time, which is also the only time that `settings` count. They get caches of their own."""
-    engine = existing_engine(comm)
-    if engine is None:
+    state = state_of(comm)
+    if state.engine is None:
         local = Local(settings, Pools(settings)) if settings else None
-        engine = setup.start(MPI.Intracomm(comm), vigil_of(comm), label, local)
-        comm.Set_attr(_keyvals[0], engine)
-    return engine
+        state.engine = setup.start(MPI.Intracomm(comm), state.vigil, label, local)
+        state.early_calls = 0
+    return state.engine
 
 
-def _freed(comm: MPI.Comm, keyval: int, value: Engine | Vigil) -> None:
-    # The predefined communicators go only in MPI_Finalize, when no call of ours is safe or needed.
-    if comm == MPI.COMM_WORLD or comm == MPI.COMM_SELF or MPI.Is_finalized():
-        return
-    if isinstance(value, Vigil):
-        value.close()
-        return
-    value.drain()
-    with value.vigil.during("Free"):
-        value.close()
+@functools.cache
+def set_up_in_plain_barriers() -> None:
+    """Once a Barrier is to set a communicator up, it must do so on all ranks, whichever object each one calls."""
+    for name in "Barrier", "barrier":
+        amend(MPI.Comm, name, _setting_up(getattr(MPI.Comm, name)))
+
+
+def _setting_up(native: Callable[[MPI.Comm], None]) -> Callable[[MPI.Comm], None]:
+    @functools.wraps(native)
+    def barrier(self: MPI.Comm) -> None:
+        if (state := _find(self)) and state.early_calls:
+            engine_of(self, label="Barrier")
+        native(self)
+
+    return barrier
+
+
+def _deleted(comm: MPI.Comm, keyval: int, state: State) -> None:
+    if not MPI.Is_finalized():
+        state.close()
+
+
+def _closing_first(native: Callable[[MPI.Comm], None]) -> Callable[[MPI.Comm], None]:
+    """While MPICH deletes a communicator's attributes, its list of them still has the deleted ones. mpi4py reads that
+    list before each delete callback, and can crash in any but the first. So ours is gone by then."""
+
+    @functools.wraps(native)
+    def free(self: MPI.Comm) -> None:
+        # A finalizer may run when this module's names are gone.
+        if _keyval is not None and self and self.handle not in _PREDEFINED and (state := _find(self)):
+            state.close()
+            self.Delete_attr(_keyval)
+        native(self)
+
+    return free
+
+
+for _name in "Free", "Disconnect":
+    amend(MPI.Comm, _name, _closing_first(getattr(MPI.Comm, _name)))

@@ -118,6 +118,10 @@ class BucketCache:
         """`free`, for a finalizer."""
         self.ledger.guard.soon(self._free, address, stream)
 
+    def free_or_drop(self, address: int) -> None:
+        """For a caller that may or may not be a finalizer."""
+        self.ledger.guard.run_or_leave(self._free, address, None)
+
     def hold(self, address: int) -> None:
         """Keep a live block from going back to the driver, because another process is mapping it."""
         self._run(self._add_holds, address, 1)

@@ -198,7 +198,8 @@ class Settings:
         _COLL,
         kinds.size(),
         "16G",
-        "Bytes of other ranks' memory that a rank keeps mapped between calls, per communicator.",
+        "Bytes of other ranks' arrays that a rank keeps mapped between calls, per communicator. Each keeps the whole "
+        "allocation that it lies in.",
     )
     sync_device: bool = _parameter(
         _COLL,

@@ -73,7 +73,7 @@ class _SwapOnImport:
 
             def load_and_swap(module: ModuleType) -> None:
                 sys.meta_path.remove(self)
-                # Requests on device arrays need it, and a program cannot be harmed by more than it asked for.
+                # Requests on device arrays need it. mpi4py's variables in the environment still come first.
                 sys.modules["mpi4py"].rc(threads=True, thread_level="multiple")
                 # If a C library has started MPI, some ranks may never import this module.
                 in_step = not _mpi_is_running(module.__file__)

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from .._buffers import Buffer, describe, describe_v, describe_w, likely_size
@@ -105,7 +106,7 @@ def _reduce_scatter(
     send = recv if _in_place(comm, sendbuf) else describe(sendbuf, False)
     if recvcounts is None and send is not recv and not comm.is_inter:
         # As mpi4py does, in the nonblocking form too.
-        recvcounts = MPI.Comm.allgather(comm, recv.count)
+        MPI.Comm.Allgather(comm, np.array(recv.count, np.int64), recvcounts := np.empty(comm.size, np.int64))
     counts = integers(recvcounts, comm.size)
     if min(counts) < 0:
         raise MPI.Exception(MPI.ERR_COUNT)

@@ -6,7 +6,7 @@ from .._accelerator.base import Work
 from . import steps
 from .call import Call
 from .context import Context, Unavailable
-from .offer import Offer, executors_of
+from .offer import Offer
 from .team import Attempt
 
 
@@ -33,18 +33,18 @@ def prepare(context: Context, call: Call, offers: list[Offer]) -> Callable[[Call
 
 def _works(context: Context, call: Call, offers: list[Offer], plan: list[steps.Step]) -> list[Work]:
     """This rank's share of each step."""
-    me, executors = context.team.rank, executors_of(offers)
+    me = context.team.rank
 
-    def address(rank: int, side: str) -> int:
+    def address(rank: int, side: str, nbytes: int) -> int:
         if rank == me:
             return int(getattr(call, side).address)
-        return context.links.mappings.address(call.device, rank, getattr(offers[rank], side))
+        return context.links.mappings.address(call.device, rank, getattr(offers[rank], side), nbytes)
 
     works = []
-    for step in plan:
+    for step, executors in zip(plan, steps.executors_for(call, offers, plan), strict=True):
         start, stop = steps.share_of(step.nbytes, executors, me)
-        if start < stop:
-            sources = [address(rank, "send") + offset + start for rank, offset in step.sources]
-            targets = [address(rank, "recv") + offset + start for rank, offset in step.targets]
-            works.append(Work(sources, targets, stop - start))
+        if nbytes := stop - start:
+            sources = [address(rank, "send", nbytes) + offset + start for rank, offset in step.sources]
+            targets = [address(rank, "recv", nbytes) + offset + start for rank, offset in step.targets]
+            works.append(Work(sources, targets, nbytes))
     return works

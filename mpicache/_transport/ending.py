@@ -11,7 +11,7 @@ from types import FrameType
 
 from mpi4py import MPI, run
 
-from .. import _errors
+from .. import _errors, _world
 from .._exit import after_exit_handlers
 from .._log import log
 from . import threads
@@ -31,7 +31,7 @@ def is_ours(frame: FrameType) -> bool:
 
 @functools.cache
 def watch() -> None:
-    if MPI.COMM_WORLD.size > 1:
+    if _world.exists() and MPI.COMM_WORLD.size > 1:
         threads.before_finalize(_after_a_timeout)
         after_exit_handlers(_after_an_uncaught_error)
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,7 +18,7 @@ from . import choice, gate, library, nccl, offer, queued, threads, whole
 from .call import UNEVEN, Call, mark_producers, wait_for_producers
 from .context import Context, Local, Unavailable
 from .levels import Levels
-from .operations import Backlog, Queued
+from .operations import Backlog, Operation, Queued
 from .plan import NOT_ALLOWED, Plan
 from .repeats import Repeats
 from .team import Attempt
@@ -28,6 +29,7 @@ _Ready = Sequence[Event] | None
 
 # Plans remember failures, whose cause may have passed.
 _FAILURES_BEFORE_RETRY = 200
+_NO_THREAD = "a rank has no thread for it, as it is ending or can start none, so the MPI library runs it"
 _BLOCKS = "only direct, shared and nccl, with every rank's arrays on a GPU, can return before the GPU has finished"
 
 
@@ -49,6 +51,7 @@ class Engine:
         self._set_up = set_up
         self._uneven_calls_exchange = choice.may_leave_library(context) or not self.eager_limit
         self._backlog = Backlog()
+        self._in_library: list[Operation] = []
         self._failures = 0
         self._explained: set[tuple[str, str]] = set()
 
@@ -80,7 +83,8 @@ class Engine:
 
     def admit_later(self, claim: gate.Claim) -> Queued:
         """For a call that is nothing but its check."""
-        return self._backlog.add(functools.partial(gate.admit, self.context.team, claim, gate.origin(), "done"), None)
+        check = functools.partial(gate.admit, self.context.team, claim, gate.origin(), "done")
+        return self._backlog.add_or_run(check, None)
 
     def queue(self, call: Call, device: Accelerator, stream: int) -> None:
         """Run a call that is `queued`, in the order of the user's stream on `device`. It exchanges at any size."""
@@ -109,14 +113,16 @@ class Engine:
                 call.device.stream.synchronize()
 
     def drain(self) -> None:
-        """Finish the nonblocking calls that are queued."""
+        """Finish the nonblocking calls that use the private communicator."""
         self._backlog.drain()
+        while self._in_library:
+            self._in_library.pop().wait()
 
     def carry(self, call: Call) -> str:
         """Run part of a larger call, which waits for the producers and does the counting. Returns the transport."""
         return self._run_planned(call, ())
 
-    def start(self, call: Call, keep: object, then: Callable[[], None] | None = None) -> Queued:
+    def start(self, call: Call, keep: object, then: Callable[[], None] | None = None) -> Operation:
         """Queue a call, and `then` after it. `keep` owns its buffers."""
         try:
             ready = mark_producers(call.send, call.recv, self.context.settings.sync_device)
@@ -142,7 +148,22 @@ class Engine:
                 tally(call.label, transport).seconds += (seconds := time.perf_counter() - begun)
                 clocks.collectives += seconds
 
-        return self._backlog.add(work, keep)
+        if check:
+            return self._backlog.add_or_run(work, keep)
+        return self._backlog.add(work, keep) or self._start_in_library(call, keep)
+
+    def _start_in_library(self, call: Call, keep: object) -> Operation:
+        """With no thread, this rank cannot answer the others later. So it posts all of its part now: a fingerprint
+        that sends them to the library's nonblocking form, and that form."""
+        self._backlog.drain()
+        if self.vigil.failure:
+            raise self.vigil.refusal()
+        count_fallback(call.label, "request", _NO_THREAD, trouble=not sys.is_finalizing())
+        announce = functools.partial(self.context.links.send_to_library, offer.REFUSED)
+        operation = whole.start(self.context, self.context.team.private, call, keep, announce)
+        assert isinstance(operation, Operation)
+        self._in_library = [*(each for each in self._in_library if not each.done), operation]
+        return operation
 
     def refuse(self, label: str, error: Exception, later: bool) -> None:
         """Tell the others, in the exchange that they will make, that this rank cannot make the call."""
@@ -155,7 +176,7 @@ class Engine:
         if later and self.checks:
             self.admit_later(gate.refusal(label, error)).ignore()
         elif later:
-            self._backlog.add(announce, None).ignore()
+            self._backlog.add_or_run(announce, None).ignore()
         else:
             self._backlog.drain()
             announce()
@@ -171,7 +192,7 @@ class Engine:
         self.context.links.give_back()
 
     def close(self) -> None:
-        self._backlog.drain()
+        self.drain()
         self.closed = True
         if self.vigil.failure:
             # What the others may still use, or would have to help to close, stays.
@@ -256,6 +277,10 @@ class Engine:
             plan: Plan | None
             key, plan = links.look_up(fingerprint)
             if plan is None:
+                if links.any_sent_to_library(key):
+                    count_fallback(call.label, "request", _NO_THREAD, trouble=False)
+                    whole.meet_request(self.context, self.context.team, call)
+                    return whole.transport(call)
                 if links.all_start_with_one(key):
                     return self._run_eager(self.context.team.private, call)
                 links.remember(key, plan := Plan(self, call))

@@ -25,8 +25,3 @@ def finish(parent: MPI.Comm, vigil: Vigil, label: str) -> None:
         if handle == parent.handle and not vigil.failure and not request.Get_status():
             with vigil.during(f"the wait for Idup before {label}"):
                 vigil.wait(request.Get_status)
-
-
-def dup(parent: MPI.Comm, vigil: Vigil, label: str) -> MPI.Comm:
-    finish(parent, vigil, label)
-    return MPI.Comm.Dup(parent)

@@ -8,8 +8,9 @@ import numpy as np
 from mpi4py import MPI
 
 from .._accelerator.host import view
-from .._accelerator.reduction import OPS, Reduction
+from .._accelerator.reduction import Reduction
 from .._buffers import Buffer, elements
+from . import encodings
 from .call import Call
 from .ordered import Ordered
 from .snapshot import Snapshot
@@ -24,52 +25,14 @@ UNSAFE_IN_PLACE = ("Ialltoallv", "Ialltoallw", "Alltoallv_init", "Alltoallw_init
 """Open MPI delivers wrong data if some blocks are empty. So every rank gives the library a copy to send."""
 
 
-def _trusted(reduction: Reduction) -> bool:
-    """Whether every MPI library gets this right.
-
-    Open MPI's vector code saturates sums of 8 and 16-bit integers. MAX and MIN keep or drop a NaN depending on
-    the order of the operands, so ranks end with different answers, and some releases compare unsigned
-    integers as signed.
-    """
-    kind, itemsize = reduction.dtype.kind, reduction.dtype.itemsize
-    if reduction.op in ("MAX", "MIN"):
-        return kind == "i"
-    return not (reduction.op == "SUM" and itemsize <= 2)
-
-
 def widens(reduction: Reduction | None) -> bool:
     """Whether the library must be given float32. Where it has float16 at all, it rounds after every addition."""
     return reduction is not None and reduction.accumulator is not reduction.dtype
 
 
-@functools.cache
-def _numpy_op(name: str) -> MPI.Op:
-    """NumPy's arithmetic inside the library's algorithm."""
-    ufunc = OPS[name][0]
-
-    def apply(left: Any, right: Any, datatype: MPI.Datatype) -> None:
-        dtype = elements.of_datatype(datatype).dtype
-        result = np.frombuffer(right, dtype)
-        ufunc(np.frombuffer(left, dtype), result, out=result)
-
-    # The order of operands decides between 0.0 and -0.0, so it must be the same for every rank.
-    return MPI.Op.Create(apply, commute=name == "SUM")
-
-
-@functools.cache
-def _op_for(reduction: Reduction) -> MPI.Op:
-    reduction = Reduction(reduction.op, reduction.accumulator)
-    op: MPI.Op = getattr(MPI, reduction.op) if _trusted(reduction) else _numpy_op(reduction.op)
-    return op
-
-
-@functools.cache
-def plain_ops() -> dict[int, dict[np.dtype[Any], MPI.Op]]:
-    """By the `id` of a predefined op and the array's type, the op with which the library can take the array."""
-    return {
-        id(getattr(MPI, op)): {dtype: _op_for(Reduction(op, dtype)) for dtype in PLAIN_TYPES if dtype.kind in kinds}
-        for op, (_, kinds) in OPS.items()
-    }
+def gathers(call: Call, reproducible: bool) -> bool:
+    """Whether the library only brings the ranks' values together, and each rank combines them."""
+    return (reproducible and call.order_matters) or encodings.has_no_carrier(call.reduction)
 
 
 @functools.cache
@@ -77,6 +40,15 @@ def method(name: str) -> Callable[..., Any]:
     """mpi4py's own method, unbound, so that a wrapped communicator does not re-enter its override."""
     found: Callable[..., Any] = getattr(MPI.Topocomm, name)
     return found
+
+
+@functools.cache
+def has_persistent_collectives() -> bool:
+    """Intel MPI matches its own by the order in which they are started, which MPI leaves to each rank.
+
+    Where a library lacks them altogether, mpi4py raises NotImplementedError.
+    """
+    return MPI.get_vendor()[0] != "Intel MPI"
 
 
 def nonblocking_name(blocking: str) -> str:
@@ -97,10 +69,9 @@ class Invocation:
         self.copies = None
         self.method = call.method
         in_place, reduction = send is recv is not None, call.reduction
-        # With an op of ours, Open MPI's Reduce_scatter in place would work in the rest of the buffer.
-        if reduction and (widens(reduction) or (in_place and "scatter" in call.method and not _trusted(reduction))):
-            outgoing = _Copy(send, reduction) if send else None
-            incoming = outgoing if in_place else _Copy(recv, reduction) if recv else None
+        if reduction and (encoding := encodings.of(reduction)):
+            outgoing = _Encoded(send, reduction, encoding) if send else None
+            incoming = outgoing if in_place else _Encoded(recv, reduction, encoding) if recv else None
             self.copies = outgoing, incoming
             send, recv = (side.buffer if side else None for side in self.copies)
         self._snapshot = None
@@ -115,7 +86,7 @@ class Invocation:
         if call.counts is not None:
             arguments.append(call.counts)
         if call.op is not None:
-            arguments.append(call.op if reduction is None else _op_for(reduction))
+            arguments.append(call.op)
         if call.root is not None:
             arguments.append(call.root)
         self.arguments = arguments
@@ -126,32 +97,31 @@ class Invocation:
 
     def before(self) -> None:
         if self.copies and (outgoing := self.copies[0]):
-            outgoing.values[:] = outgoing.original
+            outgoing.encoding.encode(outgoing.original, outgoing.values)
         if self._snapshot:
             self._snapshot.take()
 
     def after(self) -> None:
         if self.copies and (incoming := self.copies[1]):
             count = self._call.receives // incoming.original.itemsize
-            with np.errstate(all="ignore"):
-                incoming.original[:count] = incoming.values[:count]
+            incoming.encoding.decode(incoming.values[:count], incoming.original[:count])
 
 
-class _Copy:
-    """Room for a buffer's values in the type in which they are combined."""
+class _Encoded:
+    """Room for a buffer's values in the form in which the library combines them."""
 
-    def __init__(self, buffer: Buffer, reduction: Reduction) -> None:
-        dtype = reduction.dtype
+    def __init__(self, buffer: Buffer, reduction: Reduction, encoding: encodings.Encoding) -> None:
+        dtype, self.encoding = reduction.dtype, encoding
         self.original = view(buffer.address, buffer.nbytes, dtype) if buffer.nbytes else np.empty(0, dtype)
-        self.values = np.empty(len(self.original), reduction.accumulator)
-        element = elements.of_datatype(MPI.FLOAT) if widens(reduction) else buffer.element
+        self.values = np.empty(len(self.original), encoding.carrier)
+        element = elements.of_code(encoding.carrier)
         self.buffer = Buffer(self.values.ctypes.data, buffer.count, self.values.nbytes, element, blocks=buffer.blocks)
 
 
 def invocation(
     comm: MPI.Comm, call: Call, send: Buffer | None, recv: Buffer | None, reproducible: bool
 ) -> Invocation | Ordered:
-    return Ordered(comm, call, send, recv) if reproducible and call.order_matters else Invocation(call, send, recv)
+    return Ordered(comm, call, send, recv) if gathers(call, reproducible) else Invocation(call, send, recv)
 
 
 def run(comm: MPI.Comm, what: Invocation | Ordered) -> None:
@@ -162,4 +132,4 @@ def run(comm: MPI.Comm, what: Invocation | Ordered) -> None:
 
 def run_native(comm: MPI.Comm, call: Call) -> None:
     """The whole call, on the user's own buffers."""
-    run(comm, Invocation(call, call.send, call.recv))
+    run(comm, invocation(comm, call, call.send, call.recv, reproducible=False))

@@ -7,6 +7,8 @@ exchange. A rank that needs the others to forget raises a flag in its fingerprin
 
 from typing import Any, TypeVar
 
+from mpi4py import MPI
+
 from .._accelerator import Accelerator
 from .._accelerator.exports import Exports, Origin, Ticket
 from .._accelerator.mappings import Mappings
@@ -15,6 +17,7 @@ from .team import Team
 
 _T = TypeVar("_T")
 _MAX_PLANS = 4096
+_TO_LIBRARY = 2  # In the place of the flag.
 
 
 class Links:
@@ -22,6 +25,8 @@ class Links:
         self.mappings = Mappings(max_mapped_size)
         self.followers: list[Links] = []
         """Those of helper teams, which may not be called again. So they are reset with this one."""
+        self.peer_access: dict[object, Any] = {}
+        """What peers.py has found, for each layout of GPUs."""
         self._team = team
         self._plans: dict[bytes, Any] = {}
         self._weight = 0
@@ -44,9 +49,18 @@ class Links:
         if self._team.one_node:
             key = self._team.exchange((b"\1" if has_news else b"\0") + fingerprint)
         else:
-            digest, (news, ones) = self._team.digest(fingerprint, has_news, fingerprint[0])
-            key = bytes([bool(news), ones == self._team.size]) + digest
+            digest, (news, ones, gone) = self._team.digest(fingerprint, has_news, fingerprint[0], False)
+            key = bytes([_TO_LIBRARY if gone else bool(news), ones == self._team.size]) + digest
         return key, self._plans.get(key)
+
+    def send_to_library(self, fingerprint: bytes) -> MPI.Request:
+        """This rank's part of a `look_up`, with a flag that tells the others to expect no more control messages."""
+        if self._team.one_node:
+            return self._team.post_exchange(bytes([_TO_LIBRARY]) + fingerprint)
+        return self._team.post_digest(False, False, True)
+
+    def any_sent_to_library(self, key: bytes) -> bool:
+        return _TO_LIBRARY in key[:: self._width(key)]
 
     def all_start_with_one(self, key: bytes) -> bool:
         """Whether every fingerprint in a key does."""

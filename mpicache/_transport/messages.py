@@ -2,6 +2,7 @@
 ordering, wildcards and Probe hold, and the other end needs nothing of ours."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -139,6 +140,39 @@ def start(
         raise
     deliver = functools.partial(_deliver, label, staging, bare)
     return Watched(requests, deliver, staging.close, ready, cancellable=True).watch(keep)
+
+
+class Persistent:
+    """The library's persistent send or receive, on a mirror. As the library's, it may outlive its communicator."""
+
+    def __init__(
+        self, local: Local, label: str, send: Buffer | None, recv: Buffer | None, init: Callable[[Any], MPI.Prequest]
+    ) -> None:
+        self._send, self._recv = send, recv
+        bare = _for_aware_library(local, label, send, recv)
+        staging = self._staging = Staging(local, label, send, recv, as_they_are=bare)
+        try:
+            self._request = init((staging.send and staging.send.spec()) or (staging.recv and staging.recv.spec()))
+        except BaseException:
+            staging.close()
+            raise
+        self._deliver = functools.partial(_deliver, label, staging, bare)
+        weakref.finalize(self, _release, self._request, staging).atexit = False
+
+    def start(self, keep: object) -> Watched:
+        # The stream that was current when it was made says nothing about now.
+        wait_for_producers(self._send, self._recv, whole_device=True)
+        self._staging.fill()
+        self._request.Start()
+        return Watched([self._request], self._deliver, cancellable=True).watch((self, keep))
+
+    def free(self) -> None:
+        """A message may be freed while it is under way, so all goes with the last reference."""
+
+
+def _release(request: MPI.Prequest, staging: Staging) -> None:
+    request.free()
+    staging.close()
 
 
 def _deliver(label: str, staging: Staging, bare: list[Buffer], status: MPI.Status | None) -> None:

@@ -88,7 +88,7 @@ class Mirror:
 
     def close(self) -> None:
         if self._block:
-            self._cache.free(self._block)
+            self._cache.free_or_drop(self._block)
             self._block = 0
 
     def _copy(self, offsets: runs.Runs, upload: bool) -> None:

@@ -7,6 +7,7 @@ completes. A caller that waits through our own Wait or Test does the work itself
 import contextlib
 import os
 import queue
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -17,8 +18,9 @@ from typing import Self
 from mpi4py import MPI
 
 from .._accelerator.base import Event
+from .._accelerator.driver import beside_captures
 from .._exit import outlive_python
-from . import ending, threads
+from . import ending, grequests, threads
 from .vigil import POLLS_BEFORE_YIELD
 
 # The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
@@ -32,7 +34,10 @@ class Operation(ABC):
         """MPI reports it, unless a caller takes it first."""
         self.keep: object = None
         """Held until the work has ended."""
-        self.request = MPI.Grequest.Start(self._query, None, self._cancel)
+        self._suits_shutdown = late = sys.is_finalizing()
+        self.request = (
+            grequests.start(self._query, self._cancel) if late else MPI.Grequest.Start(self._query, None, self._cancel)
+        )
         """For completing it. Users get a copy of the handle."""
         self._status: MPI.Status | None = None
         self._cancel_wanted = self._ignored = False
@@ -45,15 +50,27 @@ class Operation(ABC):
     def wait(self) -> None:
         """Return when it is done."""
 
+    def renew_for_shutdown(self) -> None:
+        """Replace a `request` from before Python began to shut down, which would now fail."""
+        if not self._suits_shutdown:
+            self._suits_shutdown, self.request = True, grequests.start(self._query, self._cancel)
+            if self.done:
+                self.request.Complete()
+
     def ignore(self) -> None:
         """Nobody will ask how it ended."""
         self._ignored = True
         MPI.Request(self.request).Free()
 
     def _finish(self) -> None:
-        self.request.Complete()
-        self.done = True
         self.keep = None
+        # If the program has freed it, the library now makes the last callback, which fails at shutdown.
+        try:
+            self.request.Complete()
+        except MPI.Exception:
+            if not sys.is_finalizing():
+                raise
+        self.done = True
 
     def _query(self, status: MPI.Status) -> None:
         if (ours := self._status) is not None:
@@ -68,6 +85,10 @@ class Operation(ABC):
     def _cancel(self, completed: bool) -> None:
         """The library may hold its own locks here, so the next poll acts on it."""
         self._cancel_wanted = True
+
+
+CALLBACKS = (Operation._query.__code__, Operation._cancel.__code__)
+"""What the library calls."""
 
 
 class Watched(Operation):
@@ -93,15 +114,17 @@ class Watched(Operation):
         self.keep = keep
         self.poll()
         if not self.done:
-            _poller.add(self)
+            poller.add(self)
         return self
 
     def poll(self) -> None:
         if not self._lock.acquire(blocking=False):
             return
         try:
-            if not self.done and self._arrived() and self._may_end():
-                self._conclude()
+            if not self.done and self._arrived():
+                with beside_captures():
+                    if self._may_end():
+                        self._conclude()
         finally:
             self._lock.release()
 
@@ -162,41 +185,56 @@ class _Poller:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = False
-        self._watched: list[Watched] = []
-        self._arrivals: queue.SimpleQueue[Watched] = queue.SimpleQueue()
+        self._watched: dict[Watched, None] = {}
+        self._arrivals: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def add(self, operation: Watched) -> None:
         with self._lock:
-            self._arrivals.put(operation)
-            if not self._running:
-                threads.spawn(self._run)
+            self._watched[operation] = None
+            if running := self._running or threads.spawn(self._run):
                 self._running = True
+                self._arrivals.put(None)
+        if not running:
+            self._poll()
+
+    def poll_if_unattended(self) -> bool:
+        """Whether operations remain that no thread of ours is polling."""
+        if self._running or not self._watched:
+            return False
+        self._poll()
+        return bool(self._watched)
+
+    def _poll(self) -> bool:
+        """Whether any has ended."""
+        before = self._watched.copy()
+        for operation in before:
+            operation.poll()
+            if operation.done:
+                self._watched.pop(operation, None)
+        return any(operation.done for operation in before)
 
     def _run(self) -> None:
         last_change = time.monotonic()
         while True:
-            before = len(self._watched)
             with contextlib.suppress(queue.Empty):
-                nap = min(_LONGEST_NAP, max(_SHORTEST_NAP, (time.monotonic() - last_change) / 8))
-                self._watched.append(self._arrivals.get(timeout=nap))
+                self._arrivals.get(timeout=min(_LONGEST_NAP, max(_SHORTEST_NAP, (time.monotonic() - last_change) / 8)))
                 last_change = time.monotonic()
                 while True:
-                    self._watched.append(self._arrivals.get_nowait())
+                    self._arrivals.get_nowait()
             if threads.library_gpu:
                 threads.adopt()
-            for operation in self._watched:
-                operation.poll()
-            self._watched = [operation for operation in self._watched if not operation.done]
-            if len(self._watched) < before:
-                last_change = time.monotonic()
+            # A CUDA-aware library calls CUDA while it is polled.
+            with beside_captures():
+                if self._poll():
+                    last_change = time.monotonic()
             with self._lock:
-                if threads.stopping or (not self._watched and self._arrivals.empty()):
+                if threads.stopping or not self._watched:
                     self._running = False
                     return
 
 
-_poller = _Poller()
-outlive_python(_poller)
+poller = _Poller()
+outlive_python(poller)
 
 
 class Queued(Operation):
@@ -223,7 +261,8 @@ class Queued(Operation):
         work, self._work = self._work, None
         try:
             assert work is not None
-            work()
+            with beside_captures():
+                work()
         except BaseException as error:
             self.error = error
         self._finish()
@@ -239,14 +278,22 @@ class Backlog:
         self._lock = threading.Lock()
         self._running = False
 
-    def add(self, work: Callable[[], None], keep: object) -> Queued:
-        operation = Queued(self, work)
-        operation.keep = keep
+    def add(self, work: Callable[[], None], keep: object) -> Queued | None:
+        """None, with nothing queued, if there is no thread for it."""
         with self._lock:
+            if not (self._running or threads.spawn(self._serve)):
+                return None
+            self._running = True
+            operation = Queued(self, work)
+            operation.keep = keep
             self.pending.append(operation)
-            if not self._running:
-                threads.spawn(self._serve)
-                self._running = True
+        return operation
+
+    def add_or_run(self, work: Callable[[], None], keep: object) -> Queued:
+        """With no thread it is run now, which waits for the other ranks."""
+        if (operation := self.add(work, keep)) is None:
+            self.drain()
+            (operation := Queued(self, work)).run()
         return operation
 
     def drain(self) -> None:

@@ -1,5 +1,6 @@
 """Persistent collectives. Ranks may start theirs in different orders, so each needs a matching of its own."""
 
+import contextlib
 import dataclasses
 from typing import Protocol
 
@@ -18,24 +19,27 @@ _planned: set[Engine] = set()
 
 
 class Restartable(Protocol):
-    def start(self) -> MPI.Request | Operation: ...
+    def start(self, keep: object, /) -> MPI.Request | Operation:
+        """`keep` owns the buffers."""
 
     def free(self) -> None:
         """Waits for no other rank."""
 
 
 def create(
-    local: Local, comm: MPI.Comm, vigil: Vigil, engine: Engine | None, call: Call, info: MPI.Info, keep: object
+    local: Local, comm: MPI.Comm, vigil: Vigil, engine: Engine | None, call: Call, info: MPI.Info
 ) -> MPI.Prequest | Restartable:
     """Collective. `engine` is the communicator's, if it could take the call."""
     # The stream that is current now says nothing about a later start, and may not exist then. The default one does.
     # And NCCL's communicators are too large to have one for each request.
     transport = tuple(name for name in local.settings.transport if name != "nccl") or ("staged",)
     local = Local(dataclasses.replace(local.settings, sync_device=True, transport=transport), local.pools)
-    for buffer in filter(None, (call.send, call.recv)):
+    buffers = list(filter(None, (call.send, call.recv)))
+    names_stream = any(buffer.stream for buffer in buffers)
+    for buffer in buffers:
         buffer.stream = 0
     planned = engine is not None and engine.defers(call) and _room_for_another(engine, call)
-    if not planned:
+    if not planned and library.has_persistent_collectives():
         staged = whole.Whole(local, comm, call)
         try:
             request: MPI.Prequest = staged.post(library.persistent_name, info)
@@ -45,8 +49,29 @@ def create(
             staged.close()
             raise
         else:
-            return _Native(staged, request, call, keep) if staged.has_an_end else request
-    return _Replayed(local, idups.dup(comm, vigil, call.label), planned, call, keep)
+            return _Native(staged, request, call) if staged.has_an_end or names_stream else request
+    return _Replayed(local, _duplicate(comm, vigil, call.label), planned, call)
+
+
+def barrier(comm: MPI.Comm, vigil: Vigil, info: MPI.Info) -> MPI.Prequest | Restartable:
+    """Collective."""
+    if library.has_persistent_collectives():
+        with contextlib.suppress(NotImplementedError):
+            request: MPI.Prequest = library.method("Barrier_init")(comm, info)
+            return request
+    return _ReplayedBarrier(_duplicate(comm, vigil, "Barrier_init"))
+
+
+def _duplicate(comm: MPI.Comm, vigil: Vigil, label: str) -> MPI.Comm:
+    """Collective. As Dup, but without running the copy callbacks of the user's attributes."""
+    idups.finish(comm, vigil, label)
+    if comm.topology == MPI.CART:
+        return (cart := MPI.Cartcomm(comm)).Sub([True] * cart.ndim)
+    if comm.topology == MPI.GRAPH:
+        return (graph := MPI.Graphcomm(comm)).Create_graph(*graph.Get_topo())
+    if comm.topology == MPI.DIST_GRAPH:
+        return (spread := MPI.Distgraphcomm(comm)).Create_dist_graph_adjacent(*spread.inoutedges)
+    return (MPI.Intercomm(comm) if comm.is_inter else MPI.Intracomm(comm)).Split(0, comm.rank)
 
 
 def has_engine(source: object) -> bool:
@@ -65,15 +90,15 @@ def _room_for_another(engine: Engine, call: Call) -> bool:
 class _Native:
     """The library's persistent request, on mirrors."""
 
-    def __init__(self, staged: whole.Whole, request: MPI.Prequest, call: Call, keep: object) -> None:
-        self._staged, self._request, self._call, self._keep = staged, request, call, keep
+    def __init__(self, staged: whole.Whole, request: MPI.Prequest, call: Call) -> None:
+        self._staged, self._request, self._call = staged, request, call
 
-    def start(self) -> Operation:
+    def start(self, keep: object) -> Operation:
         self._staged.wait_for_producers()
         self._staged.begin()
         self._request.Start()
-        count_call(self._call.label, "staged", self._call.nbytes)
-        return Watched([self._request], self._staged.end).watch(self._keep)
+        count_call(self._call.label, whole.transport(self._call), self._call.nbytes)
+        return Watched([self._request], self._staged.end).watch(keep)
 
     def free(self) -> None:
         self._request.Free()
@@ -83,16 +108,16 @@ class _Native:
 class _Replayed:
     """The nonblocking form, on a communicator of its own."""
 
-    def __init__(self, local: Local, comm: MPI.Comm, planned: bool, call: Call, keep: object) -> None:
-        self._local, self._comm, self._call, self._keep = local, comm, call, keep
+    def __init__(self, local: Local, comm: MPI.Comm, planned: bool, call: Call) -> None:
+        self._local, self._comm, self._call = local, comm, call
         self._engine = setup.start(MPI.Intracomm(comm), Vigil(comm), call.label, local) if planned else None
         if self._engine:
             _planned.add(self._engine)
 
-    def start(self) -> MPI.Request | Operation:
+    def start(self, keep: object) -> MPI.Request | Operation:
         if self._engine:
-            return self._engine.start(self._call, self._keep, self._engine.return_scratch)
-        return whole.start(self._local, self._comm, self._call, self._keep)
+            return self._engine.start(self._call, keep, self._engine.return_scratch)
+        return whole.start(self._local, self._comm, self._call, keep)
 
     def free(self) -> None:
         if self._engine:
@@ -101,7 +126,9 @@ class _Replayed:
         MPI.Comm.Free(self._comm)
 
 
-class ReplayedBarrier:
-    def __init__(self, comm: MPI.Comm, vigil: Vigil) -> None:
-        self._comm = idups.dup(MPI.Comm(comm), vigil, "Barrier_init")
-        self.start, self.free = self._comm.Ibarrier, self._comm.Free
+class _ReplayedBarrier:
+    def __init__(self, comm: MPI.Comm) -> None:
+        self._comm, self.free = comm, comm.Free
+
+    def start(self, keep: object) -> MPI.Request:
+        return self._comm.Ibarrier()

@@ -4,7 +4,22 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import aware, choice, combining, direct, library, offer, queued, shared, staged, steps, topology, twolevel, whole
+from . import (
+    aware,
+    choice,
+    combining,
+    direct,
+    library,
+    offer,
+    peers,
+    queued,
+    shared,
+    staged,
+    steps,
+    topology,
+    twolevel,
+    whole,
+)
 from .call import ELEMENTWISE, Call
 from .context import Context, Unavailable
 from .offer import Offer
@@ -73,8 +88,19 @@ def _routes(engine: "Engine", call: Call, offers: list[Offer], order: list[str],
         passed = []
 
 
+def _require_peer_access(context: Context, call: Call, offers: list[Offer], maps: bool) -> None:
+    """Collective. On several nodes the offers do not name the GPUs, and NCCL keeps to those of its first call."""
+    if not context.one_node:
+        peers.require(context, None if call.device.is_host else call.device, None, maps)
+    elif len(offer.executors_of(offers)) > 1:
+        layout = tuple(each.longest and each.gpu for each in offers)
+        peers.require(context, call.device if layout[context.team.rank] else None, layout, maps)
+
+
 def _prepare(transport: str, engine: "Engine", call: Call, offers: list[Offer], queues: bool) -> Callable[[Call], None]:
     context = engine.context
+    if transport in ("direct", "shared", "nccl") and all(each.gpu for each in offers):
+        _require_peer_access(context, call, offers, maps=transport != "nccl")
     if transport == "direct":
         return (queued.prepare_direct if queues else direct.prepare)(context, call, offers)
     if transport == "shared" and not queues:

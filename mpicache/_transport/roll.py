@@ -8,6 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from .. import _world
 from .._errors import Error
 from .._exit import outlive_python
 
@@ -110,7 +111,7 @@ class ByName(Roll):
         self._comm = comm
         self._prefix = ""
         self._published: tuple[str, str] | None = None
-        self._works = comm.size <= _MAX_NAMES
+        self._works = comm.size <= _MAX_NAMES and _world.exists()
 
     def listen(self, doing: str) -> None:
         if self._works and not self._published and _errors_return():
@@ -150,6 +151,8 @@ def _errors_return() -> bool:
 
 
 def world_ranks(comm: MPI.Comm, ranks: Sequence[int]) -> list[int]:
+    if not _world.exists():
+        return [MPI.UNDEFINED] * len(ranks)
     ours, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
     try:
         return ours.Translate_ranks(list(ranks), world)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from .. import _accelerator, _params
+from .. import _accelerator, _params, _world
 from .._errors import ParameterError
 from .._log import launch_rank, log
 from .._memory import pools
@@ -64,7 +64,7 @@ def _engine(team: Team, local: Local | None) -> Engine:
         raise
     nodes = topology.find(team, settings.node_size)
     team.one_node = nodes.nodes == 1
-    if not local and team.size == MPI.COMM_WORLD.size and team.rank == 0:
+    if not local and _world.exists() and team.size == MPI.COMM_WORLD.size and team.rank == 0:
         _warn_once(layout.complaint(resolved, nodes))
     context = Context(
         settings,

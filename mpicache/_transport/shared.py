@@ -22,6 +22,8 @@ from .offer import Offer, executors_of
 from .team import Attempt
 
 _FINGERPRINT = struct.Struct("<QQh??")
+_End = tuple[int, int, int, tuple[int, ...]]
+"""This rank's end of a step: the step's length, the offset in the array, the slot, and the step's executors."""
 
 
 class _Layout(NamedTuple):
@@ -66,8 +68,11 @@ class _Route:
         self.on_gpus = all(offer.gpu for offer in offers)
         if self.on_gpus:
             self.accelerator, self.executors = call.device, executors_of(offers)
+            self.sharers = steps.executors_for(call, offers, self.steps)
+            """For each step, the executors that work on it."""
         else:
             self.accelerator, self.executors = HOST, [rank for rank, offer in enumerate(offers) if offer.on_host]
+            self.sharers = [tuple(self.executors)] * len(self.steps)
         self.executes = self.team.rank in self.executors and bool(self.steps)
         # Where steps overwrite each other's sources, all of a round is read before any of it is written.
         self.uses_own_arrays = not (steps.tangled(call, offers) or call.bucket)
@@ -88,14 +93,14 @@ class _Route:
         """Fused calls take a block of one size where they can, so that the cache comes to keep only one."""
         self.sends, self.recvs = (
             [
-                (step.nbytes, offset, slots[rank])
-                for step, slots in zip(self.steps, self.slots, strict=True)
+                (step.nbytes, offset, slots[rank], sharers)
+                for step, slots, sharers in zip(self.steps, self.slots, self.sharers, strict=True)
                 for rank, offset in getattr(step, side)
                 if rank == self.team.rank
             ]
             for side in ("sources", "targets")
         )
-        self._splits: dict[int, tuple[int, int, list[tuple[int, int]]]] = {}
+        self._splits: dict[object, tuple[int, int, list[tuple[int, int]]]] = {}
         self.cache = context.pools.of(self.accelerator.memory)
 
     def run(self, call: Call) -> None:
@@ -148,7 +153,7 @@ class _Route:
         try:
             for rank, loan in enumerate(loans):
                 if self.executes and rank != self.team.rank and loan.ticket:
-                    blocks[rank] = self.links.mappings.address(self.accelerator, rank, loan.ticket)
+                    blocks[rank] = self.links.mappings.address(self.accelerator, rank, loan.ticket, loan.ticket.size)
         except Exception as error:
             problem = describe(error)
         shortage = _first([loan.shortage for loan in loans])
@@ -184,22 +189,22 @@ class _Route:
         # Also for a rank that only receives: its last round must be out before executors write the next.
         stream.synchronize()
 
-    def _copies(self, ends: list[tuple[int, int, int]], position: int, segment: int) -> list[tuple[int, int, int]]:
+    def _copies(self, ends: list[_End], position: int, segment: int) -> list[tuple[int, int, int]]:
         """What passes through the block in one round: offsets into the array and the block, and lengths."""
         return [
             (offset + position + start, slot * segment + start, length)
-            for nbytes, offset, slot in ends
+            for nbytes, offset, slot, sharers in ends
             if position < nbytes
-            for start, length in self._split(min(segment, nbytes - position))[2]
+            for start, length in self._split(min(segment, nbytes - position), sharers)[2]
         ]
 
-    def _split(self, length: int) -> tuple[int, int, list[tuple[int, int]]]:
+    def _split(self, length: int, sharers: tuple[int, ...]) -> tuple[int, int, list[tuple[int, int]]]:
         """Where this rank's share of a slot starts and stops, and the offset and length of the parts to copy."""
-        if length not in self._splits:
-            start, stop = steps.share_of(length, self.executors, self.team.rank)
+        if (length, sharers) not in self._splits:
+            start, stop = steps.share_of(length, sharers, self.team.rank)
             parts = [(0, start), (stop, length - stop)] if self.uses_own_arrays else [(0, length)]
-            self._splits[length] = start, stop, [part for part in parts if part[1]]
-        return self._splits[length]
+            self._splits[length, sharers] = start, stop, [part for part in parts if part[1]]
+        return self._splits[length, sharers]
 
     def work(self, call: Call, blocks: dict[int, int], block: int, position: int, segment: int) -> Callable[[], None]:
         """This executor's share of the round that begins at `position` in every step."""
@@ -208,8 +213,8 @@ class _Route:
         blocks = {**blocks, me: block}
         send, recv = (call.send or call.first).address + position, call.first.address + position
         works = []
-        for (nbytes, sources, targets), slots in zip(self.steps, self.slots, strict=True):
-            start, stop, _ = self._split(max(0, min(segment, nbytes - position)))
+        for (nbytes, sources, targets), slots, sharers in zip(self.steps, self.slots, self.sharers, strict=True):
+            start, stop, _ = self._split(max(0, min(segment, nbytes - position)), sharers)
             if start < stop:
                 sources_at, targets_at = (
                     [start + (array + at if rank == own else blocks[rank] + slots[rank] * segment) for rank, at in ends]

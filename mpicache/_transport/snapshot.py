@@ -1,8 +1,8 @@
 """A packed copy of a host buffer, for the library to send while it receives into the original."""
 
 import numpy as np
-from mpi4py import MPI
 
+from .. import _world
 from .._accelerator.host import view
 from .._buffers import Buffer, Part, elements
 
@@ -24,7 +24,7 @@ class Snapshot:
     def take(self) -> None:
         for source, target in self._copies:
             if isinstance(source, elements.Element):
-                source.datatype.Pack(self._room[:1], target, 0, MPI.COMM_SELF)
+                source.datatype.Pack(self._room[:1], target, 0, _world.comm_self())
             else:
                 target[:] = source
 

@@ -28,7 +28,7 @@ def run_elementwise(context: Context, call: Call) -> None:
     # Two slots take turns. Each has a region for the data going out and one for the data coming in.
     regions = outgoing + (incoming and recv is not send)
     total = call.nbytes
-    segment, ordered = context.segment_size(True, call.bucket), context.settings.reproducible and call.order_matters
+    segment, ordered = context.segment_size(True, call.bucket), library.gathers(call, context.settings.reproducible)
     # In order, a scan brings every rank's segment to each.
     segment = grain.slot_size(call.bucket or total, context.team.size if ordered else 1, segment)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._errors import MismatchError
 from .call import UNEVEN, Call, misfit
 from .grain import round_up
-from .offer import Offer
+from .offer import Offer, executors_of
 
 _Ends = list[tuple[int, int]]
 
@@ -87,6 +87,28 @@ def tangled(call: Call, offers: list[Offer]) -> bool:
 def knotted(call: Call, offers: list[Offer]) -> bool:
     """Whether it does so even if the steps run one after another, in the order given."""
     return call.method in ("Alltoall", "Alltoallv", "Reduce_scatter") and tangled(call, offers)
+
+
+def executors_for(call: Call, offers: list[Offer], steps: list[Step]) -> list[tuple[int, ...]]:
+    """On GPUs, the ranks that share the bytes of each step.
+
+    Any GPU but the step's own would make its data cross twice. And where a call has a step for each rank, the step runs
+    at the one source or target that the others share, so that each byte crosses once and all GPUs have work.
+    """
+    everyone = tuple(executors_of(offers))
+    # Tangled steps are safe only if each byte has the same executor in all of them. But an Alltoall's are never direct.
+    if len(everyone) == 1 or not offers[everyone[0]].gpu or (tangled(call, offers) and call.family != "Alltoall"):
+        return [everyone] * len(steps)
+    first = {offers[rank].gpu: rank for rank in everyone}
+
+    def at(ends: _Ends) -> tuple[int, ...]:
+        return tuple(sorted({rank if offers[rank].own_gpu else first[offers[rank].gpu] for rank, _ in ends}))
+
+    if call.family in ("Gather", "Allgather", "Alltoall"):
+        return [at(step.sources) for step in steps]
+    if call.family in ("Scatter", "Reduce_scatter"):
+        return [at(step.targets) for step in steps]
+    return [at(step.sources + step.targets) for step in steps]
 
 
 def share_of(nbytes: int, executors: Sequence[int], rank: int) -> tuple[int, int]:

@@ -43,6 +43,18 @@ class Attempt:
         return None if self.error is None else describe(self.error)
 
 
+class _Holding(MPI.Request):
+    """A request that keeps its buffers alive, which mpi4py's own does not for a collective."""
+
+    _buffers: tuple[object, ...]
+
+    @classmethod
+    def of(cls, request: MPI.Request, *buffers: object) -> "_Holding":
+        holding = cls(request)
+        holding._buffers = buffers
+        return holding
+
+
 class Team:
     """Every method is collective. The traffic is on a private communicator, which no user's receive can match.
 
@@ -80,6 +92,16 @@ class Team:
         words = np.array([*memoryview(hashed).cast("Q"), *flags], np.uint64)
         self._reduce(words, MPI.SUM)
         return words[:2].tobytes(), words[2:].tolist()
+
+    def post_exchange(self, data: bytes) -> MPI.Request:
+        """Meets the others' `exchange`, for a rank that needs no answer."""
+        gathered = bytearray(len(data) * self.size)
+        return _Holding.of(self.private.Iallgather(data, gathered), data, gathered)
+
+    def post_digest(self, *flags: int) -> MPI.Request:
+        """The same for `digest`."""
+        words = np.array([0, 0, *flags], np.uint64)
+        return _Holding.of(self.private.Iallreduce(MPI.IN_PLACE, words, MPI.SUM), words)
 
     def either(self, bits: bytes) -> bytearray:
         """The OR of everyone's."""

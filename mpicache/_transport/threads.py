@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 import threading
 import time
 from collections import deque
@@ -12,6 +13,7 @@ from collections.abc import Callable
 
 from mpi4py import MPI
 
+from .. import _world
 from .._accelerator import HOST, Accelerator
 from .._exit import after_exit_handlers
 
@@ -27,14 +29,19 @@ _tasks: deque[Callable[[], None]] = deque()
 _lock = threading.Lock()
 _idle = threading.Condition(_lock)
 _bell = threading.Semaphore(0)  # Stands in for the timer in a process that had no file descriptor left for it.
-_threads = _busy = 0
+_threads = 0
+busy = 0
+"""How many tasks have not ended."""
 _yielded_before = False
 library_gpu: Accelerator | None = None
 """One whose memory the MPI library has been given. It may work on that inside any call, so our threads adopt it."""
 stopping = False
 """MPI is about to be finalized: a task that could go on for ever must return."""
 abandoned = False
-"""MPI_Finalize has waited long enough: a task that still polls must `park`."""
+"""MPI_Finalize has waited long enough: a task that still polls must `park`, and no other starts."""
+when_missing: list[Callable[[], None]] = []
+"""Called when work may come to be left without a thread."""
+_in_finalize: list[Callable[[], None]] = []
 
 
 def possible() -> bool:
@@ -50,20 +57,42 @@ def why_not(name: str) -> str:
     )
 
 
-def spawn(task: Callable[[], None]) -> None:
-    """Run `task` in a thread that has nothing else to do: tasks wait for other ranks, so none may queue."""
-    global _threads, _busy, _yielded_before
+def spawn(task: Callable[[], None]) -> bool:
+    """Run `task` in a thread that has nothing else to do: tasks wait for other ranks, so none may queue.
+
+    False if there is none to be had.
+    """
+    global busy, _yielded_before
+    # Once Python is shutting down, any other thread ends as soon as it wakes.
+    if abandoned or sys.is_finalizing() or not possible():
+        return _go_without()
     with _lock:
-        if _busy == _threads:
-            before_finalize(_stop, _stop_for_good)
-            threading.Thread(target=_serve, args=[_timer()], name=_NAME, daemon=True).start()
-            _threads += 1
-        if not _busy:
+        if busy == _threads and not _add_thread():
+            return _go_without()
+        if not busy:
             _yielded_before = _yield_when_idle()(True)
-        _busy += 1
+        busy += 1
         _tasks.append(task)
         if len(_tasks) == 1:
             _set_timer(_DELAY_NS)
+    return True
+
+
+def _add_thread() -> bool:
+    global _threads
+    before_finalize(_stop, _stop_for_good)
+    try:
+        threading.Thread(target=_serve, args=[_timer()], name=_NAME, daemon=True).start()
+    except RuntimeError:
+        return False
+    _threads += 1
+    return True
+
+
+def _go_without() -> bool:
+    for action in when_missing:
+        action()
+    return False
 
 
 def withdraw(task: Callable[[], None]) -> bool:
@@ -115,9 +144,9 @@ def _serve(timer: int) -> None:
 
 
 def _one_less() -> None:
-    global _busy
-    _busy -= 1
-    if not _busy:
+    global busy
+    busy -= 1
+    if not busy:
         _yield_when_idle()(_yielded_before)
         if stopping:
             _idle.notify_all()
@@ -157,16 +186,35 @@ def _yield_when_idle() -> Callable[[bool], bool]:
 @functools.cache
 def before_finalize(action: Callable[[], None], in_finalize: Callable[[], None] | None = None) -> None:
     """It may be called twice. `in_finalize` takes its place if the program calls MPI_Finalize itself."""
-    # MPI_Finalize deletes the attributes of COMM_SELF first. At exit mpi4py calls it when Python has gone.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: (in_finalize or action)()), None)
+    _in_finalize.append(in_finalize or action)
     after_exit_handlers(action)
+    watch_finalize()
+
+
+def watch_finalize() -> None:
+    """MPI_Finalize first deletes the attributes of COMM_SELF, the latest first. So the earlier this is called, the more
+    of the program's own callbacks still have our threads. At exit mpi4py calls MPI_Finalize when Python has gone."""
+    if _world.exists():
+        _set_attribute()
+
+
+@functools.cache
+def _set_attribute() -> None:
+    def finalize(*_: object) -> None:
+        global abandoned
+        while _in_finalize:
+            _in_finalize.pop()()
+        abandoned = True
+        _go_without()
+
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=finalize), None)
 
 
 def _stop() -> None:
     global stopping
     stopping = True
     with _idle:
-        _idle.wait_for(lambda: not _busy, _EXIT_PATIENCE)
+        _idle.wait_for(lambda: not busy, _EXIT_PATIENCE)
     # A program can run its exit handlers early, and go on.
     stopping = False
 

@@ -4,8 +4,11 @@ import operator
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 from mpi4py import MPI
 
+from .. import _world
+from .._log import launch_rank
 from .team import Team
 
 
@@ -37,10 +40,12 @@ def same_machine(comm: MPI.Intracomm) -> MPI.Comm:
 
 def find(team: Team, node_size: int) -> Topology:
     """Collective."""
-    declared = MPI.COMM_WORLD.rank // node_size if node_size else 0
+    declared = (MPI.COMM_WORLD.rank if _world.exists() else launch_rank()) // node_size if node_size else 0
     machine = same_machine(team.private)
-    members = dict(machine.allgather((team.rank, declared)))
+    pairs = np.empty((machine.size, 2), np.int64)
+    machine.Allgather(np.array([team.rank, declared], np.int64), pairs)
     machine.Free()
+    members = {rank: number for rank, number in pairs.tolist()}  # noqa: C416
     node = [rank for rank, number in members.items() if number == declared]
     sizes = team.merge(Counter([len(node)] if team.rank == min(node) else []), operator.add)
     return Topology(min(node), sizes, tuple(members))

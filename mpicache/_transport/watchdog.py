@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from mpi4py import MPI
 
-from .. import _journal, _params, _statistics
+from .. import _journal, _params, _statistics, _world
 from .._errors import ParameterError, describe
 from .._log import log
 from . import roll, threads
@@ -40,7 +40,7 @@ _limit: float | None = None
 def start() -> None:
     global _limit
     with contextlib.suppress(ParameterError):
-        _limit = _params.current().settings.warn_after if MPI.COMM_WORLD.size > 1 else None
+        _limit = _params.current().settings.warn_after if not _world.exists() or MPI.COMM_WORLD.size > 1 else None
     # A thread that is started in a finalizer at exit never runs, and Python 3.11 waits for it.
     if _limit and not sys.is_finalizing():
         threads.before_finalize(_stop)

@@ -89,15 +89,36 @@ def _not_staged(problem: str) -> Exception:
     return kind(f"the call cannot be staged on {problem}")
 
 
-def start(local: Local, comm: MPI.Comm, call: Call, keep: object) -> MPI.Request | Watched:
-    """Posted at once, as the order of posting is what matches collectives. So it waits for this rank's kernels."""
+def meet_request(local: Local, team: Team, call: Call) -> None:
+    """`run` in the nonblocking form, which is the only one that matches another rank's `start`."""
+    whole = Whole(local, team.private, call)
+    try:
+        whole.begin()
+        team.vigil.wait(whole.post(library.nonblocking_name).Test)
+        whole.end()
+    finally:
+        # The library still has the mirrors of an abandoned call.
+        if not team.vigil.failure:
+            whole.close()
+
+
+def start(
+    local: Local, comm: MPI.Comm, call: Call, keep: object, announce: Callable[[], MPI.Request] | None = None
+) -> MPI.Request | Watched:
+    """Posted at once, as the order of posting is what matches collectives. So it waits for this rank's kernels.
+
+    `announce` posts another collective just before it.
+    """
     whole = Whole(local, comm, call)
     try:
         whole.wait_for_producers()
         whole.begin()
+        earlier = [announce()] if announce else []
         request: MPI.Request = whole.post(library.nonblocking_name)
     except BaseException:
         whole.close()
         raise
     count_call(call.label, transport(call), call.nbytes)
-    return Watched([request], whole.end, whole.close).watch(keep) if whole.has_an_end else request
+    if not (whole.has_an_end or earlier):
+        return request
+    return Watched([request, *earlier], whole.end, whole.close).watch(keep)

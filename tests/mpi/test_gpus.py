@@ -12,7 +12,6 @@ import mpicache
 import places
 from cases import Case
 from mpicache import _accelerator
-from mpicache._transport import offer
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 several_ranks = pytest.mark.mpi(min_size=2)
@@ -21,9 +20,9 @@ several_gpus = pytest.mark.skipif(places.REAL_GPU, reason="needs two GPUs")
 
 @pytest.fixture
 def launches(gpu, monkeypatch):
-    """Gives the bytes that this rank's kernels have been prepared for."""
+    """Gives the bytes that this rank's kernels have been prepared to combine."""
     monkeypatch.setattr(gpu.accelerator, "prepare", prepare := mock.Mock(wraps=gpu.accelerator.prepare))
-    return lambda: sum(work.nbytes for call in prepare.call_args_list for work in call.args[0])
+    return lambda: sum(work.nbytes for call in prepare.call_args_list if call.args[1] for work in call.args[0])
 
 
 def test_ranks_do_not_pile_onto_one_gpu(place_ranks, monkeypatch):
@@ -81,12 +80,34 @@ def test_every_method_with_a_gpu_declared_for_each_rank(make_comm, gpu, takes, t
 
 
 @several_ranks
-@pytest.mark.parametrize("fused", [False, True])
-def test_without_peer_access_all_ranks_fall_back_together(make_comm, lone_gpu, takes, launches, monkeypatch, fused):
-    monkeypatch.setattr(offer, "unreachable_from", lambda _: (b"GPU of rank 0",) * (RANK == SIZE - 1))
-    monkeypatch.setattr(lone_gpu.accelerator, "open", opened := mock.Mock())
-    comm, array = make_comm("direct,shared,staged", node_size=0), lone_gpu.put(np.ones(30_011))
-    with takes("staged", f"the GPU of rank {SIZE - 1} has no peer access to that of rank 0"):
-        comm.Allreduce_many([array]) if fused else comm.Allreduce(MPI.IN_PLACE, array)
-    assert_array_equal(lone_gpu.get(array), SIZE)
-    assert not opened.called
+@several_gpus
+@pytest.mark.parametrize("transport", ["direct", "shared"])
+@pytest.mark.parametrize("method", ["Alltoall", "Gather", "Scatter", "Allgather", "Bcast", "Reduce_scatter_block"])
+def test_each_byte_crosses_between_gpus_once(make_comm, lone_gpu, takes, transport, method):
+    comm, block = make_comm(transport, node_size=0), 1 << 16
+    Case("Allreduce", 1024).prepare(comm, lone_gpu).run()
+    before = lone_gpu.accelerator.link_bytes
+    with takes(transport):
+        Case(method, block // 4, "f4", root=1).prepare(comm, lone_gpu).run()
+    crossed = comm.allreduce(lone_gpu.accelerator.link_bytes - before)
+    assert crossed == block * (SIZE - 1) * (1 if method in ("Gather", "Scatter", "Bcast") else SIZE)
+
+
+@several_ranks
+@pytest.mark.parametrize("form", ["blocking", "stream", "fused"])
+def test_a_small_array_in_a_block_past_the_bound_stays_mapped(make_comm, gpu, takes, monkeypatch, form):
+    comm, stream = make_comm(node_size=0, own_gpu=True, max_mapped_size=1 << 20), gpu.new_stream()
+    parts = [gpu.put(np.ones(1 << 20, "f4"))[4096:8192] for _ in range(2)]
+    gpu.get(parts[1])
+    call = {
+        "blocking": lambda part: comm.Allreduce(MPI.IN_PLACE, part),
+        "stream": lambda part: comm.Allreduce(MPI.IN_PLACE, part, stream=stream) or gpu.finish(stream),
+        "fused": lambda part: comm.Allreduce_many([part]),
+    }[form]
+    for turn in range(3):
+        if turn == 1:
+            monkeypatch.setattr(gpu.accelerator, "open", None)
+        for part in parts:
+            with takes("direct"):
+                call(part)
+    assert_array_equal([gpu.get(part) for part in parts], SIZE**3)

@@ -109,9 +109,9 @@ def _ends(context: Context, request: Request, listing: Listing) -> dict[str, End
             ends[name] = End(view, context.links.ticket(place, view.address), None, offer.unreachable_from(place))
         except Exception as error:
             ends[name] = End(view, None, describe(error))
-    sizes = {end.ticket.origin: end.ticket.size for end in ends.values() if end.ticket}
-    if crowded or sum(sizes.values()) * peers > context.settings.max_mapped_size:
-        reason = "its list is in too many allocations, or in more than coll_mpicache_max_mapped_size can keep mapped"
+    nbytes = sum(end.view.nbytes for end in ends.values() if end.ticket)
+    if crowded or nbytes * peers > context.settings.max_mapped_size:
+        reason = "its list is in too many allocations, or is more than coll_mpicache_max_mapped_size can keep mapped"
         ends.update({name: End(view, None, reason) for name, view in mappable.items()})
     return ends
 

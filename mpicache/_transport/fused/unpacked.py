@@ -10,8 +10,8 @@ from ..._accelerator import HOST, Accelerator, boxes
 from ..._accelerator.base import Work
 from ..._accelerator.reduction import Reduction
 from ..._buffers.views import View
-from .. import steps
-from ..context import Context
+from .. import peers, steps
+from ..context import Context, Unavailable
 from ..team import Attempt
 from .manifest import End, Item
 from .packing import Copier
@@ -31,8 +31,12 @@ def prepare(context: Context, request: Request, items: list[Item]) -> tuple[Rout
     reached: list[Item] = []
     left: list[Item] = []
     reasons = {}
+    refusals: dict[object, Unavailable | None] = {}
     for item in items:
         reason = _obstacle(context, request, item)
+        if reason is None and (refusal := _peer_refusal(context, request, item, refusals)):
+            reasons[str(refusal)] = refusal.trouble
+            reason = ""
         (reached if reason is None else left).append(item)
         if reason:
             reasons[reason] = False
@@ -64,6 +68,24 @@ def _obstacle(context: Context, request: Request, item: Item) -> str | None:
             return f"the GPU of rank {rank} has no peer access to that of rank {other}"
     if request.op and not all(_alike(item.whole, end.view) for _, end in ends):
         return "an array has gaps, or its strides differ between ranks"
+    return None
+
+
+def _peer_refusal(
+    context: Context, request: Request, item: Item, known: dict[object, Unavailable | None]
+) -> Unavailable | None:
+    """Collective. A root may send from another GPU than it receives on, so each side comes first in one layout."""
+    for ends in {**item.sources, **item.targets}, {**item.targets, **item.sources}:
+        places = {rank: end.view.place for rank, end in sorted(ends.items())}
+        count = len(places if context.settings.own_gpu else set(places.values()))
+        if (layout := tuple(places.items())) not in known and count > 1 and item.whole.place != HOST.uuid:
+            try:
+                known[layout] = None
+                peers.require(context, request.accelerators.get(places.get(context.team.rank, b"")), layout)
+            except Unavailable as error:
+                known[layout] = error
+        if known.get(layout):
+            return known[layout]
     return None
 
 
@@ -141,7 +163,7 @@ class _Share:
     def _address(self, accelerator: Accelerator, rank: int, end: End) -> int:
         if rank != self._context.team.rank:
             assert end.ticket
-            return self._context.links.mappings.address(accelerator, rank, end.ticket)
+            return self._context.links.mappings.address(accelerator, rank, end.ticket, end.view.nbytes)
         if end.view.place != accelerator.uuid:
             raise RuntimeError("a kernel would need this rank's arrays on two GPUs")
         return end.view.address

@@ -1,0 +1,98 @@
+"""Holding a signal's Python handler back until the call that it interrupts has returned, as happens with mpi4py.
+
+A handler that raised in the middle of a call would leave the ranks out of step, or a message half delivered. Calls pay
+nothing for this: the handlers are wrapped, and once one is held, a profile function looks out for the call's end.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import contextlib
+import ctypes
+import functools
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from .._transport.ending import is_ours
+from .._transport.operations import CALLBACKS
+
+_PATIENCE = 3.0  # Seconds. After that a handler runs all the same, so that Ctrl-C ends a call that is stuck.
+_SIGACTION_SIZE = 256  # At least that of the C library's struct.
+
+_Function = Callable[[int, FrameType | None], object]
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+_held: dict[int, _Function] = {}
+_deadline = 0.0
+
+
+class _Handler:
+    """Stands in for one of the program's, which never sees it."""
+
+    def __init__(self, function: _Function) -> None:
+        self.function = function
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        global _deadline
+        # A profiler of the program's could not be put back afterwards.
+        if sys.getprofile() not in (None, _look) or not (_held or _outermost_call(frame)):
+            self.function(number, frame)
+            return
+        if not _held:
+            _deadline = time.monotonic() + _PATIENCE
+        _held[number] = self.function
+        sys.setprofile(_look)
+        if time.monotonic() >= _deadline:
+            _deliver(frame)
+
+
+def _outermost_call(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame:
+        if is_ours(frame):
+            found = frame
+        frame = frame.f_back
+    return found
+
+
+def _look(frame: FrameType, event: str, _: object) -> None:
+    call = _outermost_call(frame)
+    # One of the library's callbacks returns to the library, which would make an error code of the exception.
+    ended = call is None or (call is frame and event == "return" and frame.f_code not in CALLBACKS)
+    if ended or time.monotonic() >= _deadline:
+        _deliver(frame)
+
+
+def _deliver(frame: FrameType | None) -> None:
+    sys.setprofile(None)
+    held = _held.copy()
+    _held.clear()
+    # All run, even if one raises.
+    with contextlib.ExitStack() as stack:
+        for number in sorted(held, reverse=True):
+            stack.callback(held[number], number, frame)
+
+
+def _unwrapped(handler: object) -> object:
+    return handler.function if type(handler) is _Handler else handler
+
+
+@functools.wraps(_set_handler)
+def _set(number: int, handler: Any, /) -> object:
+    return _unwrapped(_set_handler(number, _Handler(handler) if callable(handler) else handler))
+
+
+@functools.wraps(_get_handler)
+def _get(number: int, /) -> object:
+    return _unwrapped(_get_handler(number))
+
+
+def install() -> None:
+    _signal.signal, _signal.getsignal = _set, _get
+    sigaction, saved = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_SIZE)
+    for number in _signal.valid_signals():
+        # Only the main thread may set a handler. And C code may have put its own before Python's, which stays.
+        if callable(handler := _get_handler(number)) and not sigaction(number, None, saved):
+            with contextlib.suppress(ValueError):
+                _set(number, handler)
+                sigaction(number, saved, None)

@@ -1,0 +1,95 @@
+"""Finishing requests when no thread of ours can: at exit, inside MPI_Finalize, or if the process may start none.
+
+mpi4py's functions that test or wait then poll our operations first. They are changed only once that is needed.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from .._transport import operations
+from .amend import amend
+
+_Outcome = Callable[[Any], tuple[bool, Any]]
+
+_NULL = MPI.REQUEST_NULL.handle
+_TESTS = (
+    *("Cancel", "cancel"),
+    *("Test", "Testall", "Testany", "Testsome", "Get_status", "Get_status_all", "Get_status_any", "Get_status_some"),
+    *("test", "testall", "testany", "testsome", "get_status", "get_status_all", "get_status_any", "get_status_some"),
+)
+_WAITS: dict[str, tuple[str, _Outcome]] = {
+    "Wait": ("Test", lambda done: (done, True)),
+    "Waitall": ("Testall", lambda done: (done, True)),
+    "Waitany": ("Testany", lambda result: (result[1], result[0])),
+    "Waitsome": ("Testsome", lambda indices: (indices != [], indices)),
+    "wait": ("test", lambda result: result),
+    "waitall": ("testall", lambda result: result),
+    "waitany": ("testany", lambda result: (result[1], (result[0], result[2]))),
+    "waitsome": ("testsome", lambda result: (result[0] != [], result)),
+}
+"""Each with its test, and what makes of that one's result whether the wait is over and what it returns."""
+
+natives: dict[str, Callable[..., Any]] = {name: getattr(MPI.Request, name) for name in _WAITS}
+"""What the wrappers in requests.py call, which a program may have bound to a name long before."""
+
+
+@functools.cache
+def install() -> None:
+    tests = {name: getattr(MPI.Request, name) for name in _TESTS}
+    for name, test in tests.items():
+        amend(MPI.Request, name, _bound_as(name, _polling(test)))
+    for name, (test_name, outcome) in _WAITS.items():
+        natives[name] = _waiting(natives[name], tests[test_name], outcome)
+    for name in "Wait", "wait":
+        amend(MPI.Request, name, natives[name])
+
+
+def _bound_as(name: str, function: Callable[..., Any]) -> object:
+    return staticmethod(function) if name.endswith(("all", "any", "some")) else function
+
+
+def take_handle(request: MPI.Request, source: MPI.Request) -> None:
+    ctypes.memmove(MPI._addressof(request), MPI._addressof(source), MPI._sizeof(source))
+
+
+def _renew(*arguments: Any) -> None:
+    for argument in arguments if sys.is_finalizing() else ():
+        for request in argument if isinstance(argument, Sequence) else [argument]:
+            if (operation := getattr(request, "_operation", None)) and request.handle != _NULL:
+                operation.renew_for_shutdown()
+                take_handle(request, operation.request)
+
+
+def _polling(native: Callable[..., Any]) -> Callable[..., Any]:
+    poll = operations.poller.poll_if_unattended
+
+    @functools.wraps(native)
+    def test(*arguments: Any, **keywords: Any) -> Any:
+        # A finalizer may run when this module's names are gone.
+        if _renew is not None:
+            _renew(*arguments, *keywords.values())
+            poll()
+        return native(*arguments, **keywords)
+
+    return test
+
+
+def _waiting(native: Callable[..., Any], test: Callable[..., Any], outcome: _Outcome) -> Callable[..., Any]:
+    poll = operations.poller.poll_if_unattended
+
+    @functools.wraps(native)
+    def wait(*arguments: Any, **keywords: Any) -> Any:
+        if _renew is not None:
+            _renew(*arguments, *keywords.values())
+        while _renew is not None and poll():
+            done, result = outcome(test(*arguments, **keywords))
+            if done:
+                return result
+        return native(*arguments, **keywords)
+
+    return wait

@@ -1,0 +1,32 @@
+"""COMM_WORLD and COMM_SELF, which a program that uses only MPI Sessions does not have."""
+
+import functools
+
+from mpi4py import MPI
+
+from ._exit import after_exit_handlers
+
+
+def exists() -> bool:
+    return MPI.Is_initialized() and not MPI.Is_finalized()
+
+
+def comm_self() -> MPI.Intracomm:
+    """COMM_SELF, or a stand-in for it."""
+    return MPI.COMM_SELF if exists() else _own_session()
+
+
+def keep_library_open() -> None:
+    """A library forgets our attribute keys and datatypes when its last session ends, so we hold one of our own."""
+    comm_self()
+
+
+@functools.cache
+def _own_session() -> MPI.Intracomm:
+    session = MPI.Session.Init()
+    group = session.Create_group("mpi://SELF")
+    comm = MPI.Intracomm.Create_from_group(group, "mpicache")
+    group.Free()
+    after_exit_handlers(session.Finalize)
+    after_exit_handlers(comm.Free)
+    return comm

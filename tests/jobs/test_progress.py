@@ -1,0 +1,174 @@
+"""Requests finish whatever else the process does, and where it has no thread for them."""
+
+import textwrap
+
+import pytest
+
+START = """
+import sys, threading, time, numpy as np, mpicache, places
+from mpi4py import MPI
+from mpicache import comm
+"""
+FINISHES = """
+def until(condition):
+    while not condition():
+        pass
+Request = MPI.Request
+FINISHES = [
+    lambda requests: [request.Wait() for request in requests[:: 1 if comm.rank else -1]],
+    lambda requests: [Request.Wait(request) for request in requests],
+    lambda requests: [Request.wait(request) for request in requests],
+    lambda requests: [until(request.Get_status) or request.Wait() for request in requests],
+    Request.Waitall,
+    Request.waitall,
+    lambda requests: until(lambda: Request.Testall(requests)),
+    lambda requests: until(lambda: Request.Waitany(requests) == MPI.UNDEFINED),
+    lambda requests: until(lambda: Request.waitany(requests)[0] == MPI.UNDEFINED),
+    lambda requests: until(lambda: Request.Waitsome(requests) is None),
+    lambda requests: until(lambda: Request.waitsome(requests)[0] is None),
+]
+gpu, other = places.gpu(), comm.Dup()
+kept = gpu.put(np.ones(5000))
+persistent = comm.Allreduce_init(MPI.IN_PLACE, kept)
+def mixed_requests(finishes=FINISHES):
+    '''On two communicators in different orders, and with a message between one rank's start and the other's.'''
+    for finish in finishes:
+        arrays = [np.ones(300_000), gpu.put(np.ones(5000)), gpu.put(np.ones(2)), np.full(3, comm.rank + 1.0)]
+        inbox, before = gpu.put(np.zeros(2)), gpu.get(kept)[0]
+        if comm.rank:
+            comm.Recv(np.ones(1), 0, 1)
+        starts = [(comm, arrays[0]), (other, arrays[1])][:: 1 if comm.rank else -1] + [(comm, arrays[2])]
+        requests = [each.Iallreduce(MPI.IN_PLACE, array) for each, array in starts]
+        requests += [comm.Iallreduce(MPI.IN_PLACE, arrays[3], MPI.MAX), persistent.Start() or persistent]
+        requests += [comm.Irecv(inbox, tag=2), comm.Isend(gpu.put(np.full(2, 2.0)), 1 - comm.rank, 2)]
+        if not comm.rank:
+            comm.Send(np.ones(1), 1, 1)
+        finish(requests)
+        found = [arrays[0][-1], *(gpu.get(each)[-1] for each in (*arrays[1:3], inbox)), arrays[3][-1]]
+        assert found == [2] * 5 and gpu.get(kept)[0] == 2 * before, found
+    comm.Allreduce(MPI.IN_PLACE, fresh := gpu.put(np.ones(7000, "f2")))
+    assert gpu.get(fresh)[-1] == 2
+    print("right", flush=True)
+"""
+
+
+def program(text, prelude=""):
+    return START + prelude + textwrap.dedent(text)
+
+
+@pytest.mark.parametrize("fast_reduce", ["1", "0"])
+def test_a_request_goes_on_during_a_communicators_first_lowercase_reduction(launch, monkeypatch, fast_reduce):
+    monkeypatch.setenv("MPI4PY_RC_FAST_REDUCE", fast_reduce)
+    script = """
+        for each in MPI.COMM_WORLD, MPI.COMM_SELF:
+            each.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+        copies, array = [], np.ones(300_000)
+        keyval = MPI.Comm.Create_keyval(lambda *_: copies.append(1))
+        half = comm.Split(comm.rank > 0)
+        kinds = {"same": None, "other": comm.Dup, "inter": lambda: half.Create_intercomm(0, comm, int(not comm.rank))}
+        for kind, name, plain in [
+            ("same", "allreduce", False), ("other", "allreduce", True), ("other", "reduce", False),
+            ("other", "scan", True), ("other", "exscan", False), ("inter", "allreduce", False),
+        ]:
+            first = mpicache.wrap(comm.Dup())
+            second = first if kind == "same" else kinds[kind]()
+            second.Set_attr(keyval, 1)
+            time.sleep(0.05 * comm.rank)
+            request = first.Iallreduce(MPI.IN_PLACE, array)
+            # This rank then has no request, and leaves the reduction to mpi4py.
+            if comm.rank == 1:
+                request.Wait()
+                time.sleep(0.01)
+            used = MPI.Intracomm(second) if plain else second
+            expected = {"reduce": None if comm.rank else 3, "scan": comm.rank + 1, "exscan": comm.rank or None}
+            total = second.remote_size if kind == "inter" else expected.get(name, 3)
+            assert [getattr(used, name)(1), getattr(second, name)(1)] == [total] * 2
+            request.Wait()
+            second.Free()
+        assert array[0] == 3**6 and len(copies) == 6 * int(sys.argv[1])
+    """
+    assert launch("-c", program(script), fast_reduce, ranks=3).stderr == ""
+
+
+def test_no_predefined_op_runs_python_inside_the_library(launch):
+    script = """
+        import ctypes, ml_dtypes
+        without_the_lock = ctypes.PyDLL(MPI.__file__).MPI_Barrier
+        other, calls = MPI.COMM_WORLD.Dup(), []
+        mpicache.wrap(comm)
+        for dtype, op in ("f2", MPI.MAX), ("f8", MPI.MIN), ("u4", MPI.MAX), ("i1", MPI.SUM), ("g", MPI.MAX):
+            for pause in range(12):
+                request = comm.Iallreduce(MPI.IN_PLACE, array := np.ones(64, dtype), op)
+                time.sleep(pause * 2e-4)
+                without_the_lock(ctypes.c_void_p(other.handle))
+                request.Wait()
+                assert array[0] == 1 + (op is MPI.SUM)
+        ops = [MPI.Op.Create(print) for _ in range(32)]
+    """
+    launch("-c", program(script), ranks=2)
+
+
+@pytest.mark.parametrize(("short", "node_size"), [("comm.rank", 0), ("True", 0), ("comm.rank", 1)])
+def test_a_rank_that_can_start_no_thread(launch, short, node_size):
+    script = f"""
+        if {short}:
+            start = threading.Thread.start
+            def refusing(thread):
+                if thread.name.startswith("mpicache"):
+                    raise RuntimeError("can't start new thread")
+                start(thread)
+            threading.Thread.start = refusing
+        mixed_requests()
+        assert "no thread" in str(mpicache.stats()["fallbacks"])
+        pending = other.Iallreduce(MPI.IN_PLACE, array := np.ones(300_000))
+        other.Free()
+        assert pending.Wait() and array[0] == 2
+    """
+    parameters = {"coll_mpicache_node_size": node_size, "coll_mpicache_eager_limit": "2K"}
+    assert launch("-c", program(script, FINISHES), ranks=2, **parameters).stdout.count("right") == 2
+
+
+def test_a_checked_request_that_can_have_no_thread_runs_once(launch):
+    script = """
+        comm.Bcast(array := np.ones(400_000))
+        threading.stack_size(1 << 46)
+        MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, array), comm.Ibarrier()])
+        comm.Bcast(np.ones(400_000))
+        assert (array == 2).all()
+    """
+    launch("-c", program(script), ranks=2, coll_mpicache_check=1)
+
+
+ENDINGS = {
+    "an exit handler": "import atexit; atexit.register(last)",
+    "a finalizer": "class Last:\n    def __del__(self): last()\nholder = Last()",
+    "a finalizer on one rank": "class Last:\n    def __del__(self): last()\nholder = Last() if comm.rank else last()",
+    "a callback of MPI_Finalize": "MPI.COMM_SELF.Set_attr(keyval, None); MPI.Finalize()",
+    "a callback from before the import": "MPI.Finalize()",
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_every_form_of_call_at_the_end(launch, name):
+    prelude = "from mpi4py import MPI\n"
+    if "callback" in name:
+        prelude += "keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: last())\n"
+    if "before" in name:
+        prelude += "MPI.COMM_SELF.Set_attr(keyval, None)\n"
+    script = """
+        mixed_requests(FINISHES[:1])
+        early, status = gpu.put(np.zeros(2)), MPI.Status()
+        pending = other.Irecv(early, tag=9)
+        def last():
+            mixed_requests()
+            other.Send(np.ones(1), 1 - comm.rank, 9)
+            MPI.Request.Waitall([pending], [status])
+            assert gpu.get(early).tolist() == [1, 0] and (status.tag, status.count) == (9, 8)
+            fresh = comm.Dup()
+            fresh.Allreduce_many([array := gpu.put(np.ones(9))])
+            assert gpu.get(array)[0] == fresh.allreduce(1) == 2
+            fresh.Free()
+            print("ended", flush=True)
+    """
+    result = launch("-c", prelude + program(script, FINISHES) + ENDINGS[name], ranks=2)
+    assert result.stdout.count("ended") == 2 and "Traceback" not in result.stderr, result.stderr
