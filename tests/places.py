@@ -214,3 +214,8 @@ def _gpu(ordinal):
 
 
 HOST, HOST_CACHE = Host(), HostCache()
+
+
+def gpu_array(values):
+    """For a pickle to name."""
+    return gpu().put(values)

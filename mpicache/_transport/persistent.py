@@ -65,13 +65,21 @@ def barrier(comm: MPI.Comm, vigil: Vigil, info: MPI.Info) -> MPI.Prequest | Rest
 def _duplicate(comm: MPI.Comm, vigil: Vigil, label: str) -> MPI.Comm:
     """Collective. As Dup, but without running the copy callbacks of the user's attributes."""
     idups.finish(comm, vigil, label)
+    if comm.is_inter:
+        return MPI.Intercomm(comm).Split(0, comm.rank)
+    # Open MPI runs them for a new topology too, so that is made from the plain one.
+    plain = MPI.Intracomm(MPI.Intracomm(comm).Split(0, comm.rank))
+    shaped: MPI.Comm
     if comm.topology == MPI.CART:
-        return (cart := MPI.Cartcomm(comm)).Sub([True] * cart.ndim)
-    if comm.topology == MPI.GRAPH:
-        return (graph := MPI.Graphcomm(comm)).Create_graph(*graph.Get_topo())
-    if comm.topology == MPI.DIST_GRAPH:
-        return (spread := MPI.Distgraphcomm(comm)).Create_dist_graph_adjacent(*spread.inoutedges)
-    return (MPI.Intercomm(comm) if comm.is_inter else MPI.Intracomm(comm)).Split(0, comm.rank)
+        shaped = plain.Create_cart(*MPI.Cartcomm(comm).Get_topo()[:2])  # type: ignore[arg-type]
+    elif comm.topology == MPI.GRAPH:
+        shaped = plain.Create_graph(*MPI.Graphcomm(comm).Get_topo())
+    elif comm.topology == MPI.DIST_GRAPH:
+        shaped = plain.Create_dist_graph_adjacent(*MPI.Distgraphcomm(comm).inoutedges)
+    else:
+        return plain
+    plain.Free()
+    return shaped
 
 
 def has_engine(source: object) -> bool:

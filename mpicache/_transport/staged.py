@@ -55,7 +55,7 @@ def run_elementwise(context: Context, call: Call) -> None:
             target = source if recv is send else recv and Buffer(address, count, length, element)
             piece = call
             if ordered:
-                piece = Call(call.method, source, target, call.op)
+                piece = Call(call.method, source, target, call.op, call.root)
                 piece.receives = min(length, call.receives)
             comm = context.team.private
             library.run(comm, library.invocation(comm, piece, source, target, ordered))

@@ -238,3 +238,16 @@ def test_a_request_for_alltoall_in_place_reads_what_its_types_select(make_comm, 
         request.Free()
     expected[:, selected] = values(np.arange(SIZE), RANK)[:, selected]
     assert_array_equal(rows, expected)
+
+
+@pytest.mark.parametrize("length", [0, 64])
+def test_a_raw_device_pointer_is_bounded_by_its_allocation(make_comm, gpu, length):
+    comm, array, gathered = make_comm(), gpu.put(np.arange(16.0)), gpu.put(np.zeros(8 * SIZE))
+    spaced, pointer = MPI.DOUBLE.Create_resized(0, 16).Commit(), MPI.buffer.fromaddress(gpu.address(array), length)
+    comm.Allgatherv([pointer, 8, spaced], [gathered, [8] * SIZE, MPI.DOUBLE])
+    assert_array_equal(gpu.get(gathered), list(range(0, 16, 2)) * SIZE)
+    comm.Allreduce(MPI.IN_PLACE, [pointer, 16, MPI.DOUBLE])
+    assert_array_equal(gpu.get(array), SIZE * np.arange(16))
+    with pytest.raises(ValueError, match="do not fit"):
+        comm.Send([pointer, 1 << 36, spaced], RIGHT)
+    spaced.Free()

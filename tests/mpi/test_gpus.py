@@ -53,6 +53,17 @@ def test_an_array_that_is_not_on_the_current_device(make_comm, count):
     assert _accelerator.gpu(0).is_current()
 
 
+@several_gpus
+def test_dlpack_is_asked_with_the_arrays_gpu_current(make_comm, monkeypatch):
+    """PyTorch refuses otherwise."""
+    other, values, current = places.gpu(1).accelerator, np.ones(4), []
+    monkeypatch.setattr(other, "within", lambda function, *given: current.append(1) or function(*given))
+    array = mock.Mock(spec=["__dlpack__", "__dlpack_device__"], __dlpack_device__=lambda: (2, 1))
+    array.__dlpack__ = lambda **_: values.__dlpack__() if current else 1 / 0
+    make_comm().Allreduce(array, total := np.zeros(4))
+    assert_array_equal(total, SIZE)
+
+
 @several_ranks
 def test_gpus_that_all_have_the_number_0_are_told_apart(make_comm, lone_gpu, takes, launches):
     with takes("direct"):

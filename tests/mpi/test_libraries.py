@@ -217,3 +217,24 @@ def test_a_workspace_on_a_torch_stream_and_numba_arrays_in_a_list(make_comm, tor
     make_comm().Allreduce_many([temporary, strided])
     assert_array_equal(temporary.get(), TOTAL)
     assert_array_equal(cupy.asarray(strided).get(), TOTAL)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["to_sparse_coo", "to_sparse_csr"])
+def test_a_sparse_tensor_is_summed_by_allreduce_and_refused_as_a_buffer(torch, layout):
+    dense = torch.eye(3, device=DEVICE)
+    sparse = getattr(dense, layout)()
+    total = mpicache.comm.allreduce(sparse)
+    assert total.layout == sparse.layout and total.device == dense.device and (total.to_dense() == SIZE * dense).all()
+    with pytest.raises(BufferError):
+        mpicache.comm.Allreduce(MPI.IN_PLACE, sparse)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "parameter"])
+def test_a_tensor_keeps_its_attributes_and_class_in_a_lowercase_call(torch, kind):
+    tensor = torch.ones(3, device=DEVICE)
+    tensor = torch.nn.Parameter(tensor) if kind == "parameter" else tensor
+    tensor.scale, tensor.zero = 0.25, torch.zeros(1, device=DEVICE)
+    received = mpicache.comm.bcast(tensor)
+    assert (type(received), received.scale, received.zero.device) == (type(tensor), 0.25, tensor.device)
+    assert received.requires_grad == tensor.requires_grad and (received == 1).all()

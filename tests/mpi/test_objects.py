@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import io
 import operator
 import pickle
 
@@ -183,3 +184,56 @@ def test_other_pickling_is_as_it_was(gpu):
     gpu.get(array)
     for duplicate in (pickle.loads(pickle.dumps(array)), copy.copy(array), WORLD.bcast(array)):
         assert_array_equal(gpu.get(duplicate), range(4))
+
+
+class ByItself:
+    """Copies its array to the host, with no wait, as CuPy's get does."""
+
+    def __init__(self, array):
+        self.parts = {"inner": [array]}
+
+    def __reduce__(self):
+        (array,) = self.parts["inner"]
+        return places.gpu_array, (array.get() if places.REAL_GPU else array.layout.copy(),)
+
+
+class Nested(ByItself):
+    def __reduce__(self):
+        return pickle.loads, (pickle.dumps(self.parts["inner"][0]),)
+
+
+def with_its_own_table(obj, protocol):
+    pickler = pickle.Pickler(file := io.BytesIO(), protocol)
+    pickler.dispatch_table = {}
+    pickler.dump(obj)
+    return file.getvalue()
+
+
+DUMPS = {
+    "mpi4py's": None,
+    "a function": lambda obj, protocol: pickle.dumps(obj, protocol),
+    "a pickler": with_its_own_table,
+    "in Python": pickle._dumps,
+}
+
+
+@pytest.mark.parametrize("dumps", DUMPS)
+@pytest.mark.parametrize("holder", ["none", "subclass", "nested", "by itself", "far down"])
+@pytest.mark.parametrize("name", ["bcast", "sendrecv", "allreduce"])
+def test_the_producer_is_waited_for_however_the_array_is_pickled(gpu, dumps, holder, name):
+    array = gpu.put(np.zeros(COUNT))
+    gpu.fill_slowly(array, np.ones(COUNT))
+    if holder == "subclass":
+        subclass = type("Subclass", (type(array),), {})
+        array = array.view(subclass) if places.REAL_GPU else subclass(array.layout, array.address, array, array.stream)
+    obj = [
+        *[[]] * 2000 * (holder == "far down"),
+        {"nested": Nested, "by itself": ByItself}.get(holder, lambda x: x)(array),
+    ]
+    MPI.pickle.__init__(DUMPS[dumps], pickle.loads, pickle.HIGHEST_PROTOCOL)
+    try:
+        result = getattr(mpicache.comm, name)(obj, *[RIGHT] * (name == "sendrecv"))
+    finally:
+        MPI.pickle.__init__()
+    assert_array_equal(gpu.get(result[-1]), 1)
+    WORLD.Barrier()

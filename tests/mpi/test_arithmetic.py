@@ -1,0 +1,75 @@
+"""The ops and types that MPI libraries get wrong, on their extreme values, in every form that the library runs."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+
+import oracle
+import places
+
+RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+PAIRS = [(op, dtype) for op in ("MAX", "MIN") for dtype in ("u1", "u2", "u4", "u8", *oracle.FLOATS, "g")]
+PAIRS += [("SUM", dtype) for dtype in ("i1", "u1", "i2", "u2")]
+
+
+def extremes(rank, dtype):
+    """Any two meet on ranks 0 and 1. The count divides by the number of ranks."""
+    if np.dtype(dtype).kind in "iu":
+        limits = np.iinfo(dtype)
+        values = np.array([limits.min, 0, 1, limits.max // 2, limits.max // 2 + 1, limits.max], dtype)
+    else:
+        limits = ml_dtypes.finfo(dtype)
+        values = np.array([0, limits.smallest_subnormal, 1, limits.max, np.inf, np.nan], dtype)
+        values = np.concatenate([values, -values])
+    each = np.repeat(values, len(values)) if rank % 2 else np.tile(values, len(values))
+    return np.tile(np.roll(each, rank // 2), SIZE)
+
+
+def as_numpy(array):
+    return array.astype("f4") if array.dtype.name == "bfloat16" else array
+
+
+@pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent"])
+@pytest.mark.parametrize("way", ["small", "mixed", "native", "staged"])
+def test_extreme_values(make_comm, gpu, way, form):
+    large = {"transport": way, "eager_limit": 0, "segment_size": 4096}
+    comm = make_comm(**{"eager_limit": 1 << 16} if way in ("small", "mixed") else large)
+    for number, (op, dtype) in enumerate(PAIRS):
+        place = gpu if way == "mixed" and RANK == 1 and dtype != "g" else places.HOST
+        inputs = [extremes(rank, dtype) for rank in range(SIZE)]
+        total, share = oracle.combined(op, inputs), len(inputs[0]) // SIZE
+        for method, more, expected in (
+            ("Allreduce", [], total),
+            ("Reduce", [SIZE - 1], total if RANK == SIZE - 1 else inputs[RANK]),
+            ("Scan", [], oracle.combined(op, inputs[: RANK + 1])),
+            ("Reduce_scatter_block", [], total[RANK * share :][:share]),
+        ):
+            in_place = number % 2 and method != "Reduce"
+            send, recv = place.put(inputs[RANK]), place.put(inputs[RANK][: None if in_place else len(expected)])
+            name = {"blocking": method, "nonblocking": f"I{method.lower()}", "persistent": f"{method}_init"}[form]
+            if request := getattr(comm, name)(MPI.IN_PLACE if in_place else send, recv, getattr(MPI, op), *more):
+                if form == "persistent":
+                    request.Start()
+                MPI.Request.Waitall([request])
+                request.free()
+            found = place.get(recv)[: len(expected)]
+            assert_array_equal(as_numpy(found), as_numpy(expected), f"{name} {op} {dtype}", strict=True)
+            assert place.get(send).tobytes() == inputs[RANK].tobytes() or dtype == "g"
+
+
+@pytest.mark.parametrize("method", ["Allreduce", "Reduce"])
+def test_small_arrays_that_mpi4py_refuses_are_refused_with_an_op_that_encodes(make_comm, method):
+    call = getattr(make_comm().Split(RANK), method)
+    fixed = np.ones(4)
+    fixed.flags.writeable = False
+    for send, recv in (np.ones(4), np.ones(5)), (np.ones(4), np.ones(4, "f4")), (np.ones(4), fixed):
+        with pytest.raises((ValueError, BufferError)):
+            call(send, recv, MPI.MAX)
+    with pytest.raises((ValueError, BufferError)):
+        call(np.ones(8)[::2], np.ones(4), MPI.MAX)
+    call(np.array(-2.0), scalar := np.array(0.0), MPI.MAX)
+    call(np.asfortranarray(np.arange(6.0).reshape(2, 3)), flat := np.zeros((2, 3)), MPI.MAX)
+    assert scalar == -2 and flat.ravel().tolist() == [0, 3, 1, 4, 2, 5]
+    call.__self__.Free()
