@@ -124,6 +124,9 @@ def wait_for_arrays_in(obj: Any) -> None:
     This looks at its first parts, level by level. The garbage collector tracks every device array, and whatever holds
     one, but no number, string or NumPy array.
     """
+    # Plain data ends within three levels. An instance of a class does not, as it refers to the class.
+    if not get_referents(*get_referents(*get_referents(obj)[:_PARTS_LOOKED_AT])[:_PARTS_LOOKED_AT]):
+        return
     level, budget = [obj], _PARTS_LOOKED_AT
     seen: set[int] | None = None
     while level:

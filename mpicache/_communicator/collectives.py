@@ -38,7 +38,8 @@ _SUMS = _AS_THEY_ARE[id(_SUM)]
 def _encoding(op: MPI.Op, send: Any, recv: Any) -> encodings.Encoding | None:
     """For two NumPy arrays that have nothing to be refused for, and need no more describing."""
     alike = send.dtype == recv.dtype and send.shape == recv.shape and send.flags.c_contiguous and recv.flags.carray
-    return _REDUCTIONS.get(id(op), _NONE).get(recv.dtype) if alike else None
+    small = send.nbytes <= encodings.ALWAYS_UP_TO
+    return _REDUCTIONS.get(id(op), _NONE).get(recv.dtype) if alike and small else None
 
 
 def _bare(spec: Any) -> Any:

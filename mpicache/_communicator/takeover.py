@@ -22,7 +22,7 @@ class WindowError(MPI.Exception):
     def __str__(self) -> str:
         return (
             f"{super().__str__()}. mpicache run starts MPI at THREAD_MULTIPLE, at which this library cannot make some "
-            f"windows. Set {_LEVEL_VARIABLE}=serialized, or lower, in the environment."
+            f"windows. Set {_LEVEL_VARIABLE}=single in the environment, or the level that the program needs."
         )
 
 

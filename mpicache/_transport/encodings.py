@@ -18,6 +18,9 @@ from .._accelerator.reduction import Reduction, kind_of
 
 _Array = NDArray[Any]
 
+ALWAYS_UP_TO = 32 << 10
+"""For more bytes than this it pays to ask the ranks first whether any has values that need it."""
+
 
 class Encoding:
     """Values converted to a wider type and back. The library applies the same op to the `carrier` type."""
@@ -31,6 +34,11 @@ class Encoding:
     def decode(self, carried: _Array, values: _Array) -> None:
         """It may overwrite `carried`."""
         values[...] = carried
+
+    def is_needed(self, values: _Array, ranks: int) -> bool:
+        """Whether the library could go wrong with one rank's values. It is not asked of a half type, or of none."""
+        limits = np.iinfo(values.dtype)
+        return bool(int(values.max()) * ranks > limits.max or int(values.min()) * ranks < limits.min)
 
 
 class _Rounded(Encoding):
@@ -54,6 +62,9 @@ class _Signed(Encoding):
     def decode(self, carried: _Array, values: _Array) -> None:
         np.bitwise_xor(carried, self._top_bit, values.view(self.carrier))
 
+    def is_needed(self, values: _Array, ranks: int) -> bool:
+        return bool(values.view(self.carrier).min() < 0)
+
 
 class _Ordinal(Encoding):
     """Floats as signed integers in the same order, with every NaN at the end that wins.
@@ -66,20 +77,39 @@ class _Ordinal(Encoding):
         super().__init__(carrier := np.dtype(f"i{dtype.itemsize}"))
         largest = np.iinfo(carrier).max
         nans = largest - int(np.array(np.inf, dtype).view(carrier))
-        constants = 8 * dtype.itemsize - 1, largest, nans if op == "MIN" else -nans
-        self._sign_shift, self._magnitude, self._offset = (np.array(each, carrier) for each in constants)
+        self._constants = 8 * dtype.itemsize - 1, largest, nans if op == "MIN" else -nans
+        self._sign_shift, self._magnitude, self._offset = (np.array(each, carrier) for each in self._constants)
 
     def encode(self, values: _Array, carried: _Array) -> None:
-        self._invert_negatives(values.view(self.carrier), carried)
-        np.add(carried, self._offset, carried)
+        if carried.size == 1:
+            # The usual case, for which Python's integers take a fifth of the time.
+            (shift, largest, offset), bits = self._constants, values.view(self.carrier).item()
+            carried.fill(_wrapped((bits ^ (bits >> shift & largest)) + offset, largest))
+        else:
+            self._invert_negatives(values.view(self.carrier), carried)
+            np.add(carried, self._offset, carried)
 
     def decode(self, carried: _Array, values: _Array) -> None:
-        self._invert_negatives(np.subtract(carried, self._offset, carried), values.view(self.carrier))
+        if carried.size == 1:
+            shift, largest, offset = self._constants
+            bits = _wrapped(carried.item() - offset, largest)
+            values.view(self.carrier).fill(bits ^ (bits >> shift & largest))
+        else:
+            self._invert_negatives(np.subtract(carried, self._offset, carried), values.view(self.carrier))
+
+    def is_needed(self, values: _Array, ranks: int) -> bool:
+        """For a NaN, and for -0.0, which the order of the operands would set against 0.0."""
+        return bool(np.isnan(values.max()) or values.view(self.carrier).min() < -self._constants[1])
 
     def _invert_negatives(self, source: _Array, target: _Array) -> None:
         np.right_shift(source, self._sign_shift, target)
         np.bitwise_and(target, self._magnitude, target)
         np.bitwise_xor(target, source, target)
+
+
+def _wrapped(number: int, largest: int) -> int:
+    """As a signed integer type would hold it."""
+    return (number & largest) - (number & largest + 1)
 
 
 def has_no_carrier(reduction: Reduction | None) -> bool:

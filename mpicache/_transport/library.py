@@ -62,14 +62,14 @@ def persistent_name(blocking: str) -> str:
 class Invocation:
     """A call as the library gets it, on host buffers that are, or stand for, its own."""
 
-    __slots__ = ("_call", "_snapshot", "arguments", "copies", "method")
+    __slots__ = ("_call", "_originals", "_snapshot", "arguments", "copies", "method")
 
-    def __init__(self, call: Call, send: Buffer | None, recv: Buffer | None) -> None:
-        self._call = call
+    def __init__(self, call: Call, send: Buffer | None, recv: Buffer | None, encodes: bool = True) -> None:
+        self._call, self._originals = call, (send, recv)
         self.copies = None
         self.method = call.method
         in_place, reduction = send is recv is not None, call.reduction
-        if reduction and (encoding := encodings.of(reduction)):
+        if encodes and reduction and (encoding := encodings.of(reduction)):
             outgoing = _Encoded(send, reduction, encoding) if send else None
             incoming = outgoing if in_place else _Encoded(recv, reduction, encoding) if recv else None
             self.copies = outgoing, incoming
@@ -94,6 +94,17 @@ class Invocation:
     @property
     def has_an_end(self) -> bool:
         return self.copies is not None or self._snapshot is not None
+
+    def simplest(self, comm: MPI.Comm) -> "Invocation":
+        """Collective, for a blocking call. One without the encoding, if no rank's values need it."""
+        call, outgoing = self._call, self.copies and self.copies[0]
+        if not outgoing or call.nbytes <= encodings.ALWAYS_UP_TO or widens(call.reduction) or comm.is_inter:
+            return self
+        needed = np.array(
+            len(outgoing.original) and outgoing.encoding.is_needed(outgoing.original, comm.size), np.int32
+        )
+        MPI.Comm.Allreduce(comm, MPI.IN_PLACE, needed, MPI.MAX)
+        return self if needed else Invocation(call, *self._originals, encodes=False)
 
     def before(self) -> None:
         if self.copies and (outgoing := self.copies[0]):
@@ -125,6 +136,8 @@ def invocation(
 
 
 def run(comm: MPI.Comm, what: Invocation | Ordered) -> None:
+    if type(what) is Invocation and what.copies:
+        what = what.simplest(comm)
     what.before()
     method(what.method)(comm, *what.arguments)
     what.after()

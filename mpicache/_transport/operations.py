@@ -139,6 +139,7 @@ class Watched(Operation):
             polls += 1
             if polls > POLLS_BEFORE_YIELD:
                 os.sched_yield()
+        poller.forget(self)
 
     def _arrived(self) -> bool:
         requests = self._requests
@@ -191,11 +192,21 @@ class _Poller:
     def add(self, operation: Watched) -> None:
         with self._lock:
             self._watched[operation] = None
-            if running := self._running or threads.spawn(self._run):
+            if running := self._running or threads.spawn(self._run, polls=True):
                 self._running = True
                 self._arrivals.put(None)
         if not running:
             self._poll()
+
+    def forget(self, operation: Watched) -> None:
+        """It has ended. If it was the only one, the thread need not wake."""
+        # At shutdown a thread may have ended with the lock.
+        if self._running and not sys.is_finalizing():
+            with self._lock:
+                self._watched.pop(operation, None)
+                if not self._watched and threads.withdraw(self._run):
+                    self._running = False
+                    self._arrivals = queue.SimpleQueue()
 
     def poll_if_unattended(self) -> bool:
         """Whether operations remain that no thread of ours is polling."""

@@ -22,7 +22,7 @@ _EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started 
 
 # A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
 # lock with a caller that has come straight back to wait, at tens of microseconds a time.
-_DELAY_NS = 30_000
+_DELAY_NS, _POLLING_DELAY_NS = 30_000, 200_000
 _libc = ctypes.PyDLL(None)
 
 _tasks: deque[Callable[[], None]] = deque()
@@ -57,10 +57,10 @@ def why_not(name: str) -> str:
     )
 
 
-def spawn(task: Callable[[], None]) -> bool:
+def spawn(task: Callable[[], None], polls: bool = False) -> bool:
     """Run `task` in a thread that has nothing else to do: tasks wait for other ranks, so none may queue.
 
-    False if there is none to be had.
+    False if there is none to be had. A task that only `polls` can start later.
     """
     global busy, _yielded_before
     # Once Python is shutting down, any other thread ends as soon as it wakes.
@@ -73,8 +73,8 @@ def spawn(task: Callable[[], None]) -> bool:
             _yielded_before = _yield_when_idle()(True)
         busy += 1
         _tasks.append(task)
-        if len(_tasks) == 1:
-            _set_timer(_DELAY_NS)
+        if len(_tasks) == 1 or not polls:
+            _set_timer(_POLLING_DELAY_NS if polls else _DELAY_NS)
     return True
 
 

@@ -35,22 +35,33 @@ class Whole:
         """Whether anything remains to be done once the library has finished."""
         return not self._call.device.is_host or self._invocation.has_an_end
 
-    def post(self, form: Callable[[str], str] = str, *more: Any) -> Any:
+    def post(self, form: Callable[[str], str], *more: Any) -> Any:
         """Call mpi4py's method. `form` gives its name from that of the blocking form."""
         return library.method(form(self._invocation.method))(self._comm, *self._invocation.arguments, *more)
 
     def wait_for_producers(self) -> None:
         wait_for_producers(self._call.send, self._call.recv, self._whole_device)
 
-    def begin(self) -> None:
+    def fill(self) -> None:
         call = self._call
         # A block from MPI.PROC_NULL, or one with too large a count, is not written in full.
         self._staging.fill(recv_too=call.op is None and call.method not in ELEMENTWISE)
+
+    def block(self) -> None:
+        """The blocking form, between `fill` and `flush`."""
+        library.run(self._comm, self._invocation)
+
+    def flush(self) -> None:
+        self._staging.flush(self._call.receives)
+
+    def begin(self) -> None:
+        """Before each start of a request, as `end` follows it."""
+        self.fill()
         self._invocation.before()
 
     def end(self, status: MPI.Status | None = None) -> None:
         self._invocation.after()
-        self._staging.flush(self._call.receives)
+        self.flush()
 
     def close(self) -> None:
         self._staging.close()
@@ -70,16 +81,16 @@ def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> N
         raise
     try:
         if team is None:
-            whole.begin()
-            whole.post()
-            whole.end()
+            whole.fill()
+            whole.block()
+            whole.flush()
             return
         with Attempt() as attempt:
-            whole.begin()
+            whole.fill()
         if problem := team.agree(attempt.problem):
             raise _not_staged(problem) from attempt.error
-        whole.post()
-        team.perform([whole.end])
+        whole.block()
+        team.perform([whole.flush])
     finally:
         whole.close()
 

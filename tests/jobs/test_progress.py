@@ -160,6 +160,8 @@ def test_every_form_of_call_at_the_end(launch, name):
         early, status = gpu.put(np.zeros(2)), MPI.Status()
         pending = other.Irecv(early, tag=9)
         def last():
+            # CuPy could make no array in a finalizer before this.
+            comm.Barrier()
             mixed_requests()
             other.Send(np.ones(1), 1 - comm.rank, 9)
             MPI.Request.Waitall([pending], [status])

@@ -8,11 +8,12 @@ import mpi4py; mpi4py.rc.initialize = False
 import sys, numpy as np, mpicache, places
 from mpi4py import MPI
 gpu = places.gpu()
-for turn in range(2):
-    try:
-        session = MPI.Session.Init(MPI.Info.Create({"thread_level": "MPI_THREAD_" + sys.argv[1]}))
-    except NotImplementedError:
-        sys.exit(print("no sessions"))
+vendor, version = MPI.get_vendor()
+if vendor == "Open MPI" and version < (5,):
+    sys.exit(print("no sessions"))
+# Intel MPI cannot start again once it has ended.
+for turn in range(1 if vendor == "Intel MPI" else 2):
+    session = MPI.Session.Init(MPI.Info.Create({"thread_level": "MPI_THREAD_" + sys.argv[1]}))
     group = session.Create_group("mpi://WORLD")
     comm = mpicache.wrap(MPI.Intracomm.Create_from_group(group))
     child, pairs = comm.Split(), MPI.SHORT_INT
@@ -55,7 +56,9 @@ else:
 
 @pytest.mark.parametrize("start", ["import", "Init"])
 def test_a_window_is_made_under_run_or_the_error_names_a_setting_that_helps(launch, monkeypatch, start):
+    if launch("-c", WINDOW, start, ranks=1).stdout.split() != ["False", "made"]:
+        pytest.skip("the library makes no such window at any thread level")
     raised, outcome = launch(*RUN, "-c", WINDOW, start, ranks=1).stdout.splitlines()
-    assert raised == "True" and (outcome == "made" or "Set MPI4PY_RC_THREAD_LEVEL=serialized" in outcome)
-    monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "serialized")
+    assert raised == "True" and (outcome == "made" or "Set MPI4PY_RC_THREAD_LEVEL=single" in outcome)
+    monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "single")
     assert launch(*RUN, "-c", WINDOW, start, ranks=1).stdout.split() == ["False", "made"]

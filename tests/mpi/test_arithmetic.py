@@ -59,6 +59,37 @@ def test_extreme_values(make_comm, gpu, way, form):
             assert place.get(send).tobytes() == inputs[RANK].tobytes() or dtype == "g"
 
 
+@pytest.mark.parametrize("way", ["native", "staged", "mixed"])
+def test_a_large_array_with_one_extreme_value_on_one_rank(make_comm, gpu, way):
+    """Large ones are encoded only if some rank finds that its values need it."""
+    comm = make_comm(eager_limit=1 << 20) if way == "mixed" else make_comm(way, eager_limit=0, segment_size=1 << 16)
+    place = gpu if way == "mixed" and RANK == 0 else places.HOST
+    for op, dtype, extreme in [
+        *(("MAX", "f4", value) for value in (np.nan, -np.nan, -0.0, 5)),
+        *(("MIN", "f8", value) for value in (np.nan, -0.0, -5)),
+        *(("MAX", "u4", value) for value in (1 << 31, 5)),
+        *(("SUM", "i1", value) for value in (127, -128, 5)),
+        ("SUM", "u2", 65535),
+    ]:
+        inputs = [np.full(40_000 * SIZE, (op == "SUM") * (-1 if extreme < 0 else 1), dtype) for _ in range(SIZE)]
+        inputs[-1][-100] = extreme
+        comm.Allreduce(MPI.IN_PLACE, array := place.put(inputs[RANK]), getattr(MPI, op))
+        assert_array_equal(place.get(array), expected := oracle.combined(op, inputs))
+        assert len(set(comm.allgather(place.get(array)[-100].tobytes()))) == 1
+        comm.Reduce_scatter_block(MPI.IN_PLACE, array := place.put(inputs[RANK]), getattr(MPI, op))
+        assert_array_equal(place.get(array)[:40_000], expected.reshape(SIZE, -1)[RANK])
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS)
+@pytest.mark.parametrize("op", ["MAX", "MIN"])
+def test_a_single_float_meets_the_same_fate_as_many(make_comm, op, dtype):
+    comm, values = make_comm(), extremes(RANK, dtype)
+    comm.Allreduce(values, together := np.empty_like(values), getattr(MPI, op))
+    for index in range(len(values) // SIZE):
+        comm.Allreduce(MPI.IN_PLACE, one := values[index : index + 1], getattr(MPI, op))
+        assert one.tobytes() == together[index].tobytes()
+
+
 @pytest.mark.parametrize("method", ["Allreduce", "Reduce"])
 def test_small_arrays_that_mpi4py_refuses_are_refused_with_an_op_that_encodes(make_comm, method):
     call = getattr(make_comm().Split(RANK), method)
