@@ -30,9 +30,11 @@ class Collective:
         self.b, self.comm = b, comm
         kinds = ["Barrier", "Barrier", "Bcast", "Bcast", *_REDUCTIONS, *_ROOTED, *_EXCHANGES]
         kinds += _INTRA_REDUCTIONS * (not comm.inter) + _NEIGHBOUR * 3 * bool(comm.sources)
+        self.root = b.pick(*comm.members)
+        if comm.inter and comm.peers(comm.peers(self.root)[0]) != [self.root] and not (blocking or b.on("idle_ranks")):
+            kinds = [kind for kind in kinds if kind not in ("Bcast", "Reduce")]
         self.kind = kind = b.pick(*kinds)
         self.dtype = b.pick(*DATATYPES, "f4", "f4", "f8", "f8")
-        self.root = b.pick(*comm.members)
         self.in_place = b.chance(0.3) and not comm.inter and kind not in _NEIGHBOUR
         self.may_be_sparse = blocking or not self.in_place or b.on("sparse_in_place")
         self.op = None
@@ -213,11 +215,12 @@ def lowercase(b):
     comm.reduced |= reduces
     plain = [] if kind.startswith("neighbor") else b.plain_ranks(comm)
     count, adds_arrays = b.count("f8", 8), b.chance(0.5)
+    # Host and device arrays cannot be added. And a plain rank would pickle sums on the GPU without waiting for them.
+    place = "host=True" if plain else f"beside={b.number()}"
     for rank in comm.members:
         host = rank in plain
         if reduces and adds_arrays:
-            # A plain rank would pickle sums that are on the GPU, which only mpicache waits for.
-            value = f"array({b.number()}, {count}, 'f8'{', host=True' * bool(plain)})"
+            value = f"array({b.number()}, {count}, 'f8', {place})"
         elif reduces:
             value = f"[{an_object(b, bool(plain))}]"
         elif kind in ("bcast", "scatter") and rank != root:

@@ -37,6 +37,7 @@ def left_out(library):
     if name == "Open MPI":
         reasons["busy_idup"] = "it can hang or fail"
         reasons["free_under_collectives"] = "it crashes"
+        reasons["idle_ranks"] = "later nonblocking collectives hang"
         reasons["sparse_in_place"] = "it delivers wrong data on four ranks"
     if name == "Intel MPI":
         reasons["start_order"] = "it matches persistent collectives in the order of their starts"

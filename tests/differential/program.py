@@ -15,6 +15,8 @@ GROUPS = {
     "start_order": "ranks start persistent collectives in different orders",
     "isendrecv": "Isendrecv and Isendrecv_replace",
     "sparse_in_place": "empty blocks in a nonblocking or persistent Alltoallv or Alltoallw in place",
+    "idle_ranks": "a nonblocking or persistent Bcast or Reduce in which a rank's root is PROC_NULL",
+    "empty": "calls whose buffers are all empty",
     "float_extremes": "MAX and MIN of floats",
     "busy_reductions": "a communicator's first lowercase reduction while requests are pending",
     "class_waits": "MPI.Request.Wait(request) and Test",
@@ -187,10 +189,10 @@ class Builder:
         """Elements in a block, such that the block or all of them lie near an eager limit, or well off it."""
         low, high = self.random.choices(
             [(0, 0), (1, 200), (2040, 2056), (2057, 100_000), ((2 << 20) - 16, (2 << 20) + 16), (2 << 20, 3 << 20)],
-            [1, 7, 2, 6, 1, 3],
+            [int(self.on("empty")), 7, 2, 6, 1, 3],
         )[0]
         nbytes = self.random.randint(low, high) // (1 if self.chance(0.3) else max(blocks, 1))
-        return -(-nbytes // itemsize(dtype))
+        return max(-(-nbytes // itemsize(dtype)), min(low, 1))
 
     def array(self, rank, count, dtype, op=None, host=False):
         """Define an array on one rank, and return its name."""

@@ -98,9 +98,10 @@ class Rank:
     def write(self, **entry):
         os.write(self.log, json.dumps(entry).encode() + b"\n")
 
-    def array(self, seed, count, dtype, op=None, host=False):
+    def array(self, seed, count, dtype, op=None, host=False, beside=None):
+        """In mixed memory the seed also picks the place, unless `beside` gives another seed for that."""
         values = _values(seed, count, dtype, op)
-        on_gpu = self.memory == "gpu" or (self.memory == "mixed" and default_rng([seed, 1]).integers(2))
+        on_gpu = self.memory == "gpu" or (self.memory == "mixed" and default_rng([beside or seed, 1]).integers(2))
         return self.gpu.put(values) if on_gpu and not host else values
 
     def refill(self, array, seed, op):
