@@ -33,6 +33,8 @@ class Collective:
         self.root = b.pick(*comm.members)
         if comm.inter and comm.peers(comm.peers(self.root)[0]) != [self.root] and not (blocking or b.on("idle_ranks")):
             kinds = [kind for kind in kinds if kind not in ("Bcast", "Reduce")]
+        if len(comm.members) == 1 and not b.on("lone_alltoallw"):
+            kinds.remove("Alltoallw")
         self.kind = kind = b.pick(*kinds)
         self.dtype = b.pick(*DATATYPES, "f4", "f4", "f8", "f8")
         self.in_place = b.chance(0.3) and not comm.inter and kind not in _NEIGHBOUR

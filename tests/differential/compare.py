@@ -70,5 +70,5 @@ def _breakdown(program, result):
         if text := result.errors.get(rank, stack).strip():
             lines.append(textwrap.indent(text, "    "))
     if output := result.output.strip():
-        lines += ["The job's output ends:", textwrap.indent(output[-2000:], "    ")]
+        lines += ["The job's output begins:", textwrap.indent(output[:2000], "    ")]
     return summary, "\n".join(lines)

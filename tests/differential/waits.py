@@ -20,7 +20,9 @@ def finish(b, rank, requests):
 def _finish_buffers(b, rank, requests):
     if b.chance(0.5):
         names = ", ".join(each.name for each in requests)
-        b.write(rank, f"statuses = finish({b.pick(*_IN_LISTS)!r}, [{names}])")
+        restartable = any(each.collective and each.name not in each.dropped for each in requests)
+        methods = [name for name in _IN_LISTS if name != "Testall" or not restartable or b.on("testall_persistent")]
+        b.write(rank, f"statuses = finish({b.pick(*methods)!r}, [{names}])")
         b.record(rank, [f"statuses[{index}]" for index, each in enumerate(requests) if each.has_status])
         return
     for each in requests:
