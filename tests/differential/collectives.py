@@ -26,16 +26,17 @@ def _root_argument(comm, root, rank):
 class Collective:
     """Picks a collective, and writes the lines that make its arrays. Each attribute that is a dict is by rank."""
 
-    def __init__(self, b, comm, blocking):
+    def __init__(self, b, comm, blocking, never=()):
         self.b, self.comm = b, comm
         kinds = ["Barrier", "Barrier", "Bcast", "Bcast", *_REDUCTIONS, *_ROOTED, *_EXCHANGES]
         kinds += _INTRA_REDUCTIONS * (not comm.inter) + _NEIGHBOUR * 3 * bool(comm.sources)
         self.root = b.pick(*comm.members)
-        if comm.inter and comm.peers(comm.peers(self.root)[0]) != [self.root] and not (blocking or b.on("idle_ranks")):
-            kinds = [kind for kind in kinds if kind not in ("Bcast", "Reduce")]
+        has_idle_ranks = comm.inter and [self.root] not in comm.groups
+        if has_idle_ranks and not blocking and not b.on("idle_ranks"):
+            never += ("Bcast", "Reduce")
         if len(comm.members) == 1 and not b.on("lone_alltoallw"):
-            kinds.remove("Alltoallw")
-        self.kind = kind = b.pick(*kinds)
+            never += ("Alltoallw",)
+        self.kind = kind = b.pick(*(kind for kind in kinds if kind not in never))
         self.dtype = b.pick(*DATATYPES, "f4", "f4", "f8", "f8")
         self.in_place = b.chance(0.3) and not comm.inter and kind not in _NEIGHBOUR
         self.may_be_sparse = blocking or not self.in_place or b.on("sparse_in_place")
@@ -87,7 +88,8 @@ class Collective:
     def _counts(self, keys):
         """A count for each key: all the same, except in a v or w form."""
         count = self.b.count(self.dtype, len(self.comm.members))
-        if self.kind[-1] not in "vw" and self.kind != "Reduce_scatter":
+        uneven = self.kind == "Reduce_scatter" and (not self.in_place or self.b.on("uneven_in_place"))
+        if self.kind[-1] not in "vw" and not uneven:
             return dict.fromkeys(keys, count)
         least = int(not self.may_be_sparse)
         return {key: max(least, self.b.pick(0, count // 2, count, count, count + 1)) for key in keys}
@@ -188,7 +190,8 @@ def nonblocking(b, comm=None):
 
 def persistent(b):
     comm = b.comm()
-    call, name = Collective(b, comm, blocking=False), f"p{b.number()}"
+    never = () if b.on("persistent_gathers") else ("Gather", "Allgather")
+    call, name = Collective(b, comm, blocking=False, never=never), f"p{b.number()}"
     comm.early_request = True
     for rank in comm.members:
         b.write(rank, f"{name} = {b.handle(comm)}.{call.kind}_init({call.arguments[rank]})")

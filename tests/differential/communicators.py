@@ -183,7 +183,9 @@ def free(b, comm=None):
     waits.free(b, [each for each in own if not (under_collectives if each.collective else under_persistent)])
     waits.settle(b, lambda each: each.comm is comm and not (under_collectives if each.collective else under_messages))
     outliving = [each for each in own if each in b.persistent]
-    if outliving or any(each.comm is comm for pending in b.pending.values() for each in pending):
+    if comm.buffered and not under_messages:
+        b.write(comm.members, "flush_buffer()")
+    if outliving or comm.buffered or any(each.comm is comm for pending in b.pending.values() for each in pending):
         # MPICH holds delete callbacks back until the last request is gone, and MPI does not say when they are due.
         b.write(comm.members, f"clear_attributes({comm.name})")
     for rank in comm.members:

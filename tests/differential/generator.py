@@ -38,11 +38,14 @@ def left_out(library):
         reasons["busy_idup"] = "it can hang or fail"
         reasons["free_under_collectives"] = "it crashes"
         reasons["idle_ranks"] = "later nonblocking collectives hang"
-        reasons["lone_alltoallw"] = "it takes the displacements for elements, and leaves the buffers"
+        reasons["lone_alltoallw"] = "it reads past the buffer if a displacement is not 0"
         reasons["sparse_in_place"] = "it delivers wrong data on four ranks"
     if name in ("MPICH", "Intel MPI"):
         reasons["testall_persistent"] = "it reports an error where there is none"
+    if name == "MPICH":
+        reasons["uneven_in_place"] = "it aborts on a memcpy that overlaps"
     if name == "Intel MPI":
+        reasons["persistent_gathers"] = "it delivers old values of a rank's own block"
         reasons["start_order"] = "it matches persistent collectives in the order of their starts"
     if (name == "Open MPI" and version < (5,)) or (name == "MPICH" and version < (4,)):
         reasons["persistent_collectives"] = reasons["isendrecv"] = "they came with MPI 4"

@@ -33,6 +33,7 @@ class Message:
         """Returns the names of the two arrays, and their buffer specs. The receiver's may have room to spare."""
         b, dtype = self.b, self.b.pick(*DATATYPES)
         count = min(b.count(dtype), _MAX_BUFFERED // itemsize(dtype)) if buffered else b.count(dtype)
+        self.comm.buffered |= buffered
         room = count + b.pick(0, 0, 5)
         send = b.array(self.sender, count, dtype, host=self.sender == self.plain)
         recv = b.array(self.receiver, room, dtype, host=self.receiver == self.plain)
@@ -92,6 +93,7 @@ def persistent(b):
 def lowercase(b):
     m = Message(b)
     mode = b.pick("send", "send", "ssend", "bsend")
+    m.comm.buffered |= mode == "bsend"
     value = an_object(b, m.sender == m.plain, 100 if mode == "bsend" else None)
     if m.sender == m.receiver or b.chance(0.5):
         m.post(m.sender, f"{m.handle(m.sender)}.i{mode}({value}, {m.to})", lowercase=True)

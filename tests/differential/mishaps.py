@@ -33,9 +33,9 @@ def error(b):
         call = b.pick(*_REFUSED_OBJECTS)
     else:
         call = b.pick(*_REFUSED, *["Bcast{form}([{x}, 1, MPI.DATATYPE_NULL], 0)"] * b.on("null_datatype"))
-        if b.chance(0.3, "nonblocking"):
+        if b.chance(0.3, "request_errors"):
             call, comm.early_request = "I" + call[0].lower() + call[1:], True
-    form = "_init" * (call[0] not in "Iabs" and b.chance(0.2, "persistent_errors") and b.on("persistent_collectives"))
+    form = "_init" * (call[0] not in "Iabs" and b.chance(0.2, "request_errors") and b.on("persistent_collectives"))
     comm.early_request |= bool(form)
     count = max(2, b.count("f4"))
     for rank in comm.members:

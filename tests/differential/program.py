@@ -12,11 +12,13 @@ GROUPS = {
     "nonblocking": "nonblocking collectives",
     "persistent_collectives": "persistent collectives",
     "persistent_messages": "persistent sends and receives",
+    "persistent_gathers": "Gather_init and Allgather_init",
     "start_order": "ranks start persistent collectives in different orders",
     "testall_persistent": "Testall on persistent collectives",
     "lone_alltoallw": "Alltoallw on a communicator of one rank",
     "isendrecv": "Isendrecv and Isendrecv_replace",
     "sparse_in_place": "empty blocks in a nonblocking or persistent Alltoallv or Alltoallw in place",
+    "uneven_in_place": "Reduce_scatter in place with unequal counts",
     "idle_ranks": "a nonblocking or persistent Bcast or Reduce in which a rank's root is PROC_NULL",
     "empty": "calls whose buffers are all empty",
     "float_extremes": "MAX and MIN of floats",
@@ -34,7 +36,7 @@ GROUPS = {
     "plain_ends": "messages, barriers and lowercase calls in which some ranks use a plain communicator",
     "errors": "calls that raise on all ranks",
     "null_datatype": "among those, MPI.DATATYPE_NULL in a buffer spec",
-    "persistent_errors": "among those, calls that make a persistent request",
+    "request_errors": "among those, nonblocking and persistent calls",
     "signals": "a signal handler that raises while a rank waits",
     "atexit": "calls from an atexit handler",
     "del": "calls from __del__ of a module-level object",
@@ -102,6 +104,8 @@ class Comm:
     set_up: bool = False
     """True once mpicache must have set it up, by the manual."""
     early_request: bool = False
+    buffered: bool = False
+    """Whether it has had a Bsend, which may be pending long after its request has finished."""
     reduced: bool = False
     """Whether it has had a lowercase reduction."""
 

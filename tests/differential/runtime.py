@@ -41,6 +41,11 @@ def idle():
     time.sleep(1e-4)
 
 
+def flush_buffer():
+    """Wait until this rank's buffered messages have gone. MPI.Flush_buffer needs MPI 4.1."""
+    MPI.Attach_buffer(MPI.Detach_buffer())
+
+
 def finish(method, requests):
     """Finish all the requests by this method of MPI.Request, and return their statuses."""
     call, done = getattr(MPI.Request, method), {}
@@ -76,7 +81,7 @@ class Rank:
             "dropped": MPI.Comm.Create_keyval(None, delete),
         }
         self.names = {"MPI": MPI, "world": world, "wrap": wrap, "keys": self.keys}
-        self.names |= {"finish": finish, "idle": idle, "sleep": time.sleep}
+        self.names |= {"finish": finish, "flush_buffer": flush_buffer, "idle": idle, "sleep": time.sleep}
         for name in "array", "refill", "get", "see", "refused", "interrupted", "clear_attributes":
             self.names[name] = getattr(self, name)
         MPI.Attach_buffer(np.empty(64 << 20, "u1"))
