@@ -86,9 +86,11 @@ def _end(b, weights, layout):
     for phase in filter(b.on, filter(None, phases)):
         if phase == "finalize" or b.chance(0.5):
             waits.settle(b)
-        b.phase = phase
         if phase == "del":
-            b.off |= {"objects"}  # pickle cannot import by then.
+            # pickle cannot import by then.
+            waits.settle(b, lambda pending: pending.lowercase)
+            b.off |= {"objects"}
+        b.phase = phase
         for _ in range(_STEPS_AT_EXIT):
             _draw(b, weights)
     waits.settle(b)

@@ -29,7 +29,7 @@ _REFUSED_OBJECTS = ["bcast([{x}], {beyond})", "send([{x}], {beyond})", "allgathe
 
 def error(b):
     comm = b.comm(lambda comm: not comm.inter)
-    if b.chance(0.15, "objects") and b.phase != "del":
+    if b.chance(0.15, "objects"):
         call = b.pick(*_REFUSED_OBJECTS)
     else:
         call = b.pick(*_REFUSED, *["Bcast{form}([{x}, 1, MPI.DATATYPE_NULL], 0)"] * b.on("null_datatype"))

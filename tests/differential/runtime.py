@@ -128,6 +128,7 @@ class Rank:
         except Exception as error:
             self.seen.append(f"raised {type(error).__module__}.{type(error).__name__}")
         else:
+            assert self.memory != "plain", "mpi4py accepted a call that it was expected to refuse"
             self.seen.append("raised nothing")
 
     def interrupted(self, call):
