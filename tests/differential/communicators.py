@@ -17,7 +17,9 @@ def make(b):
         makers = [_dup, _idup, _merge, _merge]
     else:
         makers = [_dup, _idup, _idup, _wrap, _split, _split_type, _create, _create_group, _cart]
-        makers += [_graph, _dist_graph, _intercomm] * (len(parent.members) > 1) + [_sub] * 6 * bool(parent.dims)
+        makers += [_sub] * 6 * bool(parent.dims)
+        if len(parent.members) > 1:
+            makers += [_graph, _intercomm] + [_dist_graph] * (not parent.sources or b.on("nested_topologies"))
     for child in b.pick(*makers)(b, parent, name):
         b.comms.append(child)
         b.write(child.members, f"see({name})")

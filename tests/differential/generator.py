@@ -5,11 +5,25 @@ import random
 from . import collectives, communicators, messages, mishaps, waits
 from .program import Builder, Program
 
+
+def _overlap(b):
+    """Some ranks wait for a collective at once, and the others only after a blocking call that needs them all."""
+    waits.pause(b)
+    name = collectives.nonblocking(b)
+    b.end_step()
+    for rank in b.shuffled(b.ranks)[: len(b.ranks) // 2]:
+        waits.finish(b, rank, [each for each in b.pending[rank] if each.name == name])
+    b.end_step()
+    calls = [collectives.lowercase] * 3 * b.on("objects") + [communicators.make] * b.on("communicators")
+    b.pick(collectives.blocking, *calls)(b)
+
+
 # A kind of step, its weight, and the groups that it needs.
 _GRAMMAR = [
     (collectives.blocking, 12, ["collectives"]),
     (collectives.barrier, 4, ["collectives"]),
     (collectives.nonblocking, 12, ["collectives", "nonblocking"]),
+    (_overlap, 6, ["collectives", "nonblocking"]),
     (collectives.persistent, 3, ["collectives", "persistent_collectives"]),
     (collectives.lowercase, 7, ["objects"]),
     (messages.buffer, 7, ["messages"]),
@@ -39,6 +53,7 @@ def left_out(library):
         reasons["free_under_collectives"] = "it crashes"
         reasons["idle_ranks"] = "later nonblocking collectives hang"
         reasons["lone_alltoallw"] = "it reads past the buffer if a displacement is not 0"
+        reasons["nested_topologies"] = "Ineighbor_allgatherv crashes on it"
         reasons["sparse_in_place"] = "it delivers wrong data on four ranks"
     if name in ("MPICH", "Intel MPI"):
         reasons["testall_persistent"] = "it reports an error where there is none"

@@ -82,7 +82,7 @@ def run(program, memory, tree=ROOT, limit=20):
 
 
 def _text(path):
-    return path.read_text(errors="replace") if path.exists() else ""
+    return path.read_text(errors="replace").replace("\0", "") if path.exists() else ""
 
 
 def _entries(log):

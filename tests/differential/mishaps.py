@@ -79,6 +79,10 @@ def _in_wait(b, comm):
     _line_up(b, comm, late)
     name = collectives.nonblocking(b, comm)
     b.write(victim, f"interrupted(lambda: {b.pick(f'{name}.Wait()', f'MPI.Request.Waitall([{name}])')})")
+    # The request may be null by now, which Wait accepts, but for which Waitany gives no index.
+    request = b.pending[victim].pop()
+    b.write(victim, f"{name}.Wait()")
+    b.record(victim, request.seen, request.dropped)
     waits.settle(b, lambda pending: pending.name == name)
 
 
