@@ -7,16 +7,19 @@ from differential import compare, generator
 from differential.program import Program, Step
 
 
-@pytest.mark.parametrize(("seed", "ranks"), [(1, 2), (2, 2), (3, 2), (4, 3)])
-def test_programs_agree(seed, ranks):
-    assert command.main([str(seed), f"--ranks={ranks}"]) == 0
+@pytest.mark.parametrize(
+    ("seed", "ranks", "memory"),
+    [(1, 2, "host,mixed"), (4, 2, "host,gpu"), (11, 2, "host,mixed"), (3, 3, "gpu,mixed")],
+)
+def test_programs_agree(seed, ranks, memory):
+    assert command.main([str(seed), f"--ranks={ranks}", f"--memory={memory}"]) == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seeds", "ranks", "settings"),
     [
-        ("11-13", 2, []),
+        ("21-23", 2, []),
         ("14-15", 3, []),
         ("16", 4, []),
         ("17", 2, ["own_gpu=true", "node_size=0"]),
