@@ -77,7 +77,8 @@ class Buffer:
 
     def spec(self) -> list[Any]:
         """For mpi4py, which can take it only if it is on the host."""
-        return [_at(self.address, 0), self.count, self.element.datatype]
+        # Open MPI's Reduce_init refuses two buffers at one address, even empty ones.
+        return [_at(self.address or (0 if self.nbytes else id(self)), 0), self.count, self.element.datatype]
 
     def packed_at(self, address: int) -> "Buffer":
         """A host buffer that holds the same data with no gaps."""

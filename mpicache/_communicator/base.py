@@ -174,6 +174,8 @@ class Base(MPI.Comm):
         """With an `engine`, the other ranks hear of a refusal, if they will be listening."""
         try:
             call = BUILDERS[method](self, *arguments, **keywords)
+            if call.reduction is None and label != method:
+                library.check_op(call)
         except Exception as error:
             later, nbytes = label != method, likely_nbytes(method, self.size, arguments, keywords) if engine else 0
             if engine and ((later and engine.checks) or engine.exchanges(method, nbytes)):

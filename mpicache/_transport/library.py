@@ -30,6 +30,12 @@ def widens(reduction: Reduction | None) -> bool:
     return reduction is not None and reduction.accumulator is not reduction.dtype
 
 
+def check_op(call: Call) -> None:
+    """Raise now if the library would refuse the op, for a call that it gets only later."""
+    if call.op is not None and call.op.is_predefined and (call.send or call.recv):
+        call.op.Reduce_local(*([bytearray(1), 0, call.first.element.datatype] for _ in range(2)))
+
+
 def gathers(call: Call, reproducible: bool) -> bool:
     """Whether the library only brings the ranks' values together, and each rank combines them."""
     return (reproducible and call.order_matters) or encodings.has_no_carrier(call.reduction)

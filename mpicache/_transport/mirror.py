@@ -54,9 +54,6 @@ class Mirror:
                 except MemoryError:
                     raise OutOfMemoryError(f"no host memory for {size} bytes of scratch") from None
                 address = self._heap.address
-        else:
-            # Open MPI's Reduce_init refuses two buffers at one address, even empty ones.
-            address = id(self)
         self.host = (
             Buffer(address + lead, buffer.count, buffer.span, buffer.element, blocks=buffer.blocks)
             if keep_layout

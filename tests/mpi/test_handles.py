@@ -109,3 +109,22 @@ def test_a_persistent_message_checks_its_arguments_when_it_is_made_and_may_be_fr
     assert_array_equal(received, 1)
     while comm.pools.stats()["pinned"]["live_bytes"]:
         comm.Iprobe()
+
+
+@pytest.mark.parametrize("count", [1, 5000])
+@pytest.mark.parametrize("method", ["Iallreduce", "Allreduce_init"])
+def test_a_bad_op_or_datatype_is_refused_at_the_call(make_comm, gpu, method, count):
+    comm, array = make_comm(), gpu.put(np.ones(count))
+    for spec, op in (array, MPI.BAND), (array, MPI.OP_NULL), ([array, 1, MPI.DATATYPE_NULL], MPI.SUM):
+        with pytest.raises(MPI.Exception):
+            getattr(comm, method)(MPI.IN_PLACE, spec, op)
+    comm.Allreduce(MPI.IN_PLACE, array)
+    assert_array_equal(gpu.get(array), SIZE)
+
+
+def test_a_communicator_may_be_freed_under_a_message(gpu):
+    comm, inbox = mpicache.wrap(WORLD.Dup()), gpu.put(np.zeros(4))
+    requests = [comm.Irecv(inbox, LEFT), comm.Isend(np.ones(4), RIGHT)]
+    comm.Free()
+    MPI.Request.Waitall(requests)
+    assert_array_equal(gpu.get(inbox), 1)
