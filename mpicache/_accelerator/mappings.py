@@ -25,6 +25,8 @@ class Mappings:
         self.lock = threading.Lock()
         self.stale = False
         """Set when addresses given out earlier must no longer be used. Whoever holds such addresses clears it."""
+        self.promised = False
+        """A call that has let go of the lock half way still needs them."""
         self._max_bytes = max_bytes
         self._bytes = 0
         self._open: dict[_Key, tuple[int, int]] = {}
@@ -84,7 +86,8 @@ def close_all_idle() -> None:
     for table in tables:
         if table.lock.acquire(blocking=False):
             try:
-                table.close()
+                if not table.promised:
+                    table.close()
             finally:
                 table.lock.release()
 

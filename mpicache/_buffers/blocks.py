@@ -13,7 +13,7 @@ from .buffer import Blocks, Buffer, Part
 
 def describe_v(spec: Any, writable: bool, blocks: int) -> Blocks:
     array, counts, displacements, datatype = _split_v(spec)
-    whole = specs.whole_array(array, datatype, writable)
+    whole = specs.whole_array(array, datatype, writable, infers=counts is None)
     element = whole.element
     if counts is None:
         each, more = divmod(specs.inferred_count(whole.span, element), blocks or 1)

@@ -22,10 +22,6 @@ _NUMERIC = """
 _MPI_HALVES = {"float16": getattr(MPI, "FLOAT16_T", None), "bfloat16": getattr(MPI, "BFLOAT16_T", None)}
 
 
-class NullDatatypeError(MPI.Exception, ValueError):
-    """mpi4py raises the first if a spec has a count, and the second if not."""
-
-
 class Element:
     """One item of a message."""
 
@@ -98,7 +94,7 @@ def of_datatype(datatype: object) -> Element:
         if datatype is half:
             return _half(name)
     if not datatype:
-        raise NullDatatypeError(MPI.ERR_TYPE)
+        raise MPI.Exception(MPI.ERR_TYPE)
     if not datatype.is_predefined:
         return _derived(datatype)
     numeric = datatype == MPI.BYTE or any(datatype == getattr(MPI, name, None) for name in _NUMERIC)

@@ -26,7 +26,7 @@ def describe(spec: Any, writable: bool, blocks: int = 1) -> Buffer:
 
 
 def _describe_parts(array: Any, count: Any, displacement: Any, datatype: Any, writable: bool, blocks: int) -> Buffer:
-    whole = whole_array(array, datatype, writable)
+    whole = whole_array(array, datatype, writable, infers=count is None)
     element = whole.element
     offset = 0 if displacement is None else _natural(displacement, "displacement") * element.extent
     if not 0 <= offset <= whole.span:
@@ -42,8 +42,10 @@ def _describe_parts(array: Any, count: Any, displacement: Any, datatype: Any, wr
     return Buffer(whole.address + offset, count, span, element, whole.accelerator, whole.stream, blocks)
 
 
-def whole_array(array: Any, datatype: Any, writable: bool) -> Buffer:
-    """The address, span and type of an array, with no elements yet."""
+def whole_array(array: Any, datatype: Any, writable: bool, infers: bool = False) -> Buffer:
+    """The address, span and type of an array, with no elements yet. The caller `infers` their count, or has one."""
+    if infers and isinstance(datatype, MPI.Datatype) and not datatype:
+        raise ValueError("message: cannot infer count, the datatype is null")
     if array is None or array is MPI.BOTTOM:
         return Buffer(0, 0, 0, elements.of_datatype(MPI.BYTE if array is None and datatype is None else datatype))
     address, length, code, accelerator, stream = arrays.inspect(array, writable)

@@ -18,7 +18,7 @@ comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
 
 threads.when_missing.append(unattended.install)
-threads.watch_finalize()
+unattended.stop_threads_before_finalize()
 after_exit_handlers(functools.partial(finalizers.prepare, *classes.WRAPPERS.values(), requests.Prequest))
 after_exit_handlers(unattended.install)
 signals.install()

@@ -7,6 +7,7 @@ it. A rank that leaves it to mpi4py sees no difference.
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ _Handle = ctypes.c_uint32 if MPI._sizeof(MPI.Comm) == 4 else ctypes.c_size_t
 _KEYVAL_DISTANCE = 2048  # Libraries number their keys in sequence.
 _malloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
 _dup, _merge, _create = MPI.Comm.Dup, MPI.Intercomm.Merge, MPI.Comm.Create
+_lock = threading.Lock()
+_keyvals: dict[int, int | None] = {}
 
 REDUCTIONS = {name: getattr(MPI.Intracomm, name) for name in ("reduce", "allreduce", "scan", "exscan")}
 """mpi4py's own."""
@@ -49,31 +52,36 @@ def prepare(comm: MPI.Comm) -> None:
     comm.Set_attr(keyval, address)
 
 
-@functools.cache
 def _keyval() -> int | None:
-    """mpi4py does not tell its key, so it is found on a trial communicator. None if reductions make no duplicate."""
+    """mpi4py does not tell its key, and takes a new one inside MPI_Finalize. So it is read off a trial communicator."""
+    with _lock:
+        if (trial := _trial()) is None:
+            return None
+        duplicate, tag = MPI._commctx_intra(trial)
+        if duplicate.handle not in _keyvals:
+            _keyvals[duplicate.handle] = _find_keyval(trial, duplicate, tag + 1)
+        return _keyvals[duplicate.handle]
+
+
+@functools.cache
+def _trial() -> MPI.Intracomm | None:
+    """None if reductions make no duplicate, as without mpi4py.rc.fast_reduce."""
     trial = MPI.Intracomm(MPI.Intracomm(MPI.COMM_SELF).Split())
     trial.Set_errhandler(MPI.ERRORS_RETURN)
-    near = MPI.Comm.Create_keyval()
-    try:
-        REDUCTIONS["allreduce"](trial, 0)
-        duplicate, reductions = MPI._commctx_intra(trial)
-        if not reductions:
-            return None
-        expected = bytes(_Commctx(duplicate.handle, MPI.COMM_NULL.handle, 2, -1))
-        for distance in range(1, _KEYVAL_DISTANCE):
-            for keyval in near - distance, near + distance:
-                # Predefined attributes, which need not be addresses, are on both.
-                address = _attribute(trial, keyval)
-                if (
-                    address
-                    and not _attribute(duplicate, keyval)
-                    and ctypes.string_at(address, len(expected)) == expected
-                ):
-                    return keyval
-    finally:
-        MPI.Comm.Free_keyval(near)
-        trial.Free()
+    REDUCTIONS["allreduce"](trial, 0)
+    _, earlier_uses = MPI._commctx_intra(trial)
+    return trial if earlier_uses else None
+
+
+def _find_keyval(trial: MPI.Comm, duplicate: MPI.Comm, tag: int) -> int | None:
+    expected = bytes(_Commctx(duplicate.handle, MPI.COMM_NULL.handle, tag, -1))
+    MPI.Comm.Free_keyval(near := MPI.Comm.Create_keyval())
+    for distance in range(1, _KEYVAL_DISTANCE):
+        for keyval in near - distance, near + distance:
+            # Predefined attributes, which need not be addresses, are on both.
+            address = _attribute(trial, keyval)
+            if address and not _attribute(duplicate, keyval) and ctypes.string_at(address, len(expected)) == expected:
+                return keyval
     count_fallback("allreduce", "request", "this mpi4py's first lowercase reduction holds requests up", trouble=True)
     return None
 

@@ -45,7 +45,6 @@ def take_over(in_step: bool) -> None:
 
 
 def _set_up() -> None:
-    threads.watch_finalize()
     for comm in PREDEFINED.values():
         wrap(comm)
 

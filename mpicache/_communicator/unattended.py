@@ -11,7 +11,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .._transport import operations
+from .._transport import operations, threads
 from .amend import amend
 
 _Outcome = Callable[[Any], tuple[bool, Any]]
@@ -38,6 +38,19 @@ natives: dict[str, Callable[..., Any]] = {name: getattr(MPI.Request, name) for n
 """What the wrappers in requests.py call, which a program may have bound to a name long before."""
 
 
+def stop_threads_before_finalize() -> None:
+    native = MPI.Finalize
+
+    @functools.wraps(native)
+    def finalize() -> None:
+        # A finalizer may run when this module's names are gone.
+        if threads is not None and not sys.is_finalizing():
+            threads.finalize()
+        native()
+
+    MPI.Finalize = finalize
+
+
 @functools.cache
 def install() -> None:
     tests = {name: getattr(MPI.Request, name) for name in _TESTS}
@@ -57,12 +70,15 @@ def take_handle(request: MPI.Request, source: MPI.Request) -> None:
     ctypes.memmove(MPI._addressof(request), MPI._addressof(source), MPI._sizeof(source))
 
 
-def _renew(*arguments: Any) -> None:
-    for argument in arguments if sys.is_finalizing() else ():
+def _attend(*arguments: Any) -> None:
+    for argument in arguments:
         for request in argument if isinstance(argument, Sequence) else [argument]:
             if (operation := getattr(request, "_operation", None)) and request.handle != _NULL:
-                operation.renew_for_shutdown()
-                take_handle(request, operation.request)
+                if sys.is_finalizing():
+                    operation.renew_for_shutdown()
+                    take_handle(request, operation.request)
+                if type(operation) is operations.Queued:
+                    operation.run_if_unattended()
 
 
 def _polling(native: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,8 +87,8 @@ def _polling(native: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(native)
     def test(*arguments: Any, **keywords: Any) -> Any:
         # A finalizer may run when this module's names are gone.
-        if _renew is not None:
-            _renew(*arguments, *keywords.values())
+        if _attend is not None:
+            _attend(*arguments, *keywords.values())
             poll()
         return native(*arguments, **keywords)
 
@@ -84,9 +100,9 @@ def _waiting(native: Callable[..., Any], test: Callable[..., Any], outcome: _Out
 
     @functools.wraps(native)
     def wait(*arguments: Any, **keywords: Any) -> Any:
-        if _renew is not None:
-            _renew(*arguments, *keywords.values())
-        while _renew is not None and poll():
+        if _attend is not None:
+            _attend(*arguments, *keywords.values())
+        while _attend is not None and poll():
             done, result = outcome(test(*arguments, **keywords))
             if done:
                 return result

@@ -139,6 +139,7 @@ class Engine:
             try:
                 if check:
                     gate.admit(team, *check)
+                self.vigil.may_be_recalled = not check
                 run = self._run_planned if self.exchanges(call.method, call.nbytes) else self._run_deferred
                 transport = self._run_noted(run, call, ready)
             finally:

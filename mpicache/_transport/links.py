@@ -14,6 +14,7 @@ from .._accelerator.exports import Exports, Origin, Ticket
 from .._accelerator.mappings import Mappings
 from .._memory.cache import BucketCache
 from .team import Team
+from .threads import Recalled
 
 _T = TypeVar("_T")
 _MAX_PLANS = 4096
@@ -46,11 +47,17 @@ class Links:
             has_news = has_news or self._holds_condemned()
         for exports, seen in self._deaths.items():
             has_news |= exports.deaths() != seen
-        if self._team.one_node:
-            key = self._team.exchange((b"\1" if has_news else b"\0") + fingerprint)
-        else:
-            digest, (news, ones, gone) = self._team.digest(fingerprint, has_news, fingerprint[0], False)
-            key = bytes([_TO_LIBRARY if gone else bool(news), ones == self._team.size]) + digest
+        try:
+            if self._team.one_node:
+                key = self._team.exchange((b"\1" if has_news else b"\0") + fingerprint)
+            else:
+                digest, (news, ones, gone) = self._team.digest(fingerprint, has_news, fingerprint[0], False)
+                key = bytes([_TO_LIBRARY if gone else bool(news), ones == self._team.size]) + digest
+        except Recalled:
+            # The others have been told that this rank's plans hold.
+            self.mappings.promised = True
+            raise
+        self._team.vigil.may_be_recalled = self.mappings.promised = False
         return key, self._plans.get(key)
 
     def send_to_library(self, fingerprint: bytes) -> MPI.Request:

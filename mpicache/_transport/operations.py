@@ -261,7 +261,13 @@ class Queued(Operation):
 
     def poll(self) -> None:
         """Only the thread can do anything, so give it the core."""
+        self.run_if_unattended()
         os.sched_yield()
+
+    def run_if_unattended(self) -> None:
+        """For one whose thread was recalled. That waits for the other ranks."""
+        if not (self._backlog.has_thread or self.done):
+            self._backlog.run_through(self)
 
     def wait(self) -> None:
         self._backlog.run_through(self)
@@ -274,6 +280,9 @@ class Queued(Operation):
             assert work is not None
             with beside_captures():
                 work()
+        except threads.Recalled:
+            self._work = work
+            raise
         except BaseException as error:
             self.error = error
         self._finish()
@@ -287,14 +296,14 @@ class Backlog:
         self.pending: deque[Queued] = deque()
         self._turn = threading.Lock()
         self._lock = threading.Lock()
-        self._running = False
+        self.has_thread = False
 
     def add(self, work: Callable[[], None], keep: object) -> Queued | None:
         """None, with nothing queued, if there is no thread for it."""
         with self._lock:
-            if not (self._running or threads.spawn(self._serve)):
+            if not (self.has_thread or threads.spawn(self._serve)):
                 return None
-            self._running = True
+            self.has_thread = True
             operation = Queued(self, work)
             operation.keep = keep
             self.pending.append(operation)
@@ -318,7 +327,7 @@ class Backlog:
             try:
                 with self._lock:
                     if self.pending and self.pending[-1] is last and threads.withdraw(self._serve):
-                        self._running = False
+                        self.has_thread = False
                 while not last.done:
                     self._run_first()
             finally:
@@ -330,10 +339,12 @@ class Backlog:
 
     def _serve(self) -> None:
         while True:
-            with self._turn:
+            recalled = True
+            with self._turn, contextlib.suppress(threads.Recalled):
                 if self.pending:
                     self._run_first()
+                recalled = False
             with self._lock:
-                if not self.pending:
-                    self._running = False
+                if recalled or not self.pending:
+                    self.has_thread = False
                     return

@@ -11,11 +11,15 @@ import numpy as np
 from mpi4py import MPI
 
 from .._errors import CollectiveError, describe
+from .._exit import outlive_python
 from .._statistics.wording import name_ranks
+from .threads import Recalled
 from .vigil import Vigil
 
 _T = TypeVar("_T")
 _Holders = dict[str, tuple[list[int], int]]
+_Posted = tuple[MPI.Request, Any, object]
+"""A request, its receive buffer and its send buffer."""
 _RANKS_NAMED = 32
 _FAILED = "the collective failed on "
 _TAG, _ALARM = 0, 1  # Parcels take the highest.
@@ -74,6 +78,7 @@ class Team:
         """Also for the library's part in a call that follows an exchange, which may run in a thread of ours."""
         self.one_node = False
         """Set-up finds out."""
+        self._recalled: _Posted | None = None
         self._all_well = bytes(self.size)
         self._verdicts = bytearray(self.size)
 
@@ -83,14 +88,13 @@ class Team:
             raise self.vigil.refusal()
         # Persistent messages are no faster on Open MPI 4.1, and slower from 4 ranks.
         gathered = bytearray(len(data) * self.size)
-        self._wait(self.private.Iallgather(data, gathered).Test)
-        return bytes(gathered)
+        return bytes(self._finish(self._recalled or (self.private.Iallgather(data, gathered), gathered, data)))
 
     def digest(self, data: bytes, *flags: int) -> tuple[bytes, list[int]]:
         """A hash of everyone's `data` with their ranks, and the sum of each flag."""
         hashed = hashlib.blake2b(self.rank.to_bytes(4, "little") + data, digest_size=16).digest()
         words = np.array([*memoryview(hashed).cast("Q"), *flags], np.uint64)
-        self._reduce(words, MPI.SUM)
+        words = self._reduce(words, MPI.SUM)
         return words[:2].tobytes(), words[2:].tolist()
 
     def post_exchange(self, data: bytes) -> MPI.Request:
@@ -220,10 +224,21 @@ class Team:
         self.vigil.connect(private := MPI.Intracomm(self.comm.Split(0, self.rank)))
         return private
 
-    def _reduce(self, words: Any, op: MPI.Op) -> None:
+    def _finish(self, posted: _Posted) -> Any:
+        """Returns the result. If this thread is recalled meanwhile, the same call can be made again."""
+        self._recalled = None
+        try:
+            self._wait(posted[0].Test)
+        except Recalled:
+            self._recalled = posted
+            outlive_python(posted)
+            raise
+        return posted[1]
+
+    def _reduce(self, words: Any, op: MPI.Op) -> Any:
         if self.vigil.failure:
             raise self.vigil.refusal()
-        self._wait(self.private.Iallreduce(MPI.IN_PLACE, words, op).Test)
+        return self._finish(self._recalled or (self.private.Iallreduce(MPI.IN_PLACE, words, op), words, None))
 
     def _send(self, value: object, rank: int) -> MPI.Request:
         return self.private.Isend(pickle.dumps(value), rank, _TAG)

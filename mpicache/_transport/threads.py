@@ -18,7 +18,7 @@ from .._accelerator import HOST, Accelerator
 from .._exit import after_exit_handlers
 
 _NAME = "mpicache"
-_EXIT_PATIENCE = 2.0  # Seconds. Only a collective that some rank never started takes longer.
+_EXIT_PATIENCE = 2.0  # Seconds, in which a request that the program never waits for can still serve the others.
 
 # A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
 # lock with a caller that has come straight back to wait, at tens of microseconds a time.
@@ -37,11 +37,17 @@ library_gpu: Accelerator | None = None
 """One whose memory the MPI library has been given. It may work on that inside any call, so our threads adopt it."""
 stopping = False
 """MPI is about to be finalized: a task that could go on for ever must return."""
+recalling = False
+"""It has waited long enough: a task that can be taken up again later must raise Recalled."""
 abandoned = False
 """MPI_Finalize has waited long enough: a task that still polls must `park`, and no other starts."""
 when_missing: list[Callable[[], None]] = []
 """Called when work may come to be left without a thread."""
 _in_finalize: list[Callable[[], None]] = []
+
+
+class Recalled(Exception):
+    """A thread of ours leaves a call for which other ranks have not come. Whoever waits for it goes on from there."""
 
 
 def possible() -> bool:
@@ -188,35 +194,34 @@ def before_finalize(action: Callable[[], None], in_finalize: Callable[[], None] 
     """It may be called twice. `in_finalize` takes its place if the program calls MPI_Finalize itself."""
     _in_finalize.append(in_finalize or action)
     after_exit_handlers(action)
-    watch_finalize()
-
-
-def watch_finalize() -> None:
-    """MPI_Finalize first deletes the attributes of COMM_SELF, the latest first. So the earlier this is called, the more
-    of the program's own callbacks still have our threads. At exit mpi4py calls MPI_Finalize when Python has gone."""
     if _world.exists():
-        _set_attribute()
+        _watch_finalize()
+
+
+def finalize() -> None:
+    """Before MPI_Finalize. MPICH takes no locks inside it, not even in the program's callbacks, so no thread of ours
+    may call it from then on."""
+    global abandoned
+    while _in_finalize:
+        _in_finalize.pop()()
+    abandoned = True
+    _go_without()
 
 
 @functools.cache
-def _set_attribute() -> None:
-    def finalize(*_: object) -> None:
-        global abandoned
-        while _in_finalize:
-            _in_finalize.pop()()
-        abandoned = True
-        _go_without()
-
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=finalize), None)
+def _watch_finalize() -> None:
+    # For a call from C, which deletes the attributes of COMM_SELF first. At exit mpi4py calls it when Python has gone.
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: finalize()), None)
 
 
 def _stop() -> None:
-    global stopping
+    global stopping, recalling
     stopping = True
     with _idle:
+        recalling = not _idle.wait_for(lambda: not busy, _EXIT_PATIENCE)
         _idle.wait_for(lambda: not busy, _EXIT_PATIENCE)
     # A program can run its exit handlers early, and go on.
-    stopping = False
+    stopping = recalling = False
 
 
 def _stop_for_good() -> None:

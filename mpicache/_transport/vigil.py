@@ -31,6 +31,8 @@ class Vigil:
         """The call that is using `wait`."""
         self.on_gpu = False
         """A call is waiting for this rank's own kernels."""
+        self.may_be_recalled = False
+        """A request is in its first exchange, before which it has done nothing that could not be done again."""
         self.failure: _errors.Error | None = None
         """Set once a rank has left a call half way. The ranks are out of step for good."""
         self._by_name = roll.Roll() if comm.is_inter else roll.ByName(self._comm)
@@ -98,6 +100,8 @@ class Vigil:
                 if polls > POLLS_BEFORE_YIELD:
                     self._wait_long(test)
                     return
+        except threads.Recalled:
+            raise
         except BaseException as error:
             self._abandon(error)
             raise
@@ -127,6 +131,8 @@ class Vigil:
         start = time.monotonic()
         glance, asked = start + _GLANCE, 0.0
         while not test():
+            if threads.recalling and self.may_be_recalled and threads.in_ours():
+                raise threads.Recalled
             if threads.abandoned:
                 threads.park()
             os.sched_yield()

@@ -144,7 +144,7 @@ ENDINGS = {
     "a finalizer": "class Last:\n    def __del__(self): last()\nholder = Last()",
     "a finalizer on one rank": "class Last:\n    def __del__(self): last()\nholder = Last() if comm.rank else last()",
     "a callback of MPI_Finalize": "MPI.COMM_SELF.Set_attr(keyval, None); MPI.Finalize()",
-    "a callback from before the import": "MPI.Finalize()",
+    "a callback from before the import, called by C": "import ctypes; ctypes.CDLL(MPI.__file__).MPI_Finalize()",
 }
 
 
@@ -159,6 +159,12 @@ def test_every_form_of_call_at_the_end(launch, name):
         mixed_requests(FINISHES[:1])
         early, status = gpu.put(np.zeros(2)), MPI.Status()
         pending = other.Irecv(early, tag=9)
+        def overlap(each):
+            time.sleep(0.05 * comm.rank)
+            request = comm.Iallreduce(MPI.IN_PLACE, np.ones(300_000))
+            comm.rank and request.Wait()
+            assert each.allreduce(1) == 2 and request.Wait()
+        overlap(other)
         def last():
             # CuPy could make no array in a finalizer before this.
             comm.Barrier()
@@ -168,9 +174,33 @@ def test_every_form_of_call_at_the_end(launch, name):
             assert gpu.get(early).tolist() == [1, 0] and (status.tag, status.count) == (9, 8)
             fresh = comm.Dup()
             fresh.Allreduce_many([array := gpu.put(np.ones(9))])
-            assert gpu.get(array)[0] == fresh.allreduce(1) == 2
+            assert gpu.get(array)[0] == 2
+            overlap(fresh), overlap(other)
             fresh.Free()
             print("ended", flush=True)
     """
     result = launch("-c", prelude + program(script, FINISHES) + ENDINGS[name], ranks=2)
     assert result.stdout.count("ended") == 2 and "Traceback" not in result.stderr, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "wait", "node_size"),
+    [("a finalizer", "MPI.Request.Waitall(requests)", 0), ("a callback of MPI_Finalize", "requests[1].Wait()", 1)],
+)
+def test_requests_that_another_rank_starts_long_after_this_one_began_to_end(launch, ending, wait, node_size):
+    script = f"""
+        # A key would keep the module alive, and its finalizers from running.
+        keyval, gpu = {"callback" in ending} and MPI.Comm.Create_keyval(delete_fn=lambda *_: last()), places.gpu()
+        mpicache.wrap(comm)
+        arrays = [gpu.put(np.ones(300_000)) for _ in range(2)]
+        for array in arrays:
+            comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+        time.sleep(2.7 * comm.rank)
+        requests = [comm.Iallreduce(MPI.IN_PLACE, array) for array in arrays]
+        def last():
+            {wait}
+            requests[0].Wait()
+            print([float(gpu.get(array)[-1]) for array in arrays], flush=True)
+    """
+    result = launch("-c", program(script) + ENDINGS[ending], ranks=2, coll_mpicache_node_size=node_size)
+    assert result.stdout.count("[4.0, 4.0]") == 2
