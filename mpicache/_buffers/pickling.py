@@ -125,7 +125,8 @@ def wait_for_arrays_in(obj: Any) -> None:
     one, but no number, string or NumPy array.
     """
     # Plain data ends within three levels. An instance of a class does not, as it refers to the class.
-    if not get_referents(*get_referents(*get_referents(obj)[:_PARTS_LOOKED_AT])[:_PARTS_LOOKED_AT]):
+    parts = get_referents(obj)
+    if len(parts) < 256 and len(parts := get_referents(*parts)) < 256 and not get_referents(*parts):
         return
     level, budget = [obj], _PARTS_LOOKED_AT
     seen: set[int] | None = None

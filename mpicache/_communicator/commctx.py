@@ -93,17 +93,23 @@ def _attribute(comm: MPI.Comm, keyval: int) -> Any:
         return None
 
 
-def _preparing(native: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(native)
-    def reduction(self: MPI.Comm, *arguments: Any, **keywords: Any) -> Any:
-        # A finalizer may run when this module's names are gone.
-        if threads and threads.busy:  # type: ignore[truthy-bool,unused-ignore]
-            prepare(self)
-        return native(self, *arguments, **keywords)
+def _preparing(native: Callable[..., Any], has_root: bool) -> Callable[..., Any]:
+    # A finalizer may run when this module's names are gone.
+    pool = threads
 
-    return reduction
+    def rooted(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
+        if pool.busy:
+            prepare(self)
+        return native(self, sendobj, op, root)
+
+    def rootless(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM) -> Any:
+        if pool.busy:
+            prepare(self)
+        return native(self, sendobj, op)
+
+    return functools.wraps(native)(rooted if has_root else rootless)
 
 
 # A plain communicator's reduction holds our threads up just the same.
 for _name, _native in REDUCTIONS.items():
-    amend(MPI.Comm if hasattr(MPI.Comm, _name) else MPI.Intracomm, _name, _preparing(_native))
+    amend(MPI.Comm if hasattr(MPI.Comm, _name) else MPI.Intracomm, _name, _preparing(_native, _name == "reduce"))

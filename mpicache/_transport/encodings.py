@@ -36,7 +36,7 @@ class Encoding:
         values[...] = carried
 
     def is_needed(self, values: _Array, ranks: int) -> bool:
-        """Whether the library could go wrong with one rank's values. It is not asked of a half type, or of none."""
+        """Whether the library could go wrong with one rank's values. It is not asked of a half type."""
         limits = np.iinfo(values.dtype)
         return bool(int(values.max()) * ranks > limits.max or int(values.min()) * ranks < limits.min)
 

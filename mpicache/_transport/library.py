@@ -68,10 +68,10 @@ def persistent_name(blocking: str) -> str:
 class Invocation:
     """A call as the library gets it, on host buffers that are, or stand for, its own."""
 
-    __slots__ = ("_call", "_originals", "_snapshot", "arguments", "copies", "method")
+    __slots__ = ("_call", "_snapshot", "arguments", "copies", "method")
 
     def __init__(self, call: Call, send: Buffer | None, recv: Buffer | None, encodes: bool = True) -> None:
-        self._call, self._originals = call, (send, recv)
+        self._call = call
         self.copies = None
         self.method = call.method
         in_place, reduction = send is recv is not None, call.reduction
@@ -100,17 +100,6 @@ class Invocation:
     @property
     def has_an_end(self) -> bool:
         return self.copies is not None or self._snapshot is not None
-
-    def simplest(self, comm: MPI.Comm) -> "Invocation":
-        """Collective, for a blocking call. One without the encoding, if no rank's values need it."""
-        call, outgoing = self._call, self.copies and self.copies[0]
-        if not outgoing or call.nbytes <= encodings.ALWAYS_UP_TO or widens(call.reduction) or comm.is_inter:
-            return self
-        needed = np.array(
-            len(outgoing.original) and outgoing.encoding.is_needed(outgoing.original, comm.size), np.int32
-        )
-        MPI.Comm.Allreduce(comm, MPI.IN_PLACE, needed, MPI.MAX)
-        return self if needed else Invocation(call, *self._originals, encodes=False)
 
     def before(self) -> None:
         if self.copies and (outgoing := self.copies[0]):
@@ -141,9 +130,27 @@ def invocation(
     return Ordered(comm, call, send, recv) if gathers(call, reproducible) else Invocation(call, send, recv)
 
 
+def may_skip_encoding(comm: MPI.Comm, call: Call) -> bool:
+    """Whether a blocking call first asks if any rank's values need their encoding."""
+    if call.nbytes <= encodings.ALWAYS_UP_TO or call.reduction is None:
+        return False
+    return bool(encodings.of(call.reduction)) and not (widens(call.reduction) or comm.is_inter)
+
+
+def blocking_invocation(
+    comm: MPI.Comm, call: Call, send: Buffer | None, recv: Buffer | None, reproducible: bool
+) -> Invocation | Ordered:
+    """Collective. `send` must hold its values."""
+    if gathers(call, reproducible) or not may_skip_encoding(comm, call):
+        return invocation(comm, call, send, recv, reproducible)
+    encoding = call.reduction and encodings.of(call.reduction)
+    assert send and call.reduction and encoding
+    needed = np.array(encoding.is_needed(view(send.address, send.nbytes, call.reduction.dtype), comm.size), np.int32)
+    MPI.Comm.Allreduce(comm, MPI.IN_PLACE, needed, MPI.MAX)
+    return Invocation(call, send, recv, encodes=bool(needed))
+
+
 def run(comm: MPI.Comm, what: Invocation | Ordered) -> None:
-    if type(what) is Invocation and what.copies:
-        what = what.simplest(comm)
     what.before()
     method(what.method)(comm, *what.arguments)
     what.after()
@@ -151,4 +158,4 @@ def run(comm: MPI.Comm, what: Invocation | Ordered) -> None:
 
 def run_native(comm: MPI.Comm, call: Call) -> None:
     """The whole call, on the user's own buffers."""
-    run(comm, invocation(comm, call, call.send, call.recv, reproducible=False))
+    run(comm, blocking_invocation(comm, call, call.send, call.recv, reproducible=False))

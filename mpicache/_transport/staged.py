@@ -58,7 +58,7 @@ def run_elementwise(context: Context, call: Call) -> None:
                 piece = Call(call.method, source, target, call.op, call.root)
                 piece.receives = min(length, call.receives)
             comm = context.team.private
-            library.run(comm, library.invocation(comm, piece, source, target, ordered))
+            library.run(comm, library.blocking_invocation(comm, piece, source, target, ordered))
             with attempt:
                 if incoming and call.receives:
                     first.write(stream.upload, address, position, length)

@@ -19,13 +19,14 @@ from .team import Attempt, Team
 
 
 class Whole:
-    def __init__(self, local: Local, comm: MPI.Comm, call: Call) -> None:
+    def __init__(self, local: Local, comm: MPI.Comm, call: Call, blocks: bool = False) -> None:
         self._comm, self._call = comm, call
-        self._whole_device = local.settings.sync_device
-        self._staging = Staging(local, call.label, call.send, call.recv, keep_layout=call.op is not None)
+        self._whole_device, self._reproducible = local.settings.sync_device, local.settings.reproducible
+        self._staging = staging = Staging(local, call.label, call.send, call.recv, keep_layout=call.op is not None)
+        self._asks = blocks and library.may_skip_encoding(comm, call)
         try:
-            send, recv = self._staging.send, self._staging.recv
-            self._invocation = library.invocation(comm, call, send, recv, local.settings.reproducible)
+            if not self._asks:
+                self._invocation = library.invocation(comm, call, staging.send, staging.recv, self._reproducible)
         except BaseException:
             self.close()
             raise
@@ -49,6 +50,9 @@ class Whole:
 
     def block(self) -> None:
         """The blocking form, between `fill` and `flush`."""
+        if self._asks:
+            send, recv = self._staging.send, self._staging.recv
+            self._invocation = library.blocking_invocation(self._comm, self._call, send, recv, self._reproducible)
         library.run(self._comm, self._invocation)
 
     def flush(self) -> None:
@@ -74,7 +78,7 @@ def transport(call: Call) -> str:
 def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> None:
     """The producers must have finished. With a `team`, all ranks raise if one cannot take part."""
     try:
-        whole = Whole(local, comm, call)
+        whole = Whole(local, comm, call, blocks=True)
     except Exception as error:
         if team:
             team.agree(describe(error))
