@@ -7,6 +7,7 @@ outside our calls, it is what would have happened anyway.
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +23,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _CONTAINERS = frozenset({list, tuple, dict, set})
 _PICKLERS = ("pickle", "dill", "cloudpickle")
 _PARTS_LOOKED_AT = 1024
+_FEW = 16  # They may all be one long list.
 
 
 class HoldsDeviceArray(BaseException):
@@ -121,21 +123,22 @@ def _wait_for(array: Any) -> None:
 def wait_for_arrays_in(obj: Any) -> None:
     """An object may copy its arrays to the host by itself, in __getstate__ for one, and no pickler then meets them.
 
-    This looks at its first parts, level by level. The garbage collector tracks every device array, and whatever holds
+    This looks at a thousand of its parts, level by level. The garbage collector tracks every device array, and whatever holds
     one, but no number, string or NumPy array.
     """
     # Plain data ends within three levels. An instance of a class does not, as it refers to the class.
     parts = get_referents(obj)
-    if len(parts) < 256 and len(parts := get_referents(*parts)) < 256 and not get_referents(*parts):
+    if len(parts) < _FEW and len(parts := get_referents(*parts)) < _FEW and not get_referents(*parts):
         return
     level, budget = [obj], _PARTS_LOOKED_AT
-    seen: set[int] | None = None
+    seen: set[int] = set()
     while level:
-        if not _CONTAINERS.issuperset(map(type, level)):
-            seen = seen or set()
-            level = [part for part in level if _leads_further(part, seen)]
-        parts = get_referents(*level)[:budget]
-        budget -= len(parts)
+        if _CONTAINERS.issuperset(map(type, level)) and sum(map(len, level)) <= budget:
+            parts = get_referents(*level)
+        else:
+            holders = [part for part in level if _leads_further(part, seen)]
+            parts = [*itertools.islice(itertools.chain.from_iterable(map(get_referents, holders)), budget)]
+        budget = max(0, budget - len(parts))
         level = [*filter(is_tracked, parts)]
 
 

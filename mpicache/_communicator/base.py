@@ -9,6 +9,7 @@ from typing import Any
 from mpi4py import MPI
 
 from .. import _accelerator
+from .._buffers import describe as describe_buffer
 from .._buffers.arrays import array_of, on_device
 from .._errors import MismatchError, UnsupportedError, describe
 from .._journal import OUTCOME, note
@@ -121,7 +122,10 @@ class Base(MPI.Comm):
     def _start(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
         if not threads.possible():
             _refuse_device_arrays(label, arguments, keywords)
-            return self._without_threads(label, arguments, keywords)
+            if not self._encodes(method, label, arguments, keywords):
+                if method in self._planned and not self._find_engine():
+                    self._note_early(None)
+                return self._without_threads(label, arguments, keywords)
         engine = self._find_engine() if method in self._planned else None
         if engine and engine.context.threads:
             call = self._described(engine, method, label, arguments, keywords)
@@ -140,7 +144,7 @@ class Base(MPI.Comm):
         if not threads.possible():
             with _all_or_none(engine, label):
                 _refuse_device_arrays(label, arguments, keywords)
-            if library.has_persistent_collectives():
+            if library.has_persistent_collectives() and not self._encodes(method, label, arguments, keywords):
                 return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
         info = keywords.pop("info", MPI.INFO_NULL)
         if arguments and isinstance(arguments[-1], MPI.Info):
@@ -187,18 +191,30 @@ class Base(MPI.Comm):
             count_fallback(label, "reproducible", f"the MPI library chooses the order of {what}", trouble=True)
         return call
 
-    def _without_threads(self, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
-        if self._local().settings.reproducible and re.search("reduce|scan", label.lower()):
+    def _encodes(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        """For a rank below THREAD_MULTIPLE. Others may be at that level, and all must give the library the same."""
+        if not re.search("reduce|scan", label.lower()):
+            return False
+        if self._local().settings.reproducible:
             raise UnsupportedError(threads.why_not(f"with coll_mpicache_reproducible, {label}"))
+        op = next((each for each in (*arguments, *keywords.values()) if isinstance(each, MPI.Op)), MPI.SUM)
+        specs = (*arguments[:2], keywords.get("sendbuf"), keywords.get("recvbuf"))
+        for spec in (each for each in specs if each is not None and each is not MPI.IN_PLACE):
+            # mpi4py says what is wrong with one that counts. One that does not may be anything.
+            with contextlib.suppress(Exception):
+                return library.converts(describe_buffer(spec, False).element.reductions.get(op.handle))
+        return False
+
+    def _without_threads(self, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
         request = library.method(label)(self, *arguments, **keywords)
         hold = requests.restartable if isinstance(request, MPI.Prequest) else requests.started
         return hold(request, owners(arguments, keywords), (label, self._vigil))
 
-    def _note_early(self, call: Call) -> None:
+    def _note_early(self, call: Call | None) -> None:
         """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""
         set_up_in_plain_barriers()
         self._state.early_calls += 1
-        if not call.device.is_host:
+        if call and not call.device.is_host:
             persists = self._state.early_calls >= _EARLY_CALLS_BEFORE_WARNING
             count_fallback(call.label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)
 

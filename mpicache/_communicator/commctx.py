@@ -1,18 +1,21 @@
-"""The duplicate communicator that mpi4py makes for the first lowercase reduction on a communicator.
+"""The places in which mpi4py waits for other ranks while it holds the interpreter's lock.
 
-It waits for the other ranks there while it holds the interpreter's lock, which a thread of ours may need before they
-can come. So while one is at work we make the same MPI calls without the lock, and leave the result where mpi4py keeps
-it. A rank that leaves it to mpi4py sees no difference.
+They are the duplicate communicator that it makes for a first lowercase reduction or for pkl5, and the counts of a
+Reduce_scatter that gives none. A thread of ours may need the lock before those ranks can come. So while one is at work
+we make the same MPI calls without it, and hand mpi4py the result. A rank that leaves them to mpi4py sees no difference.
 """
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
+from .._buffers import describe
 from .._stats import count_fallback
 from .._transport import threads
 from .amend import amend
@@ -21,6 +24,7 @@ _Handle = ctypes.c_uint32 if MPI._sizeof(MPI.Comm) == 4 else ctypes.c_size_t
 _KEYVAL_DISTANCE = 2048  # Libraries number their keys in sequence.
 _malloc = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)(("malloc", ctypes.CDLL(None)))
 _dup, _merge, _create = MPI.Comm.Dup, MPI.Intercomm.Merge, MPI.Comm.Create
+_commctx_intra = MPI._commctx_intra
 _lock = threading.Lock()
 _keyvals: dict[int, int | None] = {}
 
@@ -34,9 +38,11 @@ class _Commctx(ctypes.Structure):
     _fields_ = (("dupcomm", _Handle), ("localcomm", _Handle), ("tag", ctypes.c_int), ("low_group", ctypes.c_int))
 
 
-def prepare(comm: MPI.Comm) -> None:
-    """Collective, with the other ranks' reduction."""
-    if not comm or (keyval := _keyval()) is None or comm.Get_attr(keyval) is not None:
+def prepare(comm: MPI.Comm, for_reduction: bool = True) -> None:
+    """Collective, with the other ranks' call."""
+    if not comm or (for_reduction and not _trial()[1]):
+        return
+    if (keyval := _keyval()) is None or comm.Get_attr(keyval) is not None:
         return
     context = _Commctx(_dup(MPI.Comm(comm)).handle, MPI.COMM_NULL.handle, 0, -1)
     if comm.is_inter:
@@ -55,22 +61,20 @@ def prepare(comm: MPI.Comm) -> None:
 def _keyval() -> int | None:
     """mpi4py does not tell its key, and takes a new one inside MPI_Finalize. So it is read off a trial communicator."""
     with _lock:
-        if (trial := _trial()) is None:
-            return None
-        duplicate, tag = MPI._commctx_intra(trial)
+        duplicate, tag = _commctx_intra(trial := _trial()[0])
         if duplicate.handle not in _keyvals:
             _keyvals[duplicate.handle] = _find_keyval(trial, duplicate, tag + 1)
         return _keyvals[duplicate.handle]
 
 
 @functools.cache
-def _trial() -> MPI.Intracomm | None:
-    """None if reductions make no duplicate, as without mpi4py.rc.fast_reduce."""
+def _trial() -> tuple[MPI.Intracomm, bool]:
+    """With whether reductions make a duplicate at all, which without mpi4py.rc.fast_reduce they do not."""
     trial = MPI.Intracomm(MPI.Intracomm(MPI.COMM_SELF).Split())
     trial.Set_errhandler(MPI.ERRORS_RETURN)
     REDUCTIONS["allreduce"](trial, 0)
-    _, earlier_uses = MPI._commctx_intra(trial)
-    return trial if earlier_uses else None
+    _, earlier_uses = _commctx_intra(trial)
+    return trial, bool(earlier_uses)
 
 
 def _find_keyval(trial: MPI.Comm, duplicate: MPI.Comm, tag: int) -> int | None:
@@ -109,6 +113,36 @@ def _preparing(native: Callable[..., Any], has_root: bool) -> Callable[..., Any]
 
     return functools.wraps(native)(rooted if has_root else rootless)
 
+
+def _preparing_for_pkl5(native: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(native)
+    def commctx(comm: MPI.Comm) -> Any:
+        if threads is not None and threads.busy:
+            prepare(comm, for_reduction=False)
+        return native(comm)
+
+    return commctx
+
+
+def _counting(native: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(native)
+    def scatter(self: MPI.Comm, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, *rest: Any, **keywords: Any) -> Any:
+        in_place = sendbuf is None or isinstance(sendbuf, int)
+        if recvcounts is None and threads is not None and threads.busy and not (in_place or self.is_inter):
+            recvcounts = np.empty(self.size, np.int64)
+            MPI.Comm.Allgather(self, np.array(describe(recvbuf, True).count, np.int64), recvcounts)
+        return native(self, sendbuf, recvbuf, recvcounts, *rest, **keywords)
+
+    return scatter
+
+
+for _name in "_commctx_intra", "_commctx_inter":
+    _wrapped = _preparing_for_pkl5(getattr(MPI, _name))
+    for _module in filter(None, (MPI, sys.modules.get("mpi4py.util.pkl5"))):
+        setattr(_module, _name, _wrapped)
+
+for _name in "Reduce_scatter", "Ireduce_scatter", "Reduce_scatter_init":
+    amend(MPI.Comm, _name, _counting(getattr(MPI.Comm, _name)))
 
 # A plain communicator's reduction holds our threads up just the same.
 for _name, _native in REDUCTIONS.items():

@@ -5,6 +5,7 @@ nothing for this: the handlers are wrapped, and once one is held, a profile func
 """
 
 import _signal  # type: ignore[import-not-found]
+import _thread
 import contextlib
 import ctypes
 import functools
@@ -16,6 +17,7 @@ from typing import Any
 
 from .._transport.ending import is_ours
 from .._transport.operations import CALLBACKS
+from . import objects
 
 _PATIENCE = 3.0  # Seconds. After that a handler runs all the same, so that Ctrl-C ends a call that is stuck.
 _SIGACTION_SIZE = 256  # At least that of the C library's struct.
@@ -24,6 +26,8 @@ _Function = Callable[[int, FrameType | None], object]
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _held: dict[int, _Function] = {}
 _deadline = 0.0
+_delivered = _thread.allocate_lock()
+_reminders: set[int] = set()
 
 
 class _Handler:
@@ -33,23 +37,50 @@ class _Handler:
         self.function = function
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        global _deadline
+        if number in _reminders:
+            _reminders.remove(number)
         # A profiler of the program's could not be put back afterwards.
-        if sys.getprofile() not in (None, _look) or not (_held or _outermost_call(frame)):
+        elif sys.getprofile() in (None, _look) and (_held or _interrupts_us(frame)):
+            _hold(number, self.function)
+        else:
             self.function(number, frame)
-            return
-        if not _held:
-            _deadline = time.monotonic() + _PATIENCE
-        _held[number] = self.function
-        sys.setprofile(_look)
-        if time.monotonic() >= _deadline:
+        if _held and time.monotonic() >= _deadline:
             _deliver(frame)
+
+
+def _hold(number: int, function: _Function) -> None:
+    global _deadline, _delivered
+    if not _held:
+        _deadline, _delivered = time.monotonic() + _PATIENCE, _thread.allocate_lock()
+        _delivered.acquire()
+        with contextlib.suppress(RuntimeError):
+            _thread.start_new_thread(_remind, (_delivered, _thread.get_ident(), number))
+    _held[number] = function
+    sys.setprofile(_look)
+
+
+def _remind(delivered: _thread.LockType, main_thread: int, number: int) -> None:
+    """A call that is blocked gives the profile function nothing to see, so the signal is sent again."""
+    if not delivered.acquire(timeout=_PATIENCE):
+        _reminders.add(number)
+        _signal.pthread_kill(main_thread, number)
+
+
+def _interrupts_us(frame: FrameType | None) -> bool:
+    """Not so in a handler, nor in the program's own code under a lowercase call, such as a __getstate__."""
+    inner = frame
+    while frame and not is_ours(frame):
+        frame = frame.f_back
+    if frame is None or frame.f_globals is globals():
+        # A second signal may come while this module is at work on one that has interrupted a call.
+        return frame is inner and _outermost_call(frame) is not None
+    return frame is inner or frame.f_globals is not vars(objects)
 
 
 def _outermost_call(frame: FrameType | None) -> FrameType | None:
     found = None
     while frame:
-        if is_ours(frame):
+        if is_ours(frame) and frame.f_globals is not globals():
             found = frame
         frame = frame.f_back
     return found
@@ -58,7 +89,9 @@ def _outermost_call(frame: FrameType | None) -> FrameType | None:
 def _look(frame: FrameType, event: str, _: object) -> None:
     call = _outermost_call(frame)
     # One of the library's callbacks returns to the library, which would make an error code of the exception.
-    ended = call is None or (call is frame and event == "return" and frame.f_code not in CALLBACKS)
+    ended = (call is None and frame.f_globals is not globals()) or (
+        call is frame and event == "return" and frame.f_code not in CALLBACKS
+    )
     if ended or time.monotonic() >= _deadline:
         _deliver(frame)
 
@@ -67,6 +100,8 @@ def _deliver(frame: FrameType | None) -> None:
     sys.setprofile(None)
     held = _held.copy()
     _held.clear()
+    if _delivered.locked():
+        _delivered.release()
     # All run, even if one raises.
     with contextlib.ExitStack() as stack:
         for number in sorted(held, reverse=True):

@@ -92,7 +92,8 @@ def set_up_in_plain_barriers() -> None:
 def _setting_up(native: Callable[[MPI.Comm], None]) -> Callable[[MPI.Comm], None]:
     @functools.wraps(native)
     def barrier(self: MPI.Comm) -> None:
-        if (state := _find(self)) and state.early_calls:
+        # A finalizer may run when this module's names are gone.
+        if _find is not None and (state := _find(self)) and state.early_calls:
             engine_of(self, label="Barrier")
         native(self)
 

@@ -1,6 +1,6 @@
 """Finishing requests when no thread of ours can: at exit, inside MPI_Finalize, or if the process may start none.
 
-mpi4py's functions that test or wait then poll our operations first. They are changed only once that is needed.
+mpi4py's functions that test or wait then poll our operations first. They do so only once that is needed.
 """
 
 import ctypes
@@ -17,6 +17,7 @@ from .amend import amend
 _Outcome = Callable[[Any], tuple[bool, Any]]
 
 _NULL = MPI.REQUEST_NULL.handle
+_OF_LISTS = ("all", "any", "some")
 _TESTS = (
     *("Cancel", "cancel"),
     *("Test", "Testall", "Testany", "Testsome", "Get_status", "Get_status_all", "Get_status_any", "Get_status_some"),
@@ -34,8 +35,8 @@ _WAITS: dict[str, tuple[str, _Outcome]] = {
 }
 """Each with its test, and what makes of that one's result whether the wait is over and what it returns."""
 
-natives: dict[str, Callable[..., Any]] = {name: getattr(MPI.Request, name) for name in _WAITS}
-"""What the wrappers in requests.py call, which a program may have bound to a name long before."""
+natives: dict[str, Callable[..., Any]] = {name: getattr(MPI.Request, name) for name in (*_WAITS, *_TESTS)}
+"""What the wrappers of the class methods call. Those are there from the start, as a program may bind them to names."""
 
 
 def stop_threads_before_finalize() -> None:
@@ -53,17 +54,23 @@ def stop_threads_before_finalize() -> None:
 
 @functools.cache
 def install() -> None:
-    tests = {name: getattr(MPI.Request, name) for name in _TESTS}
-    for name, test in tests.items():
-        amend(MPI.Request, name, _bound_as(name, _polling(test)))
     for name, (test_name, outcome) in _WAITS.items():
-        natives[name] = _waiting(natives[name], tests[test_name], outcome)
-    for name in "Wait", "wait":
-        amend(MPI.Request, name, natives[name])
+        natives[name] = _waiting(natives[name], natives[test_name], outcome)
+    for name in _TESTS:
+        natives[name] = _polling(natives[name])
+    for name, function in natives.items():
+        if not name.endswith(_OF_LISTS):
+            amend(MPI.Request, name, function)
 
 
-def _bound_as(name: str, function: Callable[..., Any]) -> object:
-    return staticmethod(function) if name.endswith(("all", "any", "some")) else function
+def _forwarding(name: str) -> Any:
+    functions = natives
+
+    @functools.wraps(functions[name])
+    def test(cls: type, *arguments: Any, **keywords: Any) -> Any:
+        return functions[name](*arguments, **keywords)
+
+    return classmethod(test)
 
 
 def take_handle(request: MPI.Request, source: MPI.Request) -> None:
@@ -109,3 +116,8 @@ def _waiting(native: Callable[..., Any], test: Callable[..., Any], outcome: _Out
         return native(*arguments, **keywords)
 
     return wait
+
+
+for _name in _TESTS:
+    if _name.endswith(_OF_LISTS):
+        amend(MPI.Request, _name, _forwarding(_name))

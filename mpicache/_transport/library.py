@@ -30,6 +30,11 @@ def widens(reduction: Reduction | None) -> bool:
     return reduction is not None and reduction.accumulator is not reduction.dtype
 
 
+def converts(reduction: Reduction | None) -> bool:
+    """Whether the library gets something else than the user's values and op."""
+    return reduction is not None and (encodings.has_no_carrier(reduction) or encodings.of(reduction) is not None)
+
+
 def check_op(call: Call) -> None:
     """Raise now if the library would refuse the op, for a call that it gets only later."""
     if call.op is not None and call.op.is_predefined and (call.send or call.recv):

@@ -13,7 +13,7 @@ FINISHES = """
 def until(condition):
     while not condition():
         pass
-Request = MPI.Request
+Request, testall = MPI.Request, MPI.Request.Testall
 FINISHES = [
     lambda requests: [request.Wait() for request in requests[:: 1 if comm.rank else -1]],
     lambda requests: [Request.Wait(request) for request in requests],
@@ -21,7 +21,7 @@ FINISHES = [
     lambda requests: [until(request.Get_status) or request.Wait() for request in requests],
     Request.Waitall,
     Request.waitall,
-    lambda requests: until(lambda: Request.Testall(requests)),
+    lambda requests: until(lambda: testall(requests)),
     lambda requests: until(lambda: Request.Waitany(requests) == MPI.UNDEFINED),
     lambda requests: until(lambda: Request.waitany(requests)[0] == MPI.UNDEFINED),
     lambda requests: until(lambda: Request.Waitsome(requests) is None),
@@ -86,6 +86,18 @@ def test_a_request_goes_on_during_a_communicators_first_lowercase_reduction(laun
             request.Wait()
             second.Free()
         assert array[0] == 3**6 and len(copies) == 6 * int(sys.argv[1])
+        from mpi4py.util import pkl5
+        for call in (
+            lambda plain: pkl5.Intracomm(plain).alltoall([1] * 3) == [1] * 3,
+            lambda plain: plain.Reduce_scatter(np.ones(6), part := np.zeros(plain.rank + 1)) or (part == 3).all(),
+        ):
+            plain = MPI.COMM_WORLD.Dup()
+            time.sleep(0.05 * comm.rank)
+            request = first.Iallreduce(MPI.IN_PLACE, array)
+            if comm.rank == 1:
+                request.Wait()
+                time.sleep(0.01)
+            assert call(plain) and request.Wait()
     """
     assert launch("-c", program(script), fast_reduce, ranks=3).stderr == ""
 
@@ -126,6 +138,23 @@ def test_a_rank_that_can_start_no_thread(launch, short, node_size):
     """
     parameters = {"coll_mpicache_node_size": node_size, "coll_mpicache_eager_limit": "2K"}
     assert launch("-c", program(script, FINISHES), ranks=2, **parameters).stdout.count("right") == 2
+
+
+@pytest.mark.parametrize("low", ["launch_rank()", "True"])
+def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
+    prelude = f"import mpi4py; from mpicache._log import launch_rank\nif {low}: mpi4py.rc.thread_level = 'funneled'"
+    script = """
+        for count in 3, 3, 300_000:
+            mine = np.resize([[4, 2.5, np.nan], [-8, 5, -1]][comm.rank], count)
+            comm.Iallreduce(mine, first := np.zeros(count), MPI.MAX).Wait()
+            comm.Iallreduce(MPI.IN_PLACE, bytes_ := np.full(count, 100, "i1")).Wait()
+            comm.Barrier()
+            (request := comm.Allreduce_init(mine, second := np.zeros(count), op=MPI.MIN)).Start()
+            MPI.Request.Waitany([request])
+            np.testing.assert_array_equal([first[:3], second[:3]], [[4, 5, np.nan], [-8, 2.5, np.nan]])
+            assert (bytes_ == -56).all()
+    """
+    launch("-c", prelude + program(script), ranks=2)
 
 
 def test_a_checked_request_that_can_have_no_thread_runs_once(launch):

@@ -87,3 +87,32 @@ def test_the_program_sees_its_own_handlers(launch):
             assert sys.getprofile() is before
     """
     launch("-c", START + textwrap.dedent(script), ranks=2)
+
+
+def test_a_signal_ends_a_wait_of_the_programs_own_and_in_the_end_one_of_ours(launch):
+    script = """
+        import threading
+        def bounded(*_):
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+            try:
+                threading.Event().wait()
+            except InterruptedError:
+                return {"ended": True}
+        signal.signal(signal.SIGUSR1, bounded)
+        signal.raise_signal(signal.SIGUSR1)
+        class Slow:
+            __getstate__ = bounded
+        assert comm.bcast(Slow()).ended
+        comm.Bcast(array := np.ones(300_000))
+        comm.rank and comm.recv()
+        request = comm.Iallreduce(MPI.IN_PLACE, array)
+        if not comm.rank:
+            time.sleep(0.05)
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            try:
+                request.Wait()
+            except InterruptedError:
+                comm.send(None, 1)
+        assert request.Wait() and array[0] == 2
+    """
+    launch("-c", START + textwrap.dedent(script), ranks=2)

@@ -321,6 +321,13 @@ HEALTHY = {
                 plain.Idup()[1].Wait()
         np.halo = Halo()
     """,
+    "a plain Barrier and reduction in such a finalizer": """
+        comm.Iallreduce(MPI.IN_PLACE, np.ones(1)).Wait()
+        class Halo:
+            def __del__(self, plain=MPI.COMM_SELF):
+                plain.Barrier(), plain.allreduce(1), plain.Dup().Free()
+        np.halo = Halo()
+    """,
     "a first collective in a finalizer at exit": """
         class Solver:
             def __del__(self, comm=comm):

@@ -6,6 +6,7 @@ import gc
 import io
 import operator
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -230,10 +231,23 @@ def test_the_producer_is_waited_for_however_the_array_is_pickled(gpu, dumps, hol
         *[[]] * 2000 * (holder == "far down"),
         {"nested": Nested, "by itself": ByItself}.get(holder, lambda x: x)(array),
     ]
+    obj += [[]] * 2000 * (holder == "far down")
     MPI.pickle.__init__(DUMPS[dumps], pickle.loads, pickle.HIGHEST_PROTOCOL)
     try:
         result = getattr(mpicache.comm, name)(obj, *[RIGHT] * (name == "sendrecv"))
     finally:
         MPI.pickle.__init__()
-    assert_array_equal(gpu.get(result[-1]), 1)
+    assert_array_equal(gpu.get(next(each for each in result if type(each) is not list)), 1)
     WORLD.Barrier()
+
+
+@pytest.mark.parametrize("references", [10, 1000])
+def test_a_part_that_many_refer_to_is_not_looked_at_for_each(gpu, references):
+    table = [0] * 100_000
+    obj = [(number, table) for number in range(references)]
+    tracemalloc.start()
+    try:
+        assert mpicache.comm.bcast(obj)[-1] == (references - 1, table)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
