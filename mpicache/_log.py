@@ -2,7 +2,12 @@
 
 import logging
 import os
+import sys
+import weakref
 
+from ._exit import after_exit_handlers
+
+DEBUG, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
 logger = logging.getLogger("mpicache")
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -22,7 +27,7 @@ def launch_rank() -> int:
 
 def set_verbosity(level: int) -> None:
     """Apply ``mpicache_verbose``. At 0 the program's own logging set-up decides what shows."""
-    if level:
+    if level and not sys.is_finalizing():
         logger.setLevel(logging.INFO if level == 1 else logging.DEBUG)
         if not logger.hasHandlers():
             handler = logging.StreamHandler()
@@ -35,7 +40,23 @@ def _has_no_other_handler(_: logging.LogRecord) -> bool:
     return len(logger.handlers) == 1 and not (logger.propagate and logging.root.handlers)
 
 
+def is_logged(level: int) -> bool:
+    try:
+        return logger.isEnabledFor(level)
+    except ReferenceError:
+        return False
+
+
 def log(level: int, message: str) -> None:
-    if logger.isEnabledFor(level):
+    if is_logged(level):
         rank = launch_rank()
         logger.log(level, "mpicache[%d]: %s", rank, message, extra={"mpi_rank": rank})
+
+
+def _let_go() -> None:
+    """This module outlives Python's shutdown. Through logging it would keep the program's filters and formatters alive,
+    and so its globals, whose finalizers would never run and whose files would never be flushed."""
+    globals().update(logging=weakref.proxy(logging), logger=weakref.proxy(logger))
+
+
+after_exit_handlers(_let_go)

@@ -1,10 +1,9 @@
 """Counters of calls and fallbacks, for the whole process."""
 
-import logging
 from collections import Counter
 from typing import Any
 
-from ._log import launch_rank, log
+from ._log import INFO, WARNING, launch_rank, log
 
 # Reasons quote error messages, which can hold sizes and addresses, so their number needs a bound.
 _MAX_REASONS = 256
@@ -56,7 +55,7 @@ def count_fallback(method: str, transport: str, reason: str, trouble: bool) -> N
     if key not in _fallbacks and len(_fallbacks) >= _MAX_REASONS:
         key = (method, transport, "other reasons")
     if key not in _fallbacks:
-        level = logging.WARNING if trouble and launch_rank() == 0 else logging.INFO
+        level = WARNING if trouble and launch_rank() == 0 else INFO
         log(level, f"{method} falls back ({transport}): {reason}")
     _fallbacks[key] += 1
 

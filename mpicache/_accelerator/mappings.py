@@ -1,13 +1,12 @@
 """Other processes' allocations, mapped into this one."""
 
 import contextlib
-import logging
 import os
 import threading
 import weakref
 
 from .._exit import after_exit_handlers
-from .._log import log
+from .._log import DEBUG, log
 from .base import Accelerator
 from .exports import Origin, Ticket
 
@@ -49,7 +48,7 @@ class Mappings:
                 close_all_idle()
                 base = accelerator.open(ticket.handle)
             self._open[key] = base, 0
-            log(logging.DEBUG, f"mapped {ticket.size} bytes of rank {rank}")
+            log(DEBUG, f"mapped {ticket.size} bytes of rank {rank}")
         base, before = self._open[key]
         self._open[key] = base, (used := min(ticket.size, before + nbytes))
         self._bytes += used - before

@@ -123,8 +123,8 @@ def _wait_for(array: Any) -> None:
 def wait_for_arrays_in(obj: Any) -> None:
     """An object may copy its arrays to the host by itself, in __getstate__ for one, and no pickler then meets them.
 
-    This looks at a thousand of its parts, level by level. The garbage collector tracks every device array, and whatever holds
-    one, but no number, string or NumPy array.
+    This looks at a thousand of its parts, level by level. The garbage collector tracks every device array, and
+    whatever holds one, but no number, string or NumPy array.
     """
     # Plain data ends within three levels. An instance of a class does not, as it refers to the class.
     parts = get_referents(obj)

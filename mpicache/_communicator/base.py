@@ -122,7 +122,7 @@ class Base(MPI.Comm):
     def _start(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Request:
         if not threads.possible():
             _refuse_device_arrays(label, arguments, keywords)
-            if not self._encodes(method, label, arguments, keywords):
+            if not self._encodes(label, arguments, keywords):
                 if method in self._planned and not self._find_engine():
                     self._note_early(None)
                 return self._without_threads(label, arguments, keywords)
@@ -141,16 +141,17 @@ class Base(MPI.Comm):
 
     def _init(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> MPI.Prequest:
         engine = self._attach(label) if method in self._planned else None
-        if not threads.possible():
-            with _all_or_none(engine, label):
-                _refuse_device_arrays(label, arguments, keywords)
-            if library.has_persistent_collectives() and not self._encodes(method, label, arguments, keywords):
-                return self._without_threads(label, arguments, keywords)  # type: ignore[return-value]
-        info = keywords.pop("info", MPI.INFO_NULL)
+        given, info = (arguments, keywords.copy()), keywords.pop("info", MPI.INFO_NULL)
         if arguments and isinstance(arguments[-1], MPI.Info):
             arguments, info = arguments[:-1], arguments[-1]
+        call = None
         with _all_or_none(engine, label):
-            call = self._build(None, method, label, arguments, keywords)
+            if not threads.possible():
+                _refuse_device_arrays(label, *given)
+            if threads.possible() or self._encodes(label, *given) or not library.has_persistent_collectives():
+                call = self._build(None, method, label, arguments, keywords)
+        if call is None:
+            return self._without_threads(label, *given)  # type: ignore[return-value]
         call.retain()
         keep = owners(arguments, keywords)
         source = persistent.create(self._local(), self, self._vigil, engine, call, info)
@@ -191,7 +192,7 @@ class Base(MPI.Comm):
             count_fallback(label, "reproducible", f"the MPI library chooses the order of {what}", trouble=True)
         return call
 
-    def _encodes(self, method: str, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    def _encodes(self, label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         """For a rank below THREAD_MULTIPLE. Others may be at that level, and all must give the library the same."""
         if not re.search("reduce|scan", label.lower()):
             return False

@@ -97,10 +97,8 @@ def _attribute(comm: MPI.Comm, keyval: int) -> Any:
         return None
 
 
-def _preparing(native: Callable[..., Any], has_root: bool) -> Callable[..., Any]:
-    # A finalizer may run when this module's names are gone.
-    pool = threads
-
+# These keep `threads` in their closures, as a finalizer may run when this module's names are gone.
+def _preparing(native: Callable[..., Any], has_root: bool, pool: Any = threads) -> Callable[..., Any]:
     def rooted(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
         if pool.busy:
             prepare(self)
@@ -114,21 +112,20 @@ def _preparing(native: Callable[..., Any], has_root: bool) -> Callable[..., Any]
     return functools.wraps(native)(rooted if has_root else rootless)
 
 
-def _preparing_for_pkl5(native: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _preparing_for_pkl5(native: Callable[[Any], Any], pool: Any = threads) -> Callable[[Any], Any]:
     @functools.wraps(native)
     def commctx(comm: MPI.Comm) -> Any:
-        if threads is not None and threads.busy:
+        if pool.busy:
             prepare(comm, for_reduction=False)
         return native(comm)
 
     return commctx
 
 
-def _counting(native: Callable[..., Any]) -> Callable[..., Any]:
+def _counting(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
     @functools.wraps(native)
     def scatter(self: MPI.Comm, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, *rest: Any, **keywords: Any) -> Any:
-        in_place = sendbuf is None or isinstance(sendbuf, int)
-        if recvcounts is None and threads is not None and threads.busy and not (in_place or self.is_inter):
+        if recvcounts is None and pool.busy and not (sendbuf is None or sendbuf is MPI.IN_PLACE or self.is_inter):
             recvcounts = np.empty(self.size, np.int64)
             MPI.Comm.Allgather(self, np.array(describe(recvbuf, True).count, np.int64), recvcounts)
         return native(self, sendbuf, recvbuf, recvcounts, *rest, **keywords)

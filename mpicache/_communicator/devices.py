@@ -1,11 +1,10 @@
 """Giving each rank a GPU."""
 
-import logging
 import sys
 from typing import Any
 
 from .. import _accelerator
-from .._log import log
+from .._log import WARNING, log
 from .._transport import topology
 from .classes import PREDEFINED
 
@@ -53,7 +52,7 @@ def _point_jax(jax: Any, ordinal: int) -> None:
 
 def _warn_of_jax(ordinal: int) -> None:
     log(
-        logging.WARNING,
+        WARNING,
         f"JAX will not follow select_device() to GPU {ordinal} by itself. Before JAX's first array, call "
         f'jax.config.update("jax_cuda_visible_devices", "{ordinal}") with the number that select_device() returns. '
         "Or call jax.devices() before select_device()",

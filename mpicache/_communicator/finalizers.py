@@ -1,45 +1,87 @@
 """Calls from the finalizers that run while Python shuts down.
 
 By then it has emptied sys.modules and can import nothing, which pickle, NumPy and a first kernel all need to do. So at
-exit every method is made to put back the modules that are still alive.
+exit every method is made to put back the modules that are still alive. The very last finalizers run when our modules
+and the builtins have lost their names too. Their calls on host data go to mpi4py.
 """
 
 import builtins
 import functools
+import re
 import sys
 import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from mpi4py import MPI
+
 _IMPORT_SYSTEM = ("meta_path", "path", "path_hooks", "path_importer_cache")
+_Method = Callable[..., Any]
+_namespaces: list[dict[str, Any]] = []
+
+
+def names_are_gone(namespaces: list[dict[str, Any]] = _namespaces) -> bool:
+    """Whether Python has begun to clear our modules or the builtins. A caller keeps this function in its closure."""
+    for namespace in namespaces:  # noqa: SIM110
+        if namespace["__name__"] is None:
+            return True
+    return False
 
 
 def prepare(*classes: type) -> None:
     """An exit action."""
-    # Weak, so that the program's own modules are finalized when they would have been.
-    modules = weakref.WeakValueDictionary({name: each for name, each in sys.modules.copy().items() if _is_module(each)})
-    system, settings = sys, {name: getattr(sys, name) for name in _IMPORT_SYSTEM}
-    names, opener = vars(builtins), open
-
-    def restoring(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            if system.meta_path is None or system.modules.get("sys") is None:
-                vars(system).update(settings)
-                system.modules.update(modules)
-                # Python has put the builtins back as they were before it had this one.
-                names.setdefault("open", opener)
-            return method(*arguments, **keywords)
-
-        return call
-
+    # It has no use any more. A hook that aborts the job would keep the program's module for the very last.
+    sys.excepthook = sys.__excepthook__
+    _namespaces.extend(vars(each) for name, each in sys.modules.copy().items() if each and name.startswith("mpicache."))
+    _namespaces.append(vars(builtins))
+    restore = _keep_imports()
     for cls in {base for each in classes for base in each.__mro__ if base.__module__.startswith(__package__)}:
+        theirs = next(base for base in cls.__mro__ if base.__module__ == "mpi4py.MPI")
         for name, value in list(vars(cls).items()):
             if type(value) is FunctionType and not name.startswith("__"):
-                setattr(cls, name, restoring(value))
+                setattr(cls, name, _at_shutdown(value, getattr(theirs, name, None), restore))
 
 
-def _is_module(entry: object) -> bool:
-    """Unlike isinstance, this runs no code of a lazy stand-in."""
-    return issubclass(type(entry), ModuleType)
+def _at_shutdown(ours: _Method, theirs: _Method | None, restore: Callable[[], None]) -> _Method:
+    is_finalizing, is_gone, attribute, kind = sys.is_finalizing, names_are_gone, getattr, type
+    specs, extrema = (list, tuple), (MPI.MAX, MPI.MIN)
+    reduces = re.search("^[A-Z].*(educe|can)|^(Reduce|Scan)", ours.__name__) is not None
+
+    @functools.wraps(ours)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not is_finalizing():
+            return ours(*arguments, **keywords)
+        if not is_gone():
+            restore()
+            return ours(*arguments, **keywords)
+        method = theirs or ours
+        for each in (*arguments, *keywords.values()):
+            array = each[0] if kind(each) in specs and each else each
+            # A rank on which this finalizer runs sooner would encode its values, so an error is better.
+            encoded = reduces and (each is extrema[0] or each is extrema[1] or attribute(array, "itemsize", 4) <= 2)
+            if encoded or attribute(array, "__cuda_array_interface__", None):
+                method = ours
+        return method(*arguments, **keywords)
+
+    return call
+
+
+def _keep_imports() -> Callable[[], None]:
+    # Weak, so that the program's own modules are finalized when they would have been. And issubclass, unlike
+    # isinstance, runs no code of a lazy stand-in.
+    modules = weakref.WeakValueDictionary(
+        {name: each for name, each in sys.modules.copy().items() if issubclass(type(each), ModuleType)}
+    )
+    settings = {name: getattr(sys, name) for name in _IMPORT_SYSTEM}
+    settings["meta_path"] = [each for each in sys.meta_path if getattr(each, "__module__", "") != "__main__"]
+    system, loaded, names, opener = vars(sys), sys.modules, vars(builtins), open
+
+    def restore() -> None:
+        if system["meta_path"] is None or loaded.get("sys") is None:
+            system.update(settings)
+            loaded.update(modules)
+            # Python has put the builtins back as they were before it had this one.
+            names.setdefault("open", opener)
+
+    return restore

@@ -1,14 +1,13 @@
 """Timing the calls, and showing them as NVTX ranges."""
 
 import functools
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 from .. import _accelerator
 from .._errors import UnsupportedError
-from .._log import launch_rank, log
+from .._log import INFO, WARNING, launch_rank, log
 from .._params import Settings
 from .._params.kinds import TRANSPORTS
 from .._stats import clocks, tally
@@ -82,5 +81,5 @@ def _nvtx() -> Any:
         return _accelerator.frontend().nvtx()
     except (UnsupportedError, ImportError) as error:
         reason = "it needs CuPy and a GPU" if isinstance(error, UnsupportedError) else error
-        log(logging.INFO if launch_rank() else logging.WARNING, f"mpicache_nvtx has no effect: {reason}")
+        log(INFO if launch_rank() else WARNING, f"mpicache_nvtx has no effect: {reason}")
         return None

@@ -1,5 +1,6 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
+import contextlib
 import functools
 import sys
 import time
@@ -11,14 +12,15 @@ from mpi4py import MPI
 from .._buffers.arrays import wait_for_named_stream
 from .._journal import OUTCOME, Entry, note
 from .._stats import clocks
-from .._transport import ending
+from .._transport import ending, persistent
+from .._transport.completion import Completion
 from .._transport.operations import Operation, Watched
 from .._transport.persistent import Restartable
 from .._transport.vigil import Vigil
 from . import unattended
 from .amend import amend
 
-_startall, _free = MPI.Prequest.Startall, MPI.Request.Free
+_startall, _free, _wait = MPI.Prequest.Startall, MPI.Request.Free, MPI.Request.Wait
 _Collective = tuple[str, Vigil]
 """The name of one that the library runs by itself, which the journal sees only while it is waited for."""
 
@@ -91,13 +93,16 @@ class Prequest(Request, MPI.Prequest):
     def Start(self) -> None:
         if self._source is None or self.handle != _NULL:
             raise MPI.Exception(MPI.ERR_REQUEST)
-        for array in self._owners:
-            wait_for_named_stream(array)
-        started = self._source.start(self._owners)
+        started = self._start_run(self._source)
         self._operation = started if isinstance(started, Operation) else None
         # The library's own request owns the counts of a v form.
         self._keep = request = started.request if isinstance(started, Operation) else started
         unattended.take_handle(self, request)
+
+    def _start_run(self, source: Restartable) -> MPI.Request | Operation:
+        for array in self._owners:
+            wait_for_named_stream(array)
+        return source.start(self._owners)
 
     def Free(self) -> None:
         if self._source is None:
@@ -126,8 +131,64 @@ class _NativePrequest(Request, MPI.Prequest):
     """Unlike `_keep`, they outlast a run."""
 
 
+class _Collected(Prequest):
+    """A persistent collective whose runs are operations. Its handle is that of a Completion, which copies share."""
+
+    _completion: Completion
+
+    def _renew(self) -> None:
+        self._completion = Completion()
+        unattended.take_handle(self, self._completion.request)
+        _by_handle[self.handle] = self
+
+    def Start(self) -> None:
+        if self._source is None or (self._operation and not self._operation.done):
+            raise MPI.Exception(MPI.ERR_REQUEST)
+        if self._completion.has_failed:
+            self._renew()
+        operation = self._operation = self._start_run(self._source)  # type: ignore[assignment]
+        assert isinstance(operation, Operation)
+        self._completion.follow(operation, functools.partial(_by_handle.pop, self.handle, None))
+
+    def _wait(self, status: MPI.Status | None) -> Literal[True]:
+        if (operation := self._operation) is None:
+            return _wait(self, status)
+        try:
+            self._completion.is_awaited = True
+            operation.wait()
+            # Through MPI, an exception of ours would arrive as a mere error code.
+            with contextlib.suppress(*[MPI.Exception] * (operation.error is not None)):
+                _wait(self, status)
+        finally:
+            self._completion.is_awaited = False
+        error, operation.error = operation.error, None
+        if error is not None:
+            ending.note_raised(error)
+            raise error
+        return True
+
+    def Free(self) -> None:
+        if self._source is None:
+            raise MPI.Exception(MPI.ERR_REQUEST)
+        if not self._completion.has_failed:
+            del _by_handle[self.handle]
+        self._completion.free()
+        unattended.take_handle(self, MPI.REQUEST_NULL)
+        self._operation = None
+        super().Free()
+
+    def __eq__(self, other: object) -> bool:
+        return MPI.Request.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return MPI.Request.__ne__(self, other)
+
+
+_by_handle: dict[int, _Collected] = {}
+
+
 _NULL = MPI.REQUEST_NULL.handle
-_OURS = frozenset({Request, Prequest, _NativePrequest})
+OURS = frozenset({Request, Prequest, _NativePrequest, _Collected})
 
 
 def started(work: MPI.Request | Operation, keep: object, collective: _Collective | None = None) -> MPI.Request:
@@ -149,7 +210,9 @@ def restartable(
         native = _NativePrequest(source)
         native._owners, native._collective = keep, collective
         return native
-    request = Prequest()
+    request = _Collected() if persistent.runs_operations(source) else Prequest()
+    if isinstance(request, _Collected):
+        request._renew()
     request._source, request._owners, request._collective = source, keep, collective
     return request
 
@@ -157,7 +220,7 @@ def restartable(
 def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
     """Start a collection of persistent requests."""
     # An iterator, which mpi4py refuses, would be used up by looking.
-    if not len(requests) or Prequest not in map(type, requests):
+    if not len(requests) or not (_by_handle or Prequest in map(type, requests) or _Collected in map(type, requests)):
         _startall(requests)
         return
     if not all(isinstance(request, MPI.Prequest) for request in requests):
@@ -178,7 +241,7 @@ def _watched(name: str) -> Any:
         polled = []
         # An iterator, which mpi4py refuses, would be used up by looking.
         for request in requests if hasattr(requests, "__len__") else ():
-            if type(request) in _OURS and request.handle != _NULL:
+            if type(request) in OURS and request.handle != _NULL:
                 if needs_all and type(request._operation) is Watched:
                     polled.append(request._operation)
                 if request._collective and (vigil := request._collective[1]) not in entries:
@@ -199,19 +262,24 @@ def _watched(name: str) -> Any:
     return classmethod(wait)
 
 
-def _through_the_class(native: Callable[[Any], None], ours: Callable[[Prequest], None]) -> Callable[[Any], None]:
-    """As in MPI.Prequest.Start(request), which would pass an override by."""
-    kind = Prequest
+def _through_the_class(native: Callable[[Any], None], name: str) -> Callable[[Any], None]:
+    """As in MPI.Prequest.Start(request), which would pass an override by, and for copies."""
+    kinds, originals, kind = (Prequest, _Collected), _by_handle, type
 
     @functools.wraps(native)
     def method(self: Any) -> None:
-        (ours if type(self) is kind else native)(self)
+        ours = self if kind(self) in kinds else originals.get(self.handle) if originals else None
+        if ours is None:
+            native(self)
+        else:
+            getattr(ours, name)()
+            unattended.take_handle(self, ours)
 
     return method
 
 
 for _cls, _name in (MPI.Prequest, "Start"), (MPI.Request, "Free"), (MPI.Request, "free"):
-    amend(_cls, _name, _through_the_class(getattr(_cls, _name), getattr(Prequest, _name)))
+    amend(_cls, _name, _through_the_class(getattr(_cls, _name), _name))
 
 for _name in ("Waitall", "Waitany", "Waitsome", "waitall", "waitany", "waitsome"):
     amend(MPI.Request, _name, _watched(_name))

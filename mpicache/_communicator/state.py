@@ -17,6 +17,7 @@ from .._transport.context import Local
 from .._transport.engine import Engine
 from .._transport.vigil import Vigil
 from .amend import amend
+from .finalizers import names_are_gone
 
 
 class State:
@@ -90,10 +91,11 @@ def set_up_in_plain_barriers() -> None:
 
 
 def _setting_up(native: Callable[[MPI.Comm], None]) -> Callable[[MPI.Comm], None]:
+    is_gone = names_are_gone
+
     @functools.wraps(native)
     def barrier(self: MPI.Comm) -> None:
-        # A finalizer may run when this module's names are gone.
-        if _find is not None and (state := _find(self)) and state.early_calls:
+        if not is_gone() and (state := _find(self)) and state.early_calls:
             engine_of(self, label="Barrier")
         native(self)
 
@@ -108,11 +110,11 @@ def _deleted(comm: MPI.Comm, keyval: int, state: State) -> None:
 def _closing_first(native: Callable[[MPI.Comm], None]) -> Callable[[MPI.Comm], None]:
     """While MPICH deletes a communicator's attributes, its list of them still has the deleted ones. mpi4py reads that
     list before each delete callback, and can crash in any but the first. So ours is gone by then."""
+    is_gone = names_are_gone
 
     @functools.wraps(native)
     def free(self: MPI.Comm) -> None:
-        # A finalizer may run when this module's names are gone.
-        if _keyval is not None and self and self.handle not in _PREDEFINED and (state := _find(self)):
+        if not is_gone() and _keyval is not None and self and self.handle not in _PREDEFINED and (state := _find(self)):
             state.close()
             self.Delete_attr(_keyval)
         native(self)

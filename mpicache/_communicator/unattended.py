@@ -13,6 +13,7 @@ from mpi4py import MPI
 
 from .._transport import operations, threads
 from .amend import amend
+from .finalizers import names_are_gone
 
 _Outcome = Callable[[Any], tuple[bool, Any]]
 
@@ -40,12 +41,11 @@ natives: dict[str, Callable[..., Any]] = {name: getattr(MPI.Request, name) for n
 
 
 def stop_threads_before_finalize() -> None:
-    native = MPI.Finalize
+    native, is_finalizing = MPI.Finalize, sys.is_finalizing
 
     @functools.wraps(native)
     def finalize() -> None:
-        # A finalizer may run when this module's names are gone.
-        if threads is not None and not sys.is_finalizing():
+        if not is_finalizing():
             threads.finalize()
         native()
 
@@ -81,7 +81,7 @@ def _attend(*arguments: Any) -> None:
     for argument in arguments:
         for request in argument if isinstance(argument, Sequence) else [argument]:
             if (operation := getattr(request, "_operation", None)) and request.handle != _NULL:
-                if sys.is_finalizing():
+                if sys.is_finalizing() and not operation.is_ignored:
                     operation.renew_for_shutdown()
                     take_handle(request, operation.request)
                 if type(operation) is operations.Queued:
@@ -89,12 +89,11 @@ def _attend(*arguments: Any) -> None:
 
 
 def _polling(native: Callable[..., Any]) -> Callable[..., Any]:
-    poll = operations.poller.poll_if_unattended
+    poll, is_gone = operations.poller.poll_if_unattended, names_are_gone
 
     @functools.wraps(native)
     def test(*arguments: Any, **keywords: Any) -> Any:
-        # A finalizer may run when this module's names are gone.
-        if _attend is not None:
+        if not is_gone():
             _attend(*arguments, *keywords.values())
             poll()
         return native(*arguments, **keywords)
@@ -103,13 +102,13 @@ def _polling(native: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _waiting(native: Callable[..., Any], test: Callable[..., Any], outcome: _Outcome) -> Callable[..., Any]:
-    poll = operations.poller.poll_if_unattended
+    poll, is_gone = operations.poller.poll_if_unattended, names_are_gone
 
     @functools.wraps(native)
     def wait(*arguments: Any, **keywords: Any) -> Any:
-        if _attend is not None:
+        if not is_gone():
             _attend(*arguments, *keywords.values())
-        while _attend is not None and poll():
+        while not is_gone() and poll():
             done, result = outcome(test(*arguments, **keywords))
             if done:
                 return result

@@ -1,7 +1,6 @@
 """Memory for the user's arrays: where it comes from, and what stands in when a GPU's has run out."""
 
 import gc
-import logging
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from .._accelerator import Accelerator
 from .._errors import OutOfMemoryError
-from .._log import log
+from .._log import WARNING, log
 from .cache import BucketCache
 from .pools import Pools
 
@@ -67,5 +66,5 @@ def instead(pools: Pools, nbytes: int, stream: UserStream, shortage: str, retry:
     lease = lease or block(pools.unlimited(stream.gpu.staging), nbytes, stream)
     ledger = pools.of(stream.gpu.memory).ledger
     if ledger.guard.run(ledger.count_spill) == 1:
-        log(logging.WARNING, f"arrays spill to {spill} memory, which is slower: {shortage}. stats() counts the spills")
+        log(WARNING, f"arrays spill to {spill} memory, which is slower: {shortage}. stats() counts the spills")
     return lease

@@ -1,13 +1,12 @@
 """One pool's limit and figures, shared by its buckets and its arenas."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Protocol
 
 from .._accelerator.base import Memory
 from .._errors import OutOfMemoryError
-from .._log import log
+from .._log import DEBUG, log
 from .guard import Guard
 from .history import History
 
@@ -64,7 +63,7 @@ class Ledger:
         self.total += size
         self._peak = max(self._peak, self.total)
         self.history.record(self.total)
-        log(logging.DEBUG, f"pool {self.memory.pool} allocated {size} bytes")
+        log(DEBUG, f"pool {self.memory.pool} allocated {size} bytes")
         return address
 
     def give_back(self, size: int) -> None:

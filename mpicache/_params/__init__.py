@@ -1,12 +1,11 @@
 """Parameters in the style of Open MPI's MCA: one registry, read once per process."""
 
 import functools
-import logging
 import os
 import sys
 from collections.abc import Callable
 
-from .._log import launch_rank, log, set_verbosity
+from .._log import WARNING, launch_rank, log, set_verbosity
 from .registry import PARAMETERS, Settings
 from .sources import Resolved, resolve
 
@@ -23,7 +22,7 @@ def current() -> Resolved:
     # The other ranks repeat a warning only if rank 0 lacks it, which they learn at communicator set-up.
     if launch_rank() == 0:
         for warning in resolved.warnings:
-            log(logging.WARNING, warning)
+            log(WARNING, warning)
         _show(resolved)
     while _listeners:
         _listeners.pop()(resolved.settings)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import sys
 import tempfile
@@ -11,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .._log import launch_rank, log
+from .._log import WARNING, launch_rank, log
 from .._memory import history
 from .._params import PARAMETERS, Settings
 from . import summary
@@ -97,7 +96,7 @@ class Recorder:
         if not self._has_warned:
             self._has_warned = True
             cause = getattr(error, "strerror", None) or error
-            log(logging.WARNING, f"cannot write statistics to mpicache_stats_dir {self._settings.stats_dir!r}: {cause}")
+            log(WARNING, f"cannot write statistics to mpicache_stats_dir {self._settings.stats_dir!r}: {cause}")
 
 
 def _first_set(variables: tuple[str, ...]) -> str:

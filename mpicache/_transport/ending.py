@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import sys
 import threading
 import time
@@ -13,7 +12,7 @@ from mpi4py import MPI, run
 
 from .. import _errors, _world
 from .._exit import after_exit_handlers
-from .._log import log
+from .._log import ERROR, log
 from . import threads
 
 _LAST_WORDS = 0.3  # Seconds, in which ranks that got the same error print it.
@@ -49,7 +48,7 @@ def after_a_request_timed_out(error: BaseException, patience: float) -> None:
         if not _program_knows.wait(patience):
             _after_a_timeout()
 
-    log(logging.ERROR, f"a request has failed: {error}")
+    log(ERROR, f"a request has failed: {error}")
     if strict:
         # At exit no thread can be started, and the job is about to be ended anyway.
         with contextlib.suppress(RuntimeError):

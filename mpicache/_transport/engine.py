@@ -1,7 +1,6 @@
 """Runs one communicator's calls: small ones at once, the others by a plan that all ranks agree on."""
 
 import functools
-import logging
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from .._accelerator import Accelerator
 from .._accelerator.base import Event
 from .._errors import CollectiveError, describe
 from .._journal import OUTCOME, note
-from .._log import log, logger
+from .._log import INFO, is_logged, log
 from .._stats import clocks, count_call, count_fallback, tally
 from . import choice, gate, library, nccl, offer, queued, threads, whole
 from .call import UNEVEN, Call, mark_producers, wait_for_producers
@@ -159,7 +158,7 @@ class Engine:
         self._backlog.drain()
         if self.vigil.failure:
             raise self.vigil.refusal()
-        count_fallback(call.label, "request", _NO_THREAD, trouble=not sys.is_finalizing())
+        count_fallback(call.label, "request", _NO_THREAD, trouble=not (sys.is_finalizing() or threads.abandoned))
         announce = functools.partial(self.context.links.send_to_library, offer.REFUSED)
         operation = whole.start(self.context, self.context.team.private, call, keep, announce)
         assert isinstance(operation, Operation)
@@ -285,7 +284,7 @@ class Engine:
                 if links.all_start_with_one(key):
                     return self._run_eager(self.context.team.private, call)
                 links.remember(key, plan := Plan(self, call))
-                if logger.isEnabledFor(logging.INFO):
+                if is_logged(INFO):
                     what = plan.summary if call.label == call.method else f"{call.label} ({plan.summary})"
                     self._explain(what, plan.first.transport, f": {plan.why}")
             number, route = 0, plan.first
@@ -349,7 +348,7 @@ class Engine:
             transport = "staged"
             if transport not in allowed:
                 count_fallback(call.label, ",".join(allowed), NOT_ALLOWED, trouble=True)
-        if logger.isEnabledFor(logging.INFO):
+        if is_logged(INFO):
             unseen = call.method in UNEVEN and not self._uneven_calls_exchange
             why = "at every size here" if unseen else f"up to the eager limit of {self.eager_limit} bytes"
             self._explain(call.method, transport, f" {why}")
@@ -358,4 +357,4 @@ class Engine:
     def _explain(self, what: str, transport: str, why: str) -> None:
         if (what, transport) not in self._explained:
             self._explained.add((what, transport))
-            log(logging.INFO, f"{what} takes {transport}{why}")
+            log(INFO, f"{what} takes {transport}{why}")

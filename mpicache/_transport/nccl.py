@@ -9,7 +9,6 @@ is also the one that aborts it: no thread is inside NCCL then.
 """
 
 import functools
-import logging
 import operator
 import os
 import threading
@@ -25,7 +24,7 @@ from .._accelerator.base import Stream
 from .._accelerator.reduction import Reduction
 from .._errors import CollectiveError, describe
 from .._exit import outlive_python
-from .._log import log
+from .._log import ERROR, WARNING, log
 from . import compact, library
 from .call import Call
 from .context import Context, Unavailable, Unsuited
@@ -112,9 +111,9 @@ class Session:
         if self._comm is None:
             return
         if problem := self._await_kernels():
-            log(logging.ERROR, problem)
+            log(ERROR, problem)
         elif problem := self._complete(self._comm.finalize):
-            log(logging.WARNING, self._fail(problem))
+            log(WARNING, self._fail(problem))
         else:
             self._end(self._comm.destroy)
 
@@ -251,7 +250,7 @@ class Session:
             self._device.within(end)
         _live.discard(comm)
         if problem := self._team.agree(attempt.problem):
-            log(logging.WARNING, f"NCCL did not free its communicator on {problem}")
+            log(WARNING, f"NCCL did not free its communicator on {problem}")
 
 
 def _add_reduction(comm: libnccl.Communicator, call: Call, reduction: Reduction, rank: int, stream: int) -> None:

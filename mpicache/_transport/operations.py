@@ -40,7 +40,8 @@ class Operation(ABC):
         )
         """For completing it. Users get a copy of the handle."""
         self._status: MPI.Status | None = None
-        self._cancel_wanted = self._ignored = False
+        self._followers: list[Callable[[Operation], None]] = []
+        self._cancel_wanted = self.is_ignored = False
 
     @abstractmethod
     def poll(self) -> None:
@@ -59,7 +60,7 @@ class Operation(ABC):
 
     def ignore(self) -> None:
         """Nobody will ask how it ended."""
-        self._ignored = True
+        self.is_ignored = True
         MPI.Request(self.request).Free()
 
     def _finish(self) -> None:
@@ -71,6 +72,21 @@ class Operation(ABC):
             if not sys.is_finalizing():
                 raise
         self.done = True
+        if self._followers:
+            self._tell_follower()
+
+    def then(self, follower: Callable[["Operation"], None]) -> None:
+        """Have it called once, when the work has ended, or now if it has."""
+        self._followers.append(follower)
+        if self.done:
+            self._tell_follower()
+
+    def _tell_follower(self) -> None:
+        try:
+            follower = self._followers.pop()
+        except IndexError:
+            return
+        follower(self)
 
     def _query(self, status: MPI.Status) -> None:
         if (ours := self._status) is not None:
@@ -78,7 +94,7 @@ class Operation(ABC):
             if not ours.Is_cancelled():
                 status.source, status.tag = ours.source, ours.tag
                 status.Set_elements(MPI.BYTE, max(0, ours.Get_elements(MPI.BYTE)))
-        if self.error is not None and not self._ignored:
+        if self.error is not None and not self.is_ignored:
             ending.note_raised(self.error)
             raise self.error
 

@@ -5,7 +5,6 @@ GPUs is trusted, the kernel that `direct` uses reads and writes a pattern across
 """
 
 import contextlib
-import logging
 import os
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from .._accelerator import Accelerator
 from .._accelerator.base import Work
-from .._log import log
+from .._log import WARNING, log
 from .context import Context, Unavailable, Unsuited
 from .team import Attempt
 
@@ -75,7 +74,7 @@ def _examine(context: Context, device: Accelerator | None) -> _Finding:
     liar = next((rank for rank, name in peers.items() if not _sound.get((mine, name), True)), None)
     corrupt = team.agree(None if liar is None else f"peer access between its GPU and that of rank {liar} corrupts data")
     if corrupt and is_new and team.rank == 0:
-        log(logging.WARNING, f"GPUs will exchange data through the host, as a test failed on {corrupt}. {_REMEDY}")
+        log(WARNING, f"GPUs will exchange data through the host, as a test failed on {corrupt}. {_REMEDY}")
     return _Finding(corrupt, None, unproven)
 
 

@@ -87,6 +87,11 @@ def has_engine(source: object) -> bool:
     return isinstance(source, _Replayed) and source._engine is not None
 
 
+def runs_operations(source: object) -> bool:
+    """Whether it is a collective that work of ours has to finish."""
+    return isinstance(source, _Native) or has_engine(source)
+
+
 def _room_for_another(engine: Engine, call: Call) -> bool:
     """Collective."""
     crowded = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"

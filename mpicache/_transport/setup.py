@@ -1,14 +1,13 @@
 """Setting up a communicator. It is collective, so it waits for a call that is."""
 
 import contextlib
-import logging
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 from .. import _accelerator, _params, _world
 from .._errors import ParameterError
-from .._log import launch_rank, log
+from .._log import WARNING, launch_rank, log
 from .._memory import pools
 from . import idups, layout, levels, threads, topology
 from .context import Context, Local
@@ -119,4 +118,4 @@ def _repeat_warnings(me: int, everyone: dict[int, _Facts]) -> None:
 def _warn_once(warning: str | None) -> None:
     if warning and warning not in _warned:
         _warned.add(warning)
-        log(logging.WARNING, warning)
+        log(WARNING, warning)

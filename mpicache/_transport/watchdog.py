@@ -5,7 +5,6 @@ It reads the journal, so a call pays nothing more for it, and it uses MPI only o
 
 import contextlib
 import functools
-import logging
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from mpi4py import MPI
 
 from .. import _journal, _params, _statistics, _world
 from .._errors import ParameterError, describe
-from .._log import log
+from .._log import INFO, WARNING, log
 from . import roll, threads
 
 _LOOKS_PER_GRACE = 3
@@ -48,7 +47,7 @@ def start() -> None:
             arguments = _limit, threads.possible()
             threading.Thread(target=_serve, args=arguments, name="mpicache watchdog", daemon=True).start()
         except RuntimeError as error:
-            log(logging.INFO, f"a call that is stuck inside the MPI library will not be logged: {describe(error)}")
+            log(INFO, f"a call that is stuck inside the MPI library will not be logged: {describe(error)}")
 
 
 def look_in(entry: _journal.Entry) -> None:
@@ -100,5 +99,5 @@ def _attend(stall: _Stall, now: float, limit: float, may_use_mpi: bool) -> None:
         stall.asked = now
     elif now - stall.asked >= grace if may_use_mpi else waited >= limit + 2 * grace:
         stall.logged = True
-        log(logging.WARNING, f"{vigil.report(stall.entry, limit, may_use_mpi)}\n{_journal.listing()}")
+        log(WARNING, f"{vigil.report(stall.entry, limit, may_use_mpi)}\n{_journal.listing()}")
         _statistics.save()

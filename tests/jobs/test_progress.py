@@ -145,7 +145,7 @@ def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
     prelude = f"import mpi4py; from mpicache._log import launch_rank\nif {low}: mpi4py.rc.thread_level = 'funneled'"
     script = """
         for count in 3, 3, 300_000:
-            mine = np.resize([[4, 2.5, np.nan], [-8, 5, -1]][comm.rank], count)
+            mine = np.resize([[4, 2.5, np.nan], [-8.0, 5, -1]][comm.rank], count)
             comm.Iallreduce(mine, first := np.zeros(count), MPI.MAX).Wait()
             comm.Iallreduce(MPI.IN_PLACE, bytes_ := np.full(count, 100, "i1")).Wait()
             comm.Barrier()
@@ -233,3 +233,27 @@ def test_requests_that_another_rank_starts_long_after_this_one_began_to_end(laun
     """
     result = launch("-c", program(script) + ENDINGS[ending], ranks=2, coll_mpicache_node_size=node_size)
     assert result.stdout.count("[4.0, 4.0]") == 2
+
+
+HOLDERS = {
+    "a filter": "import logging; logging.getLogger().addFilter(lambda record: True)",
+    "an excepthook": "sys.excepthook = lambda *_: comm.Abort(1)",
+    "sys": "sys.totals = totals",
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_the_programs_objects_are_finalized_whatever_refers_to_them(launch, tmp_path, name):
+    script = """
+        import os
+        class Totals:
+            def __del__(self, comm=comm, write=os.write, arrays=(np.ones(300_000), np.zeros(300_000))):
+                comm.Allreduce(*arrays)
+                comm.Ibcast(arrays[1]).Wait()
+                write(1, b"%d %d;" % (arrays[1][0], comm.allreduce(1)))
+        totals, file = Totals(), open(f"{comm.rank}.txt", "w")
+        file.write("left open")
+        comm.Iallreduce(MPI.IN_PLACE, np.ones(300_000)).Wait(), comm.Barrier()
+    """
+    assert launch("-c", program(script) + HOLDERS[name], ranks=2).stdout == "2 2;" * 2
+    assert (tmp_path / "1.txt").read_text() == "left open" or name == "sys"

@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -11,10 +12,12 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
+from mpicache._transport import library
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
+VENDOR, VERSION = MPI.get_vendor()
 KINDS = {
     MPI.Intracomm: lambda: mpicache.wrap(WORLD.Dup()),
     MPI.Cartcomm: lambda: mpicache.comm.Create_cart([SIZE], [True]),
@@ -128,3 +131,50 @@ def test_a_communicator_may_be_freed_under_a_message(gpu):
     comm.Free()
     MPI.Request.Waitall(requests)
     assert_array_equal(gpu.get(inbox), 1)
+
+
+class Subclass(MPI.Prequest):
+    pass
+
+
+@pytest.mark.parametrize("copy_of", [MPI.Prequest, Subclass, lambda request: MPI.Prequest.f2py(request.py2f())])
+@pytest.mark.parametrize(("count", "op"), [(4, MPI.MAX), (300_000, MPI.SUM)], ids=["encoded", "large"])
+def test_copies_of_a_persistent_collective_share_its_runs(make_comm, copy_of, count, op):
+    if not library.has_persistent_collectives() or (VENDOR == "Open MPI" and VERSION < (5,)):
+        pytest.skip("the library has none that work")
+    send, recv = np.zeros(count), np.zeros(count)
+    original = make_comm().Allreduce_init(send, recv, op)
+    twin = copy_of(original)
+    assert twin == original
+    for value, (start, wait) in enumerate(
+        [
+            (original.Start, twin.Wait),
+            (twin.Start, original.Wait),
+            (lambda: MPI.Prequest.Startall([twin]), lambda: MPI.Request.Waitall([twin])),
+            (original.Start, lambda: MPI.Request(original).Wait()),
+        ],
+        1,
+    ):
+        send[:] = value
+        start()
+        wait()
+        assert_array_equal(recv, value * (SIZE if op is MPI.SUM else 1))
+    twin.Free()
+    assert twin == MPI.REQUEST_NULL
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_persistent_collective_that_fails_raises_in_every_wait_and_can_start_again(make_comm, gpu, capfd):
+    request = make_comm().Allreduce_init(MPI.IN_PLACE, gpu.put(np.ones(5000 + RANK)))
+    for wait, pause, error in [
+        (type(request).Wait, 0, mpicache.MismatchError),
+        (lambda request: MPI.Request.Waitall([request]), 0, MPI.Exception),
+        (type(request).Wait, 0.1, mpicache.MismatchError),
+        (MPI.Request.Wait, 0, MPI.Exception),
+    ]:
+        request.Start()
+        time.sleep(pause)
+        with pytest.raises(error):
+            wait(request)
+    assert "different calls" in capfd.readouterr().err
+    request.Free()
