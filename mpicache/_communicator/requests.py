@@ -1,6 +1,5 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
-import contextlib
 import functools
 import sys
 import time
@@ -12,8 +11,7 @@ from mpi4py import MPI
 from .._buffers.arrays import wait_for_named_stream
 from .._journal import OUTCOME, Entry, note
 from .._stats import clocks
-from .._transport import ending, persistent
-from .._transport.completion import Completion
+from .._transport import completion, ending, persistent
 from .._transport.operations import Operation, Watched
 from .._transport.persistent import Restartable
 from .._transport.vigil import Vigil
@@ -134,35 +132,30 @@ class _NativePrequest(Request, MPI.Prequest):
 class _Collected(Prequest):
     """A persistent collective whose runs are operations. Its handle is that of a Completion, which copies share."""
 
-    _completion: Completion
+    _completion: completion.Completion
 
-    def _renew(self) -> None:
-        self._completion = Completion()
-        unattended.take_handle(self, self._completion.request)
-        _by_handle[self.handle] = self
+    @classmethod
+    def make(cls) -> "_Collected":
+        _raise_failures_in_every_wait()
+        made = completion.Completion()
+        request = _by_handle[made.request.handle] = cls(made.request)
+        request._completion = made
+        return request
 
     def Start(self) -> None:
         if self._source is None or (self._operation and not self._operation.done):
             raise MPI.Exception(MPI.ERR_REQUEST)
-        if self._completion.has_failed:
-            self._renew()
-        operation = self._operation = self._start_run(self._source)  # type: ignore[assignment]
+        completion.failed.pop(self.handle, None)
+        operation = self._start_run(self._source)
         assert isinstance(operation, Operation)
-        self._completion.follow(operation, functools.partial(_by_handle.pop, self.handle, None))
+        self._operation = operation
+        self._completion.follow(operation)
 
     def _wait(self, status: MPI.Status | None) -> Literal[True]:
-        if (operation := self._operation) is None:
-            return _wait(self, status)
-        try:
-            self._completion.is_awaited = True
-            operation.wait()
-            # Through MPI, an exception of ours would arrive as a mere error code.
-            with contextlib.suppress(*[MPI.Exception] * (operation.error is not None)):
-                _wait(self, status)
-        finally:
-            self._completion.is_awaited = False
-        error, operation.error = operation.error, None
-        if error is not None:
+        if self._operation:
+            self._operation.wait()
+        _wait(self, status)
+        if error := completion.failed.pop(self.handle, None):
             ending.note_raised(error)
             raise error
         return True
@@ -170,8 +163,7 @@ class _Collected(Prequest):
     def Free(self) -> None:
         if self._source is None:
             raise MPI.Exception(MPI.ERR_REQUEST)
-        if not self._completion.has_failed:
-            del _by_handle[self.handle]
+        del _by_handle[self.handle]
         self._completion.free()
         unattended.take_handle(self, MPI.REQUEST_NULL)
         self._operation = None
@@ -185,6 +177,26 @@ class _Collected(Prequest):
 
 
 _by_handle: dict[int, _Collected] = {}
+
+
+@functools.cache
+def _raise_failures_in_every_wait() -> None:
+    failed = completion.failed
+
+    def raising(native: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(native)
+        def wait(*arguments: Any, **keywords: Any) -> Any:
+            result = native(*arguments, **keywords)
+            for request in unattended.requests_in(*arguments, *keywords.values()) if failed else ():
+                if error := failed.pop(request.handle, None):
+                    _wait(request)
+                    ending.note_raised(error)
+                    raise MPI.Exception(MPI.ERR_OTHER) from error
+            return result
+
+        return wait
+
+    unattended.replace({name: raising(native) for name, native in unattended.natives.items()})
 
 
 _NULL = MPI.REQUEST_NULL.handle
@@ -210,9 +222,7 @@ def restartable(
         native = _NativePrequest(source)
         native._owners, native._collective = keep, collective
         return native
-    request = _Collected() if persistent.runs_operations(source) else Prequest()
-    if isinstance(request, _Collected):
-        request._renew()
+    request = _Collected.make() if persistent.runs_operations(source) else Prequest()
     request._source, request._owners, request._collective = source, keep, collective
     return request
 

@@ -54,11 +54,14 @@ def stop_threads_before_finalize() -> None:
 
 @functools.cache
 def install() -> None:
-    for name, (test_name, outcome) in _WAITS.items():
-        natives[name] = _waiting(natives[name], natives[test_name], outcome)
-    for name in _TESTS:
-        natives[name] = _polling(natives[name])
-    for name, function in natives.items():
+    waits = {name: _waiting(natives[name], natives[test], outcome) for name, (test, outcome) in _WAITS.items()}
+    replace(waits | {name: _polling(natives[name]) for name in _TESTS})
+
+
+def replace(functions: dict[str, Callable[..., Any]]) -> None:
+    """Some of `natives`, for every request from now on."""
+    natives.update(functions)
+    for name, function in functions.items():
         if not name.endswith(_OF_LISTS):
             amend(MPI.Request, name, function)
 
@@ -77,15 +80,20 @@ def take_handle(request: MPI.Request, source: MPI.Request) -> None:
     ctypes.memmove(MPI._addressof(request), MPI._addressof(source), MPI._sizeof(source))
 
 
+def requests_in(*arguments: Any) -> list[MPI.Request]:
+    """Among the arguments of a test or a wait."""
+    items = (item for each in arguments for item in (each if isinstance(each, Sequence) else [each]))
+    return [item for item in items if isinstance(item, MPI.Request)]
+
+
 def _attend(*arguments: Any) -> None:
-    for argument in arguments:
-        for request in argument if isinstance(argument, Sequence) else [argument]:
-            if (operation := getattr(request, "_operation", None)) and request.handle != _NULL:
-                if sys.is_finalizing() and not operation.is_ignored:
-                    operation.renew_for_shutdown()
-                    take_handle(request, operation.request)
-                if type(operation) is operations.Queued:
-                    operation.run_if_unattended()
+    for request in requests_in(*arguments):
+        if (operation := getattr(request, "_operation", None)) and request.handle != _NULL:
+            if sys.is_finalizing() and not operation.is_ignored:
+                operation.renew_for_shutdown()
+                take_handle(request, operation.request)
+            if type(operation) is operations.Queued:
+                operation.run_if_unattended()
 
 
 def _polling(native: Callable[..., Any]) -> Callable[..., Any]:

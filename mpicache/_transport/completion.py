@@ -6,17 +6,19 @@ of it can be waited for, also by C code.
 
 import functools
 import itertools
-import traceback
-from collections.abc import Callable
 
 from mpi4py import MPI
 
 from .. import _world
+from .._errors import describe
+from .._log import ERROR, log
 from .operations import Operation
 
 _start, _free = MPI.Prequest.Start, MPI.Request.Free
 _new_tags = itertools.count()
 _free_tags: list[int] = []
+failed: dict[int, BaseException] = {}
+"""By their handles, the requests whose last run has an error that no wait has raised yet."""
 
 
 @functools.cache
@@ -27,29 +29,24 @@ def _channel() -> MPI.Intracomm:
 
 
 class Completion:
-    """A run that fails sends more than there is room for, so that every wait raises. The library may then free the
-    request."""
+    """It cannot carry an error: Open MPI does not report a message to oneself that is too long, and may crash on it."""
 
     def __init__(self) -> None:
         self._tag = _free_tags.pop() if _free_tags else next(_new_tags)
-        self.request = _channel().Recv_init(bytearray(1), 0, self._tag)
-        self.has_failed = False
-        self.is_awaited = False
-        """A caller is about to raise the run's error itself."""
+        self.request = _channel().Recv_init(bytearray(), 0, self._tag)
 
-    def follow(self, operation: Operation, on_failure: Callable[[], object]) -> None:
+    def follow(self, operation: Operation) -> None:
         _start(self.request)
         operation.ignore()
-        operation.then(functools.partial(self._send, on_failure))
+        operation.then(self._send)
 
     def free(self) -> None:
-        if not self.has_failed:
-            _free(self.request)
-            _free_tags.append(self._tag)
+        failed.pop(self.request.handle, None)
+        _free(self.request)
+        _free_tags.append(self._tag)
 
-    def _send(self, on_failure: Callable[[], object], operation: Operation) -> None:
-        if (error := operation.error) is not None and not self.is_awaited:
-            self.has_failed = True
-            on_failure()
-            traceback.print_exception(error)
-        _channel().Send(bytes(2 * self.has_failed), 0, self._tag)
+    def _send(self, operation: Operation) -> None:
+        if operation.error is not None:
+            failed[self.request.handle] = operation.error
+            log(ERROR, f"a persistent request has failed: {describe(operation.error)}")
+        _channel().Send(b"", 0, self._tag)

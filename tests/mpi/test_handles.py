@@ -164,17 +164,18 @@ def test_copies_of_a_persistent_collective_share_its_runs(make_comm, copy_of, co
 
 
 @pytest.mark.mpi(min_size=2)
-def test_a_persistent_collective_that_fails_raises_in_every_wait_and_can_start_again(make_comm, gpu, capfd):
+def test_a_persistent_collective_that_fails_raises_in_every_wait_and_can_start_again(make_comm, gpu, caplog):
     request = make_comm().Allreduce_init(MPI.IN_PLACE, gpu.put(np.ones(5000 + RANK)))
     for wait, pause, error in [
         (type(request).Wait, 0, mpicache.MismatchError),
         (lambda request: MPI.Request.Waitall([request]), 0, MPI.Exception),
         (type(request).Wait, 0.1, mpicache.MismatchError),
         (MPI.Request.Wait, 0, MPI.Exception),
+        (lambda request: MPI.Request.Waitany([MPI.Prequest(request)]), 0, MPI.Exception),
     ]:
         request.Start()
         time.sleep(pause)
         with pytest.raises(error):
             wait(request)
-    assert "different calls" in capfd.readouterr().err
+    assert caplog.text.count("different calls") == 5
     request.Free()
