@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from .._exit import after_exit_handlers
 from .._transport.ending import is_ours
 from .._transport.operations import CALLBACKS
 from . import objects
@@ -124,6 +125,8 @@ def _get(number: int, /) -> object:
 
 def install() -> None:
     _signal.signal, _signal.getsignal = _set, _get
+    # A finalizer may ask when this module's names are gone.
+    after_exit_handlers(functools.partial(vars(_signal).update, signal=_set_handler, getsignal=_get_handler))
     sigaction, saved = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(_SIGACTION_SIZE)
     for number in _signal.valid_signals():
         # Only the main thread may set a handler. And C code may have put its own before Python's, which stays.
