@@ -15,8 +15,11 @@ from mpi4py import MPI
 class LastCalls:
     def __init__(self, rank, steps):
         self.rank, self.steps = rank, steps
+        self.world = sys.modules["mpicache"].comm if "mpicache" in sys.modules else MPI.COMM_WORLD
 
     def __del__(self):
+        # This frees nothing. But any call of mpicache's makes imports work again, which CuPy needs for a new array.
+        self.world.free()
         self.rank.run(self.steps)
 
 

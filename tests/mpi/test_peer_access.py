@@ -111,15 +111,13 @@ def test_nccl_serves_a_machine_on_which_peer_access_is_turned_off(make_comm, lon
         check_sum(make_comm(node_size=0), lone_gpu, "blocking")
 
 
-@pytest.mark.parametrize("step", ["export", "open", "prepare"])
-def test_a_pair_that_cannot_be_tested_is_not_used_until_it_can(make_comm, lone_gpu, takes, step):
+@pytest.mark.parametrize("step", ["_fill", "open", "prepare"])
+def test_a_pair_that_cannot_be_tested_is_not_used_until_it_can(make_comm, lone_gpu, takes, monkeypatch, step):
     comm = make_comm("direct,staged", node_size=0)
-    real = getattr(lone_gpu.accelerator, step)
-    # The call's own array is exported first.
-    effects = [mock.DEFAULT] * (step == "export") + [RuntimeError("made to fail")] * 9
-    failing = mock.Mock(wraps=real, side_effect=effects) if RANK == 1 else real
-    lone_gpu.release_memory()
-    with mock.patch.object(lone_gpu.accelerator, step, failing), takes("staged", "made to fail"):
+    with monkeypatch.context() as patch, takes("staged", "cannot be tested on rank 1: RuntimeError: made to fail"):
+        if RANK == 1:
+            owner = peers._Trial if step == "_fill" else lone_gpu.accelerator
+            patch.setattr(owner, step, mock.Mock(side_effect=RuntimeError("made to fail")))
         check_sum(comm, lone_gpu, "blocking")
     with takes("direct"):
         Case("Allreduce", 5000).prepare(comm, lone_gpu).run()
