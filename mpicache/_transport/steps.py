@@ -97,7 +97,7 @@ def executors_for(call: Call, offers: list[Offer], steps: list[Step]) -> list[tu
     """
     everyone = tuple(executors_of(offers))
     # Tangled steps are safe only if each byte has the same executor in all of them. But an Alltoall's are never direct.
-    if len(everyone) == 1 or not offers[everyone[0]].gpu or (tangled(call, offers) and call.family != "Alltoall"):
+    if len(everyone) <= 1 or not offers[everyone[0]].gpu or (tangled(call, offers) and call.family != "Alltoall"):
         return [everyone] * len(steps)
     first = {offers[rank].gpu: rank for rank in everyone}
 
