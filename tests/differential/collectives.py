@@ -36,6 +36,8 @@ class Collective:
             never += ("Bcast", "Reduce")
         if len(comm.members) == 1 and not b.on("lone_alltoallw"):
             never += ("Alltoallw",)
+        if comm.sources and not blocking and not b.on("topology_alltoallw"):
+            never += ("Alltoallw",)
         self.kind = kind = b.pick(*(kind for kind in kinds if kind not in never))
         self.dtype = b.pick(*DATATYPES, "f4", "f4", "f8", "f8")
         self.in_place = b.chance(0.3) and not comm.inter and kind not in _NEIGHBOUR

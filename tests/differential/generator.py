@@ -55,6 +55,8 @@ def left_out(library):
         reasons["lone_alltoallw"] = "it reads past the buffer if a displacement is not 0"
         reasons["nested_topologies"] = "Ineighbor_allgatherv crashes on it"
         reasons["sparse_in_place"] = "it delivers wrong data on four ranks"
+    if name == "Open MPI" and version < (5,):
+        reasons["topology_alltoallw"] = "it crashes"
     if name in ("MPICH", "Intel MPI"):
         reasons["testall_persistent"] = "it reports an error where there is none"
     if name == "MPICH":

@@ -26,6 +26,7 @@ GROUPS = {
     "class_waits": "MPI.Request.Wait(request) and Test",
     "class_starts": "MPI.Prequest.Start(request) and MPI.Request.Free(request)",
     "communicators": "making and freeing communicators",
+    "topology_alltoallw": "a nonblocking Alltoallw on a communicator that has a topology",
     "nested_topologies": "a distributed graph made from a communicator that has a topology",
     "busy_idup": "collectives while an Idup is pending",
     "aliases": "second Python objects for a communicator",
