@@ -33,7 +33,7 @@ def prepare(*classes: type) -> None:
     """An exit action."""
     # It has no use any more. A hook that aborts the job would keep the program's module for the very last.
     sys.excepthook = sys.__excepthook__
-    _namespaces.extend(vars(each) for name, each in sys.modules.copy().items() if each and name.startswith("mpicache."))
+    _namespaces.extend(vars(each) for name, each in sys.modules.copy().items() if name.startswith("mpicache.") and each)
     _namespaces.append(vars(builtins))
     restore = _keep_imports()
     for cls in {base for each in classes for base in each.__mro__ if base.__module__.startswith(__package__)}:

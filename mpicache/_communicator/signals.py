@@ -17,10 +17,13 @@ from typing import Any
 
 from .._exit import after_exit_handlers
 from .._transport.ending import is_ours
-from .._transport.operations import CALLBACKS
+from .._transport.operations import CALLBACKS, Queued, Watched
+from .._transport.vigil import Vigil
 from . import objects
 
 _PATIENCE = 3.0  # Seconds. After that a handler runs all the same, so that Ctrl-C ends a call that is stuck.
+_WAITS = (Vigil._wait_long.__code__, Queued.wait.__code__, Watched.wait.__code__)
+"""Where it may. A call that has come back from the library is about to end, however late that is."""
 _SIGACTION_SIZE = 256  # At least that of the C library's struct.
 
 _Function = Callable[[int, FrameType | None], object]
@@ -45,7 +48,7 @@ class _Handler:
             _hold(number, self.function)
         else:
             self.function(number, frame)
-        if _held and time.monotonic() >= _deadline:
+        if _held and time.monotonic() >= _deadline and frame and (frame.f_code in _WAITS or not is_ours(frame)):
             _deliver(frame)
 
 
@@ -93,7 +96,7 @@ def _look(frame: FrameType, event: str, _: object) -> None:
     ended = (call is None and frame.f_globals is not globals()) or (
         call is frame and event == "return" and frame.f_code not in CALLBACKS
     )
-    if ended or time.monotonic() >= _deadline:
+    if ended or (frame.f_code in _WAITS and time.monotonic() >= _deadline):
         _deliver(frame)
 
 

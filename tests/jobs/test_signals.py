@@ -46,6 +46,22 @@ def test_a_handler_that_raises_while_a_rank_waits_loses_nothing(launch):
     launch("-c", START + textwrap.dedent(script), ranks=2)
 
 
+def test_a_call_that_waits_inside_the_library_loses_nothing_however_long_that_lasts(launch):
+    script = """
+        comm.Bcast(inbox := gpu.put(np.zeros(4)))
+        try:
+            if comm.rank:
+                time.sleep(3.4)
+                comm.Send(np.ones(4), 0)
+            else:
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                comm.Recv(inbox, 1)
+        except InterruptedError:
+            print(gpu.get(inbox))
+    """
+    assert launch("-c", START + textwrap.dedent(script), ranks=2).stdout == "[1. 1. 1. 1.]\n"
+
+
 def test_no_handler_runs_in_the_middle_of_a_call(launch):
     script = """
         arrays = np.ones(300_000), gpu.put(np.ones(1000)), np.ones(1)
