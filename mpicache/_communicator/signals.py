@@ -102,9 +102,8 @@ def _look(frame: FrameType, event: str, _: object) -> None:
 
 def _deliver(frame: FrameType | None) -> None:
     sys.setprofile(None)
-    held = _held.copy()
-    _held.clear()
-    if _delivered.locked():
+    held = {number: _held.pop(number) for number in list(_held)}
+    if not _held and _delivered.locked():
         _delivered.release()
     # All run, even if one raises.
     with contextlib.ExitStack() as stack:

@@ -69,7 +69,9 @@ def test_no_handler_runs_in_the_middle_of_a_call(launch):
         def depth(number, frame):
             names = []
             while frame:
-                names.append(frame.f_globals["__name__"].startswith("mpicache"))
+                # A signal may also come while an earlier one is being delivered.
+                name = frame.f_globals["__name__"]
+                names.append(name.startswith("mpicache") and not name.endswith(".signals"))
                 frame = frame.f_back
             depths.append(sum(names))
         signal.signal(signal.SIGALRM, depth)
