@@ -2,6 +2,7 @@
 
 A handler that raised in the middle of a call would leave the ranks out of step, or a message half delivered. Calls pay
 nothing for this: the handlers are wrapped, and once one is held, a profile function looks out for the call's end.
+Another signal may interrupt this module at any call or loop, so its state changes only in lines that have neither.
 """
 
 import _signal  # type: ignore[import-not-found]
@@ -31,7 +32,7 @@ _set_handler, _get_handler = _signal.signal, _signal.getsignal
 _held: dict[int, _Function] = {}
 _deadline = 0.0
 _delivered = _thread.allocate_lock()
-_reminders: set[int] = set()
+_reminders: dict[int, bool] = {}
 
 
 class _Handler:
@@ -41,32 +42,32 @@ class _Handler:
         self.function = function
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if number in _reminders:
-            _reminders.remove(number)
-        # A profiler of the program's could not be put back afterwards.
-        elif sys.getprofile() in (None, _look) and (_held or _interrupts_us(frame)):
-            _hold(number, self.function)
-        else:
-            self.function(number, frame)
+        if not _reminders.pop(number, False):
+            # A profiler of the program's could not be put back afterwards.
+            if sys.getprofile() in (None, _look) and (_held or _interrupts_us(frame)):
+                _hold(number, self.function)
+            else:
+                self.function(number, frame)
         if _held and time.monotonic() >= _deadline and frame and (frame.f_code in _WAITS or not is_ours(frame)):
             _deliver(frame)
 
 
 def _hold(number: int, function: _Function) -> None:
     global _deadline, _delivered
-    if not _held:
-        _deadline, _delivered = time.monotonic() + _PATIENCE, _thread.allocate_lock()
-        _delivered.acquire()
+    deadline, delivered = time.monotonic() + _PATIENCE, _thread.allocate_lock()
+    delivered.acquire()
+    first, _held[number] = not _held, function
+    if first:
+        _deadline, _delivered = deadline, delivered
         with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(_remind, (_delivered, _thread.get_ident(), number))
-    _held[number] = function
+            _thread.start_new_thread(_remind, (delivered, _thread.get_ident(), number))
     sys.setprofile(_look)
 
 
 def _remind(delivered: _thread.LockType, main_thread: int, number: int) -> None:
     """A call that is blocked gives the profile function nothing to see, so the signal is sent again."""
     if not delivered.acquire(timeout=_PATIENCE):
-        _reminders.add(number)
+        _reminders[number] = True
         _signal.pthread_kill(main_thread, number)
 
 
@@ -101,10 +102,11 @@ def _look(frame: FrameType, event: str, _: object) -> None:
 
 
 def _deliver(frame: FrameType | None) -> None:
+    global _held
     sys.setprofile(None)
-    held = {number: _held.pop(number) for number in list(_held)}
-    if not _held and _delivered.locked():
-        _delivered.release()
+    held, delivered, _held = _held, _delivered, {}
+    if held:
+        delivered.release()
     # All run, even if one raises.
     with contextlib.ExitStack() as stack:
         for number in sorted(held, reverse=True):

@@ -62,7 +62,7 @@ def test_a_call_that_waits_inside_the_library_loses_nothing_however_long_that_la
     assert launch("-c", START + textwrap.dedent(script), ranks=2).stdout == "[1. 1. 1. 1.]\n"
 
 
-def test_no_handler_runs_in_the_middle_of_a_call(launch):
+def test_no_handler_runs_in_the_middle_of_a_call_however_fast_signals_come(launch):
     script = """
         arrays = np.ones(300_000), gpu.put(np.ones(1000)), np.ones(1)
         depths = []
@@ -75,8 +75,8 @@ def test_no_handler_runs_in_the_middle_of_a_call(launch):
                 frame = frame.f_back
             depths.append(sum(names))
         signal.signal(signal.SIGALRM, depth)
-        signal.setitimer(signal.ITIMER_REAL, 0.003, 0.003)
-        while not comm.allreduce(len(depths) > 60, MPI.LAND):
+        signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
+        while not comm.allreduce(len(depths) > 3000, MPI.LAND):
             for array in arrays:
                 comm.Allreduce(MPI.IN_PLACE, array, MPI.MAX)
         signal.setitimer(signal.ITIMER_REAL, 0)
