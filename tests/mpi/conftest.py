@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 import mpicache
 import places
-from mpicache import _params
+from mpicache import _params, _stats
 from mpicache._communicator.state import engine_of
 from mpicache._params import Settings
 from mpicache._transport import topology
@@ -109,6 +109,12 @@ def route(request, make_comm):
         "gpus": lambda: places.gpu(0 if WORLD.rank in (1, 2) else 1),
     }[layout]()
     return Route(make_comm(transport, segment_size=8192, eager_limit=1024), place, transport)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_fallbacks():
+    """A process keeps only so many reasons apart, and all the tests together give more."""
+    _stats._fallbacks.clear()
 
 
 def _counts():
