@@ -51,7 +51,8 @@ class Request(MPI.Request):
         operation.wait()
         # Through MPI, an exception of ours would arrive as a mere error code.
         error, operation.error = operation.error, None
-        super().Wait(status)
+        # Freeing it saves the library's call back for the status.
+        _free(self) if status is None else super().Wait(status)
         if error is not None:
             ending.note_raised(error)
             raise error
@@ -68,9 +69,15 @@ class Request(MPI.Request):
         return operation.done and self.Wait(status)
 
     def Cancel(self) -> None:
-        super().Cancel()
+        # Not through the library, which may hold its lock while its callback waits for the GIL.
         if operation := self._pending():
+            operation.cancel()
             operation.poll()
+        else:
+            super().Cancel()
+
+    def cancel(self) -> None:
+        self.Cancel()
 
     def wait(self, status: MPI.Status | None = None) -> None:
         self.Wait(status)

@@ -34,14 +34,11 @@ class Operation(ABC):
         """MPI reports it, unless a caller takes it first."""
         self.keep: object = None
         """Held until the work has ended."""
-        self._suits_shutdown = late = sys.is_finalizing()
-        self.request = (
-            grequests.start(self._query, self._cancel) if late else MPI.Grequest.Start(self._query, None, self._cancel)
-        )
+        self.request = grequests.start(self._query, self.cancel)
         """For completing it. Users get a copy of the handle."""
         self._status: MPI.Status | None = None
         self._followers: list[Callable[[Operation], None]] = []
-        self._cancel_wanted = self.is_ignored = False
+        self._cancel_wanted = self._is_ignored = False
 
     @abstractmethod
     def poll(self) -> None:
@@ -51,26 +48,18 @@ class Operation(ABC):
     def wait(self) -> None:
         """Return when it is done."""
 
-    def renew_for_shutdown(self) -> None:
-        """Replace a `request` from before Python began to shut down, which would now fail."""
-        if not self._suits_shutdown:
-            self._suits_shutdown, self.request = True, grequests.start(self._query, self._cancel)
-            if self.done:
-                self.request.Complete()
+    def cancel(self) -> None:
+        """The library may call this with its own locks held, so the next poll acts on it."""
+        self._cancel_wanted = True
 
     def ignore(self) -> None:
         """Nobody will ask how it ended."""
-        self.is_ignored = True
+        self._is_ignored = True
         MPI.Request(self.request).Free()
 
     def _finish(self) -> None:
         self.keep = None
-        # If the program has freed it, the library now makes the last callback, which fails at shutdown.
-        try:
-            self.request.Complete()
-        except MPI.Exception:
-            if not sys.is_finalizing():
-                raise
+        self.request.Complete()
         self.done = True
         if self._followers:
             self._tell_follower()
@@ -94,17 +83,9 @@ class Operation(ABC):
             if not ours.Is_cancelled():
                 status.source, status.tag = ours.source, ours.tag
                 status.Set_elements(MPI.BYTE, max(0, ours.Get_elements(MPI.BYTE)))
-        if self.error is not None and not self.is_ignored:
+        if self.error is not None and not self._is_ignored:
             ending.note_raised(self.error)
             raise self.error
-
-    def _cancel(self, completed: bool) -> None:
-        """The library may hold its own locks here, so the next poll acts on it."""
-        self._cancel_wanted = True
-
-
-CALLBACKS = (Operation._query.__code__, Operation._cancel.__code__)
-"""What the library calls."""
 
 
 class Watched(Operation):
@@ -192,7 +173,7 @@ class Watched(Operation):
                     self._close()
         except BaseException as error:
             self.error = error
-        self._end = self._close = None
+        self._end, self._close, self._ready = None, None, ()
         self._finish()
 
 

@@ -157,6 +157,27 @@ def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
     launch("-c", prelude + program(script), ranks=2)
 
 
+def test_a_request_that_ends_does_not_deadlock_with_a_thread_that_calls_mpi(launch):
+    script = """
+        def keep_calling():
+            while not stop:
+                MPI.Status().Set_elements(MPI.BYTE, 1)
+                time.sleep(0)
+        stop, inbox = False, gpu.put(np.zeros(2))
+        sys.setswitchinterval(1e-5)
+        (thread := threading.Thread(target=keep_calling)).start()
+        for finish in FINISHES * 20:
+            finish([comm.Irecv(inbox, comm.rank), comm.Isend(gpu.put(np.ones(2)), comm.rank)])
+            comm.Irecv(inbox, comm.rank).Free()
+            comm.Send(np.ones(2), comm.rank)
+            (request := comm.Irecv(inbox, comm.rank)).Cancel()
+            assert request.Wait(status := MPI.Status()) and status.Is_cancelled()
+        stop = True
+        thread.join()
+    """
+    launch("-c", program(script, FINISHES), ranks=1)
+
+
 def test_a_checked_request_that_can_have_no_thread_runs_once(launch):
     script = """
         comm.Bcast(array := np.ones(400_000))
