@@ -189,7 +189,7 @@ def free(b, comm=None):
         b.write(comm.members, "flush_buffer()")
     if outliving or comm.buffered or any(each.comm is comm for pending in b.pending.values() for each in pending):
         # MPICH holds delete callbacks back until the last request is gone, and MPI does not say when they are due.
-        b.write(comm.members, f"clear_attributes({comm.name})")
+        b.write(comm.members, f"clear_attributes({comm.name}, copies_too=True)")
     for rank in comm.members:
         b.write(rank, f"(freed := {b.handle(comm)}).{b.pick('Free', 'Free', 'free')}()", "see(bool(freed))")
     if outliving:

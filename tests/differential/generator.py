@@ -62,6 +62,7 @@ def left_out(library):
     if name == "MPICH":
         reasons["uneven_in_place"] = "it aborts on a memcpy that overlaps"
     if name == "Intel MPI":
+        reasons["free_under_collectives"] = "a persistent one can then hang"
         reasons["persistent_gathers"] = "it delivers old values of a rank's own block"
         reasons["start_order"] = "it matches persistent collectives in the order of their starts"
     if (name == "Open MPI" and version < (5,)) or (name == "MPICH" and version < (4,)):

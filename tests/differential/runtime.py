@@ -75,6 +75,7 @@ class Rank:
     def __init__(self, memory, log, world, wrap, gpu):
         self.memory, self.log, self.gpu = memory, log, gpu
         self.seen, self.callbacks = [], []
+        self.copied, self.unwatched = set(), set()
         delete = functools.partial(self._called, "delete")
         self.keys = {
             "copied": MPI.Comm.Create_keyval(functools.partial(self._called, "copy"), delete),
@@ -142,13 +143,19 @@ class Rank:
         else:
             self.seen.append("the handler's exception was lost")
 
-    def clear_attributes(self, comm):
+    def clear_attributes(self, comm, copies_too=False):
+        """Those on the duplicate that mpi4py makes for itself are out of reach, so all copies cease to be watched."""
+        if copies_too:
+            self.unwatched |= self.copied
         for key in self.keys.values():
             if comm.Get_attr(key) is not None:
                 comm.Delete_attr(key)
 
     def _called(self, kind, comm, key, value):
-        self.callbacks.append(f"{kind} callback for the value {value}")
+        if kind == "copy":
+            self.copied.add(value)
+        if kind == "copy" or value not in self.unwatched:
+            self.callbacks.append(f"{kind} callback for the value {value}")
         return value
 
     def _describe(self, thing):

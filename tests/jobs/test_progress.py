@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from differential.job import library
+
 START = """
 import sys, threading, time, numpy as np, mpicache, places
 from mpi4py import MPI
@@ -142,6 +144,8 @@ def test_a_rank_that_can_start_no_thread(launch, short, node_size):
 
 @pytest.mark.parametrize("low", ["launch_rank()", "True"])
 def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
+    if low != "True" and library()[0] == "MPICH":
+        pytest.skip("its own Barrier hangs if the ranks' thread levels differ")
     prelude = f"import mpi4py; from mpicache._log import launch_rank\nif {low}: mpi4py.rc.thread_level = 'funneled'"
     script = """
         for count in 3, 3, 300_000:
