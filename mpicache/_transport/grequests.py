@@ -17,7 +17,7 @@ _Query = Callable[[MPI.Status], None]
 _Mark = ctypes.c_ubyte * 128
 """A sigset_t, as sigfillset is a C function that writes to its one argument and returns MPI_SUCCESS."""
 
-_start = ctypes.PyDLL(MPI.__file__).MPI_Grequest_start
+_start = ctypes.CDLL(MPI.__file__).MPI_Grequest_start
 _start.argtypes = [ctypes.c_void_p] * 5
 _STATUS_SIZE = MPI._sizeof(MPI.Status)
 _states: dict[int, tuple[_Query, Callable[[], None], "ctypes.Array[ctypes.c_ubyte]"]] = {}
