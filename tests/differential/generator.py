@@ -56,6 +56,7 @@ def left_out(library):
         reasons["nested_topologies"] = "Ineighbor_allgatherv crashes on it"
         reasons["sparse_in_place"] = "it delivers wrong data on four ranks"
     if name == "Open MPI" and version < (5,):
+        reasons["persistent_bsend"] = "it sends stale data from the second start on"
         reasons["topology_alltoallw"] = "it crashes"
     if name in ("MPICH", "Intel MPI"):
         reasons["testall_persistent"] = "it reports an error where there is none"

@@ -81,7 +81,7 @@ def persistent(b):
     m = Message(b, b.comm(lambda comm: len(comm.members) > 1))
     if m.sender == m.receiver:
         return
-    mode, name = b.pick("Send", "Send", "Ssend", "Bsend"), f"p{b.number()}"
+    mode, name = b.pick("Send", "Send", "Ssend", "Bsend" if b.on("persistent_bsend") else "Send"), f"p{b.number()}"
     send, recv, send_spec, recv_spec = m.arrays(buffered=mode == "Bsend")
     b.write(m.sender, f"{name} = {m.handle(m.sender)}.{mode}_init({send_spec}, {m.to})")
     # No ANY_TAG, as the two ends may start their requests in different orders.

@@ -12,6 +12,7 @@ GROUPS = {
     "nonblocking": "nonblocking collectives",
     "persistent_collectives": "persistent collectives",
     "persistent_messages": "persistent sends and receives",
+    "persistent_bsend": "Bsend_init",
     "persistent_gathers": "Gather_init and Allgather_init",
     "start_order": "ranks start persistent collectives in different orders",
     "testall_persistent": "Testall on persistent collectives",
