@@ -222,6 +222,9 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
         monkeypatch.setattr(manifest, "MAX_COUNT", RANK)
     elif trouble == "stream":
         monkeypatch.setattr(gpu.accelerator.stream, "copy_boxes", fail)
+    elif RANK == 1 and trouble == "export":
+        # CuPy's pool may hand out a block that an earlier test has exported.
+        monkeypatch.setattr(gpu.accelerator.exports, "ticket", fail)
     elif RANK == 1 or trouble == "open":
         owner = getattr(gpu.accelerator, trouble)
         monkeypatch.setattr(*((gpu.accelerator, trouble) if callable(owner) else (owner, "allocate")), fail)
