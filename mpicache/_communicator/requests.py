@@ -51,8 +51,8 @@ class Request(MPI.Request):
         operation.wait()
         # Through MPI, an exception of ours would arrive as a mere error code.
         error, operation.error = operation.error, None
-        # Freeing it saves the library's call back for the status.
-        _free(self) if status is None else super().Wait(status)
+        # Freeing it saves the library's call back for the status. At shutdown Wait has to renew it first.
+        _free(self) if status is None and not self._is_finalizing() else super().Wait(status)
         if error is not None:
             ending.note_raised(error)
             raise error

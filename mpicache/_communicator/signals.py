@@ -18,8 +18,7 @@ from typing import Any
 
 from .._exit import after_exit_handlers
 from .._transport.ending import is_ours
-from .._transport.grequests import CALLBACKS
-from .._transport.operations import Queued, Watched
+from .._transport.operations import CALLBACKS, Queued, Watched
 from .._transport.vigil import Vigil
 from . import objects
 

@@ -88,8 +88,12 @@ def requests_in(*arguments: Any) -> list[MPI.Request]:
 
 def _attend(*arguments: Any) -> None:
     for request in requests_in(*arguments):
-        if type(operation := getattr(request, "_operation", None)) is operations.Queued and request.handle != _NULL:
-            operation.run_if_unattended()
+        if (operation := getattr(request, "_operation", None)) and request.handle != _NULL:
+            if sys.is_finalizing() and not operation.is_ignored:
+                operation.renew_for_shutdown()
+                take_handle(request, operation.request)
+            if type(operation) is operations.Queued:
+                operation.run_if_unattended()
 
 
 def _polling(native: Callable[..., Any]) -> Callable[..., Any]:

@@ -42,7 +42,6 @@ def _cancel(key: int, completed: int) -> int:
 
 
 CALLBACKS = (_query.__code__, _cancel.__code__)
-"""What the library calls."""
 _C_FUNCTIONS = (
     ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p)(_query),
     ctypes.CDLL(None).sigfillset,

@@ -25,6 +25,8 @@ from .vigil import POLLS_BEFORE_YIELD
 
 # The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 2e-3
+# Where mpi4py's generalized requests are safe, they are faster.
+_MAY_LOCK_IN_CALLBACKS = MPI.get_vendor()[0] != "Open MPI"
 
 
 class Operation(ABC):
@@ -34,11 +36,14 @@ class Operation(ABC):
         """MPI reports it, unless a caller takes it first."""
         self.keep: object = None
         """Held until the work has ended."""
-        self.request = grequests.start(self._query, self.cancel)
+        self._suits_shutdown = ours = _MAY_LOCK_IN_CALLBACKS or sys.is_finalizing()
+        self.request = (
+            grequests.start(self._query, self.cancel) if ours else MPI.Grequest.Start(self._query, None, self.cancel)
+        )
         """For completing it. Users get a copy of the handle."""
         self._status: MPI.Status | None = None
         self._followers: list[Callable[[Operation], None]] = []
-        self._cancel_wanted = self._is_ignored = False
+        self._cancel_wanted = self.is_ignored = False
 
     @abstractmethod
     def poll(self) -> None:
@@ -48,18 +53,30 @@ class Operation(ABC):
     def wait(self) -> None:
         """Return when it is done."""
 
-    def cancel(self) -> None:
+    def renew_for_shutdown(self) -> None:
+        """Replace a `request` of mpi4py's, which fails once Python has begun to shut down."""
+        if not self._suits_shutdown:
+            self._suits_shutdown, self.request = True, grequests.start(self._query, self.cancel)
+            if self.done:
+                self.request.Complete()
+
+    def cancel(self, completed: bool = False) -> None:
         """The library may call this with its own locks held, so the next poll acts on it."""
         self._cancel_wanted = True
 
     def ignore(self) -> None:
         """Nobody will ask how it ended."""
-        self._is_ignored = True
+        self.is_ignored = True
         MPI.Request(self.request).Free()
 
     def _finish(self) -> None:
         self.keep = None
-        self.request.Complete()
+        # If the program has freed it, the library now makes the last callback, which fails at shutdown.
+        try:
+            self.request.Complete()
+        except MPI.Exception:
+            if not sys.is_finalizing():
+                raise
         self.done = True
         if self._followers:
             self._tell_follower()
@@ -83,9 +100,13 @@ class Operation(ABC):
             if not ours.Is_cancelled():
                 status.source, status.tag = ours.source, ours.tag
                 status.Set_elements(MPI.BYTE, max(0, ours.Get_elements(MPI.BYTE)))
-        if self.error is not None and not self._is_ignored:
+        if self.error is not None and not self.is_ignored:
             ending.note_raised(self.error)
             raise self.error
+
+
+CALLBACKS = (Operation._query.__code__, Operation.cancel.__code__, *grequests.CALLBACKS)
+"""What the library calls."""
 
 
 class Watched(Operation):
