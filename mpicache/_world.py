@@ -16,6 +16,13 @@ def comm_self() -> MPI.Intracomm:
     return MPI.COMM_SELF if exists() else _own_session()
 
 
+def private_self() -> MPI.Intracomm:
+    """A new communicator of this rank alone, whose errors are raised. Unlike Dup, it copies no attribute."""
+    comm = MPI.Intracomm(MPI.Intracomm(comm_self()).Split())
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    return comm
+
+
 def keep_library_open() -> None:
     """A library forgets our attribute keys and datatypes when its last session ends, so we hold one of our own."""
     comm_self()

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from .. import _world
 from .._buffers import describe
 from .._stats import count_fallback
 from .._transport import threads
@@ -70,8 +71,7 @@ def _keyval() -> int | None:
 @functools.cache
 def _trial() -> tuple[MPI.Intracomm, bool]:
     """With whether reductions make a duplicate at all, which without mpi4py.rc.fast_reduce they do not."""
-    trial = MPI.Intracomm(MPI.Intracomm(MPI.COMM_SELF).Split())
-    trial.Set_errhandler(MPI.ERRORS_RETURN)
+    trial = _world.private_self()
     REDUCTIONS["allreduce"](trial, 0)
     _, earlier_uses = _commctx_intra(trial)
     return trial, bool(earlier_uses)

@@ -46,7 +46,7 @@ def prepare(*classes: type) -> None:
 def _at_shutdown(ours: _Method, theirs: _Method | None, restore: Callable[[], None]) -> _Method:
     is_finalizing, is_gone, attribute, kind = sys.is_finalizing, names_are_gone, getattr, type
     specs, extrema = (list, tuple), (MPI.MAX, MPI.MIN)
-    reduces = re.search("^[A-Z].*(educe|can)|^(Reduce|Scan)", ours.__name__) is not None
+    reduces = ours.__name__[0].isupper() and re.search("reduce|scan", ours.__name__.lower()) is not None
 
     @functools.wraps(ours)
     def call(*arguments: Any, **keywords: Any) -> Any:

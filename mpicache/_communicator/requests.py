@@ -136,13 +136,13 @@ class _NativePrequest(Request, MPI.Prequest):
     """Unlike `_keep`, they outlast a run."""
 
 
-class _Collected(Prequest):
-    """A persistent collective whose runs are operations. Its handle is that of a Completion, which copies share."""
+class _CollectivePrequest(Prequest):
+    """A persistent collective that mpicache finishes. Unlike a Prequest it keeps one handle, so copies of it work."""
 
     _completion: completion.Completion
 
     @classmethod
-    def make(cls) -> "_Collected":
+    def make(cls) -> "_CollectivePrequest":
         _raise_failures_in_every_wait()
         made = completion.Completion()
         request = _by_handle[made.request.handle] = cls(made.request)
@@ -183,7 +183,7 @@ class _Collected(Prequest):
         return MPI.Request.__ne__(self, other)
 
 
-_by_handle: dict[int, _Collected] = {}
+_by_handle: dict[int, _CollectivePrequest] = {}
 
 
 @functools.cache
@@ -207,7 +207,8 @@ def _raise_failures_in_every_wait() -> None:
 
 
 _NULL = MPI.REQUEST_NULL.handle
-OURS = frozenset({Request, Prequest, _NativePrequest, _Collected})
+_STARTED_BY_US = frozenset({Prequest, _CollectivePrequest})
+OURS = _STARTED_BY_US | {Request, _NativePrequest}
 
 
 def started(work: MPI.Request | Operation, keep: object, collective: _Collective | None = None) -> MPI.Request:
@@ -229,7 +230,7 @@ def restartable(
         native = _NativePrequest(source)
         native._owners, native._collective = keep, collective
         return native
-    request = _Collected.make() if persistent.runs_operations(source) else Prequest()
+    request = _CollectivePrequest.make() if persistent.runs_operations(source) else Prequest()
     request._source, request._owners, request._collective = source, keep, collective
     return request
 
@@ -237,7 +238,7 @@ def restartable(
 def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
     """Start a collection of persistent requests."""
     # An iterator, which mpi4py refuses, would be used up by looking.
-    if not len(requests) or not (_by_handle or Prequest in map(type, requests) or _Collected in map(type, requests)):
+    if not len(requests) or (not _by_handle and _STARTED_BY_US.isdisjoint(map(type, requests))):
         _startall(requests)
         return
     if not all(isinstance(request, MPI.Prequest) for request in requests):
@@ -281,7 +282,7 @@ def _watched(name: str) -> Any:
 
 def _through_the_class(native: Callable[[Any], None], name: str) -> Callable[[Any], None]:
     """As in MPI.Prequest.Start(request), which would pass an override by, and for copies."""
-    kinds, originals, kind = (Prequest, _Collected), _by_handle, type
+    kinds, originals, kind = _STARTED_BY_US, _by_handle, type
 
     @functools.wraps(native)
     def method(self: Any) -> None:

@@ -15,17 +15,11 @@ from .._log import ERROR, log
 from .operations import Operation
 
 _start, _free = MPI.Prequest.Start, MPI.Request.Free
+_channel = functools.cache(_world.private_self)
 _new_tags = itertools.count()
 _free_tags: list[int] = []
 failed: dict[int, BaseException] = {}
 """By their handles, the requests whose last run has an error that no wait has raised yet."""
-
-
-@functools.cache
-def _channel() -> MPI.Intracomm:
-    comm = MPI.Intracomm(MPI.Intracomm(_world.comm_self()).Split())
-    comm.Set_errhandler(MPI.ERRORS_RETURN)
-    return comm
 
 
 class Completion:

@@ -25,7 +25,7 @@ from .vigil import POLLS_BEFORE_YIELD
 
 # The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 2e-3
-# Where mpi4py's generalized requests are safe, they are faster.
+# mpi4py's generalized requests are faster than ours, but can deadlock if the library calls back under its lock.
 _MAY_LOCK_IN_CALLBACKS = MPI.get_vendor()[0] != "Open MPI"
 
 
