@@ -1,5 +1,7 @@
 """The ops and types that MPI libraries get wrong, on their extreme values, in every form that the library runs."""
 
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -78,6 +80,20 @@ def test_a_large_array_with_one_extreme_value_on_one_rank(make_comm, gpu, way):
         assert len(set(comm.allgather(place.get(array)[-100].tobytes()))) == 1
         comm.Reduce_scatter_block(MPI.IN_PLACE, array := place.put(inputs[RANK]), getattr(MPI, op))
         assert_array_equal(place.get(array)[:40_000], expected.reshape(SIZE, -1)[RANK])
+
+
+@pytest.mark.one_node
+@pytest.mark.parametrize(("op", "dtype"), [("MAX", "f4"), ("MIN", "u4"), ("SUM", "i1")])
+def test_a_large_array_of_ordinary_values_is_not_copied_for_encoding(make_comm, op, dtype):
+    comm, array = make_comm("native", eager_limit=0), np.ones(1 << 20, dtype)
+    comm.Allreduce(MPI.IN_PLACE, np.ones(1))
+    tracemalloc.start()
+    try:
+        comm.Allreduce(MPI.IN_PLACE, array, getattr(MPI, op))
+        assert tracemalloc.get_traced_memory()[1] < array.nbytes // 2
+    finally:
+        tracemalloc.stop()
+    assert_array_equal(array, SIZE if op == "SUM" else 1)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS)
