@@ -70,7 +70,7 @@ def other_costs(comm):
 
 def main():
     rows = {"no journal and no counters": communicator("bare"), "the defaults": communicator("defaults")}
-    sys.modules["bare._transport.engine"].Engine.run = lambda engine, call: engine._run_planned(call, None)
+    sys.modules["bare._engine.engine"].Engine.run = lambda engine, call: engine._run_planned(call, None)
     # The check looks for the caller's frame by the package's name, so it gets the real one.
     for name, parameter in zip(("timed", "ranged", "mpicache"), PARAMETERS, strict=True):
         rows[f"`{parameter}`"] = communicator(name, parameter)

@@ -10,10 +10,10 @@ import numpy as np
 from mpi4py import MPI
 
 import mpicache
+from mpicache._control.monitor import Monitor
+from mpicache._control.plane import Team
 from mpicache._params import Settings
-from mpicache._transport.combining import MAX_RANKS
-from mpicache._transport.team import Team
-from mpicache._transport.vigil import Vigil
+from mpicache._transports.staged.gpu_reduce import MAX_RANKS
 
 WORLD = MPI.COMM_WORLD
 GPUS_PER_NODE = 8
@@ -34,7 +34,7 @@ def seconds(call, times=200):
 
 def constants():
     mpicache.select_device()
-    team, small = Team(WORLD, Vigil(WORLD)), cupy.ones(1024, "f4")
+    team, small = Team(WORLD, Monitor(WORLD)), cupy.ones(1024, "f4")
     on_gpu = cupy.ones(SEGMENT, "u1")
     pinned, other = (cupyx.zeros_like_pinned(on_gpu) for _ in range(2))
     terms, sums = np.ones((2, SEGMENT // 4), "f4")

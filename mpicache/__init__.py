@@ -8,17 +8,17 @@ for, and CUDA only for a GPU's sake.
 import importlib as _importlib
 import typing as _typing
 
+from ._diagnostics.flight_recorder import print_last_calls
 from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError
 from ._errors import TimeoutError as TimeoutError
-from ._journal import print_last_calls
 
 if _typing.TYPE_CHECKING:
     from ._api import empty_cache, stats
-    from ._communicator import comm, select_device, wrap
     from ._memory.arrays import empty
     from ._memory.managed import to_managed
     from ._memory.scopes import cached, uncached
     from ._memory.workspace import workspace
+    from ._mpi import comm, select_device, wrap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,26 +40,26 @@ __all__ = [
 ]
 _HOMES = {
     "cached": "._memory.scopes",
-    "comm": "._communicator",
+    "comm": "._mpi",
     "empty": "._memory.arrays",
     "empty_cache": "._api",
-    "select_device": "._communicator",
+    "select_device": "._mpi",
     "stats": "._api",
     "to_managed": "._memory.managed",
     "uncached": "._memory.scopes",
     "workspace": "._memory.workspace",
-    "wrap": "._communicator",
+    "wrap": "._mpi",
 }
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if _HOMES[name] == "._communicator":
+    if _HOMES[name] == "._mpi":
         # First by itself: under `mpicache run` this import goes on to import ours, which must not be half done.
         _importlib.import_module("mpi4py.MPI")
     value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
-    _importlib.import_module("._statistics", __name__).at_exit()
+    _importlib.import_module("._diagnostics.statistics", __name__).record_at_exit()
     return value
 
 

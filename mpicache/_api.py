@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ._accelerator import mappings
-from ._memory import pools
-from ._statistics import figures
+from ._diagnostics import figures
+from ._memory import mappings, pools
 
 
 def stats() -> dict[str, Any]:

@@ -43,6 +43,6 @@ class CollectiveError(Error, RuntimeError):
     """A rank failed while data was moving. The destination buffers hold no defined value."""
 
 
-def describe(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     """One line that stands for `error` on another rank or in the log."""
     return f"{type(error).__name__}: {error}"

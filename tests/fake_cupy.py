@@ -12,9 +12,9 @@ import numpy as np
 import fake_nccl
 import mpicache
 from fake_gpu import BYTE, FakeGpu, PinnedMemory, _allocate, _held_arrays, _reach, _region, _remove_region, _storage
-from mpicache import _accelerator
-from mpicache._accelerator import libnccl
-from mpicache._accelerator.host import view
+from mpicache import _device
+from mpicache._device.cuda import libnccl
+from mpicache._device.host import view
 
 
 class FakeArray:
@@ -42,7 +42,7 @@ class FakeArray:
     data = property(lambda self: types.SimpleNamespace(ptr=self.address))
 
     def values(self):
-        _accelerator.gpu(0).wait(None)
+        _device.gpu(0).wait(None)
         return self.layout.copy(order="K")
 
     def __add__(self, other):
@@ -90,18 +90,18 @@ class Frontend(threading.local):
 
     def queue_of(self, stream):
         self.identify(stream)
-        return next(gpu for gpu in _accelerator._gpus.values() if stream in gpu.user_streams), stream
+        return next(gpu for gpu in _device._gpus.values() if stream in gpu.user_streams), stream
 
     def nccl(self):
         return libnccl.Library(fake_nccl)
 
     def current(self):
-        return _accelerator.gpu(0), self.stream
+        return _device.gpu(0), self.stream
 
     def identify(self, stream):
         if not isinstance(stream, int | None):
             raise TypeError("stream must be a CUDA stream")
-        return _accelerator.gpu(0), stream or self.stream
+        return _device.gpu(0), stream or self.stream
 
     def allocator(self):
         return self.chosen or self._own_memory
@@ -144,15 +144,15 @@ def install():
     """GPU 0 is shared by all ranks, and each rank has a GPU 1 of its own."""
     # This starts MPI, which pytest's first process must not: Open MPI 4 then leaves variables for xdist's workers that
     # make their mpiexec fail.
-    from mpicache._buffers import arrays, pickling
+    from mpicache._calls import arrays, pickling
 
     pinned = PinnedMemory()
-    _accelerator._gpus.update({0: FakeGpu(0, b"shared", pinned), 1: FakeGpu(1, b"%d" % os.getpid(), pinned)})
+    _device._gpus.update({0: FakeGpu(0, b"shared", pinned), 1: FakeGpu(1, b"%d" % os.getpid(), pinned)})
     frontend = Frontend()
-    _accelerator.gpus_possible = _accelerator.has_gpu = lambda: True
-    _accelerator.frontend = lambda: frontend
+    _device.gpus_possible = _device.has_gpu = lambda: True
+    _device.frontend = lambda: frontend
     arrays.is_fixed = lambda array: type(array) is FakeArray
-    _accelerator.driver.ordinal_of = lambda address, pinned_too: getattr(
+    _device.driver.ordinal_of = lambda address, pinned_too: getattr(
         _region(address), "ordinal", 0 if pinned_too and PinnedMemory.holds(address) else None
     )
     pickling.LIBRARIES.append(pickling._Library(__name__, "FakeArray", lambda array: (filled, (array.values(),))))

@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpicache import _accelerator
-from mpicache._accelerator import HOST, kernels
-from mpicache._accelerator.base import Accelerator, AddressRange, Allocation, Memory, Stream, Work
-from mpicache._accelerator.host import view
-from mpicache._accelerator.shared_memory import SharedMemory
-from mpicache._log import launch_rank
+from mpicache import _device
+from mpicache._device import HOST
+from mpicache._device.base import AddressRange, Allocation, Device, Memory, ReduceCopy, Stream
+from mpicache._device.cuda import kernels
+from mpicache._device.host import view
+from mpicache._device.host.shared_memory import SharedMemory
+from mpicache._runtime.log import launch_rank
 
 BYTE = np.dtype("u1")
 HEADER = 256  # Before an allocation's data: one byte per rank, which counts that rank's mappings of it.
@@ -180,7 +181,7 @@ class LateEvent(NamedTuple):
         self.stream.run_to(self.mark)
 
 
-class Signal:
+class IpcEvent:
     """Counts of the records made and of those reached. Peers cannot run this stream, so a thread does, late."""
 
     def __init__(self, stream):
@@ -252,10 +253,10 @@ class PinnedMemory(SharedMemory):
 
     @staticmethod
     def holds(address):
-        return bool(_accelerator.gpu(0).staging.identify(address))
+        return bool(_device.gpu(0).staging.identify(address))
 
 
-class FakeGpu(Accelerator):
+class FakeGpu(Device):
     def __init__(self, ordinal, uuid, staging):
         super().__init__()
         self.ordinal, self.uuid = ordinal, uuid
@@ -292,7 +293,7 @@ class FakeGpu(Accelerator):
                 self.link_bytes += sum(remote) * nbytes
                 lost = any(count and way in self.loses for way, count in zip(("reads", "writes"), remote, strict=True))
                 reached = ([_reach(address, nbytes) for address in side] for side in sides)
-                _combine([Work(*reached, max(0, nbytes - 16 * lost))], reduction)()
+                _combine([ReduceCopy(*reached, max(0, nbytes - 16 * lost))], reduction)()
 
         return lambda: self.stream.queue(kernel)
 
@@ -323,11 +324,11 @@ class FakeGpu(Accelerator):
     def new_stream(self):
         return LateStream()
 
-    def signal(self):
-        return Signal(self.stream)
+    def ipc_event(self):
+        return IpcEvent(self.stream)
 
     def is_current(self):
-        return _accelerator.frontend().ordinal == self.ordinal
+        return _device.frontend().ordinal == self.ordinal
 
     def exportable(self, address):
         return getattr(_region(address), "exportable", False)

@@ -19,7 +19,7 @@ from multiprocessing import connection
 import numpy as np
 
 import fake_gpu
-from mpicache._accelerator.host import view
+from mpicache._device.host import view
 
 SUCCESS, SYSTEM_ERROR, IN_PROGRESS = 0, 2, 7
 _OPS = np.add, np.multiply, np.fmax, np.fmin

@@ -16,8 +16,8 @@ from mpi4py import MPI
 
 import mpicache
 import places
-from mpicache._accelerator import mappings
-from mpicache._communicator.state import engine_of
+from mpicache._memory import mappings
+from mpicache._mpi.state import engine_of
 
 WORLD = MPI.COMM_WORLD
 KIB, MIB = 1 << 10, 1 << 20
@@ -74,7 +74,7 @@ def resources(gpu, comms):
             each.cache_clear()
     on_the_card = gpu and places.REAL_GPU
     if gpu:
-        gpu.accelerator.wait(None)
+        gpu.device.wait(None)
         gpu.release_memory()
     if on_the_card:
         gpu.async_pool.free_all_blocks()
@@ -82,7 +82,7 @@ def resources(gpu, comms):
     if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
     WORLD.Barrier()
-    free, total = gpu.accelerator.free_and_total() if on_the_card else (0, 0)
+    free, total = gpu.device.free_and_total() if on_the_card else (0, 0)
     WORLD.Barrier()
     tallies = [pool for each in set(pools) for pool in each.stats().values()]
     return figures | {
@@ -103,8 +103,8 @@ def opened_mappings(gpu):
     """From the first call on. They are counted at the back end, where one that its table has lost still shows."""
     opened = []
 
-    def watch(accelerator):
-        open_, close = accelerator.open, accelerator.close
+    def watch(device):
+        open_, close = device.open, device.close
 
         def opening(handle):
             opened.append(base := open_(handle))
@@ -114,11 +114,11 @@ def opened_mappings(gpu):
             close(base)
             opened.remove(base)
 
-        accelerator.open, accelerator.close = opening, closing
+        device.open, device.close = opening, closing
 
     mappings.close_all_idle()
     for place in filter(None, [places.HOST, gpu]):
-        watch(place.accelerator)
+        watch(place.device)
     return opened
 
 

@@ -6,7 +6,7 @@ import itertools
 from mpi4py import MPI
 
 from cases import METHODS, Case
-from mpicache._communicator.state import engine_of
+from mpicache._mpi.state import engine_of
 from workload import PAIRS, SMALL, Arrays, communicator, fused_call, strided_message
 
 WORLD = MPI.COMM_WORLD
@@ -14,8 +14,8 @@ WORLD = MPI.COMM_WORLD
 
 def tour_of_kernels(gpu, pairs):
     """Launch each kernel on odd lengths and misaligned slices. Returns the names of those that no rank launched."""
-    launched, stream = set(), type(gpu.accelerator.stream)
-    ways = {"combine": (type(gpu.accelerator), "prepare")}
+    launched, stream = set(), type(gpu.device.stream)
+    ways = {"combine": (type(gpu.device), "prepare")}
     ways |= {name: (stream, name) for name in ("convert", "copy_runs", "copy_boxes")}
     originals = {kernel: getattr(*way) for kernel, way in ways.items()}
 

@@ -9,14 +9,14 @@ import numpy as np
 import fake_cupy
 import fake_gpu
 import mpicache
-from mpicache import _accelerator
+from mpicache import _device
 from mpicache._tools import machine
 
 REAL_GPU = machine.gpus()[1] is None
 
 
 class Host:
-    accelerator = _accelerator.HOST
+    device = _device.HOST
 
     def put(self, values):
         return np.array(values, order="K")
@@ -39,32 +39,32 @@ class Fake:
     """An array's values arrive only when its stream is waited for, so every test needs that wait."""
 
     def __init__(self, ordinal):
-        self.accelerator = _accelerator.gpu(ordinal)
-        self.stream = self.accelerator.user_streams[7] = fake_gpu.LateStream()
+        self.device = _device.gpu(ordinal)
+        self.stream = self.device.user_streams[7] = fake_gpu.LateStream()
 
     def put(self, values, kind="plain"):
         values = np.asarray(values) if np.size(values) > 1 << 24 else np.array(values, order="K")
-        array = fake_cupy.FakeArray.like(values, self.accelerator.ordinal, 7, exportable=kind == "plain")
+        array = fake_cupy.FakeArray.like(values, self.device.ordinal, 7, exportable=kind == "plain")
         self.stream.queue(lambda: np.copyto(array.layout, values))
         return array
 
     def get(self, array):
         """Waits for the user's streams, but not for mpicache's."""
-        self.accelerator.wait(None)
+        self.device.wait(None)
         return array.layout.copy(order="K")
 
     def fill_slowly(self, array, values):
         """On another stream. Returns a context in which that stream is the current one."""
         array.stream += 1
         self.stream.synchronize()
-        stream = self.accelerator.user_streams.setdefault(array.stream, fake_gpu.LateStream())
+        stream = self.device.user_streams.setdefault(array.stream, fake_gpu.LateStream())
         stream.queue(lambda: np.copyto(array.layout, values))
         return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def blocked_stream(self):
         """Gives a function that queues work which takes a long time."""
-        self.accelerator.wait(None)
+        self.device.wait(None)
         yield lambda: self.stream.queue(lambda: None)
 
     def is_blocked(self):
@@ -78,16 +78,16 @@ class Fake:
 
     def empty(self, shape, dtype="u1"):
         """From whichever allocator is in force."""
-        return _accelerator.frontend().array(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype), None, "C")
+        return _device.frontend().array(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype), None, "C")
 
     def new_stream(self):
-        number = max(100, *(key for gpu in _accelerator._gpus.values() for key in gpu.user_streams)) + 1
-        self.accelerator.user_streams[number] = fake_gpu.LateStream()
+        number = max(100, *(key for gpu in _device._gpus.values() for key in gpu.user_streams)) + 1
+        self.device.user_streams[number] = fake_gpu.LateStream()
         return number
 
     @contextlib.contextmanager
     def on(self, stream):
-        frontend = _accelerator.frontend()
+        frontend = _device.frontend()
         before, frontend.stream = frontend.stream, stream
         yield
         frontend.stream = before
@@ -95,17 +95,17 @@ class Fake:
     def fill(self, array, value, slowly=False):
         """On the current stream, and without keeping the array alive."""
         layout = array.layout
-        self.accelerator.user_streams[_accelerator.frontend().stream].queue(lambda: np.copyto(layout, value, "unsafe"))
+        self.device.user_streams[_device.frontend().stream].queue(lambda: np.copyto(layout, value, "unsafe"))
 
     def finish(self, stream):
-        self.accelerator.wait(stream)
+        self.device.wait(stream)
 
     @contextlib.contextmanager
     def held(self, stream):
         """Later work on the stream, if there is one, waits for the block's end. Gives a test that it still does."""
         released, passed = threading.Event(), []
         if stream:
-            self.accelerator.user_streams[stream].queue(lambda: passed.append(released.wait(5)))
+            self.device.user_streams[stream].queue(lambda: passed.append(released.wait(5)))
         yield lambda: not passed
         released.set()
 
@@ -115,7 +115,7 @@ class Cuda:
         import cupy
 
         self.cupy = cupy
-        self.accelerator = _accelerator.gpu(0)
+        self.device = _device.gpu(0)
         self.spin = cupy.RawKernel(
             'extern "C" __global__ void spin(long long n) { long long t = clock64(); while (clock64() - t < n); }',
             "spin",
@@ -208,7 +208,7 @@ def gpu(ordinal=0):
 def _gpu(ordinal):
     if REAL_GPU:
         return Cuda()
-    if not _accelerator._gpus:
+    if not _device._gpus:
         fake_cupy.install()
     return Fake(ordinal)
 

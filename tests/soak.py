@@ -21,15 +21,15 @@ import oracle
 import places
 from footprint import ALLOWED, MIB, growth, opened_mappings, resources
 from kernel_tour import tour_of_kernels
-from mpicache._communicator.state import engine_of
+from mpicache._mpi.state import engine_of
 from workload import PAIRS, Soak, transports
 
 WORLD = MPI.COMM_WORLD
 # Tables that empty_cache() leaves alone. At their real sizes they would still be filling when the run ends.
 SHORTER_TABLES = {
-    "mpicache._transport.links._MAX_PLANS": 128,
-    "mpicache._transport.fused.request._MAX_ARRAYS": 64,
-    "mpicache._buffers.elements._MAX_DERIVED": 8,
+    "mpicache._control.plan_cache._MAX_PLANS": 128,
+    "mpicache._calls.lists._MAX_ARRAYS": 64,
+    "mpicache._calls.elements._MAX_DERIVED": 8,
 }
 WARM_UP, SAMPLES = 3, 9
 IN_BYTES = ["busy RSS", "RSS", "malloc", "pools", "GPU"]

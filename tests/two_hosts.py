@@ -10,7 +10,7 @@ from mpi4py import MPI
 import mpicache
 import places
 from cases import Case
-from mpicache._communicator.state import engine_of
+from mpicache._mpi.state import engine_of
 from mpicache._params import Settings
 
 WORLD = MPI.COMM_WORLD

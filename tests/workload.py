@@ -14,7 +14,7 @@ import mpicache
 import oracle
 import places
 from cases import FORMS, METHODS, UNTOUCHED, Case
-from mpicache._communicator.state import engine_of
+from mpicache._mpi.state import engine_of
 from mpicache._params import Settings
 
 WORLD = MPI.COMM_WORLD
@@ -79,7 +79,7 @@ class Arrays:
             array = self.gpu.put(np.zeros(shape, dtype), "async")
             if not places.REAL_GPU:
                 # The fake one fills it on its default stream, whichever is current.
-                self.gpu.accelerator.wait(None)
+                self.gpu.device.wait(None)
         else:
             array = (self.gpu or np).empty(shape, dtype)
         return array[self.offset :] if self.offset else array

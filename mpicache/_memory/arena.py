@@ -8,10 +8,10 @@ import contextlib
 import weakref
 from collections.abc import Callable
 
-from .._accelerator import Accelerator
-from .._accelerator.base import DRIVER_PAGE
+from .._device import Device
+from .._device.base import DRIVER_PAGE
 from .._errors import OutOfMemoryError
-from .gaps import Gaps
+from .free_list import FreeList
 from .leases import Lease, new_token
 from .ledger import Ledger
 
@@ -29,15 +29,15 @@ class _Claim(weakref.ref[object]):
 class Arena:
     """Its chunks are ordinary blocks, which peers can map. It takes the idle ones of its `siblings` before new ones."""
 
-    def __init__(self, ledger: Ledger, accelerator: Accelerator, stream: int) -> None:
+    def __init__(self, ledger: Ledger, device: Device, stream: int) -> None:
         self.ledger = ledger
         self.siblings: list[Arena] = []
-        self._accelerator = accelerator
+        self._device = device
         self._stream = stream
         self._chunks: dict[int, int] = {}
         self._claims: dict[int, _Claim] = {}
         # These follow from the chunks and claims. After a Ctrl-C in the middle of a change they are rebuilt.
-        self._gaps, self._live, self._changing = Gaps(), 0, False
+        self._gaps, self._live, self._changing = FreeList(), 0, False
         self._dead: list[_Claim] = []
         # No Python code: that would be slow, and would swallow a Ctrl-C.
         self._on_death: Callable[[_Claim], None] = self._dead.append
@@ -93,7 +93,7 @@ class Arena:
         self.settle()
         idle = [(start, size) for start, size in self._chunks.items() if self._is_idle(start, size)]
         if idle:
-            self._accelerator.wait(None)
+            self._device.wait(None)
         freed = 0
         for start, size in idle:
             self._remove_chunk(start, size)
@@ -138,7 +138,7 @@ class Arena:
         return lease
 
     def _rebuild(self) -> None:
-        gaps, claims = Gaps(), list(self._claims.values())
+        gaps, claims = FreeList(), list(self._claims.values())
         gaps.walls = self._gaps.walls
         for chunk in self._chunks.items():
             gaps.add(*chunk)
@@ -159,7 +159,7 @@ class Arena:
             return False
         length, start, sibling = min(idle)
         if sibling is not self:
-            if not self._accelerator.follow_all(self._stream):
+            if not self._device.follow_all(self._stream):
                 return False
             sibling._remove_chunk(start, length)
             self._add_block(start, length)

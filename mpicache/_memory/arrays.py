@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _accelerator
-from .._accelerator import HOST
+from .. import _device
+from .._device import HOST
 from .._errors import OutOfMemoryError
 from . import leases, pools
 from .leases import Lease, UserStream
@@ -59,7 +59,7 @@ def on_host(layout: Layout, allocate: Callable[[int], Lease]) -> Any:
 
 
 def on_gpu(layout: Layout, stream: UserStream, allocate: Callable[[int], Lease]) -> Any:
-    frontend = _accelerator.frontend()
+    frontend = _device.frontend()
     frontend.check_type(layout.dtype)
     pointer = frontend.pointer(stream.gpu, allocate(layout.nbytes), layout.nbytes) if layout.nbytes else None
     return frontend.array(layout.shape, layout.dtype, pointer, layout.order)
@@ -74,7 +74,7 @@ def spilling(stream: UserStream, allocate: Callable[[int], Lease], nbytes: int) 
 
 
 def current_stream() -> UserStream:
-    return UserStream(*_accelerator.frontend().current())
+    return UserStream(*_device.frontend().current())
 
 
 def empty(shape: Any, dtype: Any = float, memory: str = "device") -> Any:

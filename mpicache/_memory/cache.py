@@ -13,7 +13,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._accelerator.base import Memory
+from .._device.base import Memory
 from .._errors import InvalidFreeError, ReentryError
 from .._params import Settings
 from .ledger import Ledger

@@ -2,10 +2,10 @@
 
 import contextlib
 
-from .._accelerator import Accelerator
-from .._accelerator.base import AddressRange
-from .._errors import OutOfMemoryError, describe
-from .._stats import count_fallback
+from .._device import Device
+from .._device.base import AddressRange
+from .._diagnostics.counters import count_fallback
+from .._errors import OutOfMemoryError, error_text
 from .arena import Arena
 from .ledger import Ledger
 
@@ -16,8 +16,8 @@ _LONGEST_MAPPING = 32 << 20
 class GrowingArena(Arena):
     """Its chunks are mapped side by side into reserved addresses, so free ranges merge across them."""
 
-    def __init__(self, ledger: Ledger, accelerator: Accelerator, stream: int) -> None:
-        super().__init__(ledger, accelerator, stream)
+    def __init__(self, ledger: Ledger, device: Device, stream: int) -> None:
+        super().__init__(ledger, device, stream)
         self._range: AddressRange | None = None
         self._mappings: dict[int, int] = {}
         """Entered before the driver is asked, so that after a failure or a Ctrl-C none is left in the way."""
@@ -41,7 +41,7 @@ class GrowingArena(Arena):
         try:
             space = self._range = self._range or self.ledger.memory.reserve()
         except (OSError, RuntimeError) as error:
-            return f"none can be had ({describe(error)})"
+            return f"none can be had ({error_text(error)})"
         end = max((start + length for start, length in self._chunks.items() if space.holds(start)), default=space.base)
         tail = end - self._gaps.starts.get(end, end) if end > space.base else 0
         lacking = max(1, size - tail)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._errors import ReentryError
-from .._exit import after_exit_handlers
+from .._runtime.shutdown import Step, at_exit
 
 _T = TypeVar("_T")
 _life = 0
@@ -64,4 +64,4 @@ def _silence_finalizers() -> None:
 
 
 os.register_at_fork(after_in_child=_silence_finalizers)
-after_exit_handlers(_silence_finalizers)
+at_exit(Step.MEMORY, _silence_finalizers)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._accelerator import Accelerator
+from .._device import Device
 from .._errors import OutOfMemoryError
-from .._log import WARNING, log
+from .._runtime.log import WARNING, log
 from .cache import BucketCache
 from .pools import Pools
 
@@ -25,7 +25,7 @@ class UserStream(NamedTuple):
     """One of the user's streams, as a cache sees it. An event at every free would cost more than the allocation does,
     so a block that changes streams waits for the whole device instead."""
 
-    gpu: Accelerator
+    gpu: Device
     key: object
 
     def record(self) -> "UserStream":

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Protocol
 
-from .._accelerator.base import Memory
+from .._device.base import Memory
 from .._errors import OutOfMemoryError
-from .._log import DEBUG, log
+from .._runtime.log import DEBUG, log
 from .guard import Guard
 from .history import History
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _accelerator
+from .. import _device
 from . import arrays, leases, pools
 
 _PARTS = {"csr": ("indices", "indptr"), "coo": ("row", "col")}
@@ -17,7 +17,7 @@ def to_managed(data: Any, *, read_mostly: bool = True, prefetch: bool = False) -
     The copy is CuPy's kind of array or matrix. ``read_mostly`` lets the driver keep a page on the host and the GPU at
     once, which makes writing it slow. ``prefetch`` moves all of it to the GPU.
     """
-    frontend = _accelerator.frontend()
+    frontend = _device.frontend()
     copy = functools.partial(_copy, read_mostly=read_mostly, prefetch=prefetch)
     if frontend.is_array(data):
         return copy(data, data.dtype)
@@ -35,7 +35,7 @@ def to_managed(data: Any, *, read_mostly: bool = True, prefetch: bool = False) -
 
 
 def _copy(source: Any, dtype: np.dtype[Any], read_mostly: bool, prefetch: bool) -> Any:
-    frontend, stream = _accelerator.frontend(), arrays.current_stream()
+    frontend, stream = _device.frontend(), arrays.current_stream()
     layout = arrays.layout(source.shape, dtype.newbyteorder("="))
     if source.flags.f_contiguous and not source.flags.c_contiguous:
         layout = layout._replace(order="F")

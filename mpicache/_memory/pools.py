@@ -5,8 +5,8 @@ import os
 import threading
 
 from .. import _params
-from .._accelerator import HOST, Accelerator
-from .._accelerator.base import Memory
+from .._device import HOST, Device
+from .._device.base import Memory
 from .cache import BucketCache
 from .history import History, together
 
@@ -33,7 +33,7 @@ class Pools:
             memory.pool, BucketCache(memory, dataclasses.replace(self.settings, limit=None))
         )
 
-    def managed(self, gpu: Accelerator) -> BucketCache:
+    def managed(self, gpu: Device) -> BucketCache:
         return self.unlimited(gpu.managed if self.settings.oversubscribe else _WithinTheCard(gpu))
 
     def empty(self) -> None:
@@ -75,7 +75,7 @@ def _add(total: dict[str, int], figures: dict[str, int]) -> None:
 class _WithinTheCard(Memory):
     """Managed memory, but no more than the card has free: more can hang the GPU."""
 
-    def __init__(self, gpu: Accelerator) -> None:
+    def __init__(self, gpu: Device) -> None:
         self.pool = gpu.managed.pool
         self._gpu = gpu
 

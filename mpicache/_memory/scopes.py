@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from .. import _accelerator
-from .._accelerator import Accelerator
+from .. import _device
+from .._device import Device
 from .._errors import ClosedError, OutOfMemoryError, ReentryError
 from . import leases, pools
 from .arena import Arena
@@ -15,7 +15,7 @@ from .arena import Arena
 _SMALL = 1 << 20
 
 _Allocator = Callable[[int], Any]
-_Arenas = dict[tuple[Accelerator, int, bool], Arena]
+_Arenas = dict[tuple[Device, int, bool], Arena]
 
 _unowned: list[_Arenas] = []
 """Those of scopes that were dropped without being closed. The next scope takes them over."""
@@ -30,8 +30,8 @@ class _Thread(threading.local):
     def enter(self, allocator: _Allocator | None) -> None:
         """None stands for `outside`."""
         switch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if _accelerator.has_gpu():
-            frontend = _accelerator.frontend()
+        if _device.has_gpu():
+            frontend = _device.frontend()
             if not self.entered:
                 self.outside = frontend.allocator()
             switch = frontend.using(allocator or self.outside)
@@ -53,8 +53,8 @@ class Scope:
         self._closed = False
         self._lock = threading.RLock()
         self._pools = pools.default()
-        if _accelerator.has_gpu():
-            self._frontend = _accelerator.frontend()
+        if _device.has_gpu():
+            self._frontend = _device.frontend()
 
     def __enter__(self) -> Self:
         if self._closed:
@@ -101,7 +101,7 @@ class Scope:
             raise self._frontend.OutOfMemoryError(error) from None
         return self._frontend.pointer(gpu, lease, nbytes)
 
-    def _add_arena(self, key: tuple[Accelerator, int, bool]) -> Arena | None:
+    def _add_arena(self, key: tuple[Device, int, bool]) -> Arena | None:
         gpu, stream, small = key
         with self._lock:
             if self._closed:

@@ -3,8 +3,8 @@
 import functools
 from typing import Any, Self
 
-from .. import _accelerator
-from .._accelerator import HOST, Accelerator
+from .. import _device
+from .._device import HOST, Device
 from .._errors import ClosedError
 from . import arrays, pools
 from .growing import GrowingArena
@@ -19,7 +19,7 @@ class Workspace:
         if isinstance(stream, str):
             raise TypeError(f"stream must be a CUDA stream, not {stream!r}. The kind of memory is a keyword")
         if memory is None:
-            memory = "host" if stream is None and not _accelerator.has_gpu() else "device"
+            memory = "host" if stream is None and not _device.has_gpu() else "device"
         arrays.check_kind(memory, ("device", "host"))
         if memory == "host" and stream is not None:
             raise ValueError("a workspace in host memory has no stream")
@@ -49,9 +49,9 @@ class Workspace:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _where(self) -> tuple[Accelerator, int]:
+    def _where(self) -> tuple[Device, int]:
         """With no stream of its own, a workspace follows the current one."""
-        return (HOST, 0) if self._on_host else _accelerator.frontend().identify(self._stream)
+        return (HOST, 0) if self._on_host else _device.frontend().identify(self._stream)
 
     def _check_open(self) -> None:
         if self._closed:

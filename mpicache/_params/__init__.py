@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from .._log import WARNING, launch_rank, log, set_verbosity
+from .._runtime.log import WARNING, launch_rank, log, set_verbosity
 from .registry import PARAMETERS, Settings
 from .sources import Resolved, resolve
 

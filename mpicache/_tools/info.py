@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import mpi4py
 
-from .. import __version__, _accelerator, _params
-from .._accelerator import shared_memory
+from .. import __version__, _device, _params
+from .._device.host import shared_memory
 from .._params.kinds import TRANSPORTS
 from . import machine
 
@@ -78,7 +78,7 @@ def _findings(settings: _params.Settings) -> Iterator[tuple[str, str]]:
 
 def _why_no_nccl() -> str | None:
     try:
-        _accelerator.frontend().nccl()
+        _device.frontend().nccl()
     except ImportError as error:
         return f"{error}: install nvidia-nccl-cu12 or nvidia-nccl-cu13"
     return None

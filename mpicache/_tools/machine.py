@@ -4,7 +4,7 @@ import importlib
 import re
 from pathlib import Path
 
-from .._accelerator import driver
+from .._device.cuda import driver
 
 
 def mpi_library() -> str:

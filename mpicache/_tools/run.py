@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from .._errors import Error
-from .._log import is_launched
+from .._runtime.log import is_launched
 
 USAGE = "mpicache run SCRIPT [ARGS...] | mpicache run -m MODULE [ARGS...] | mpicache run -c COMMAND [ARGS...]"
 
@@ -78,7 +78,7 @@ class _SwapOnImport:
                 # If a C library has started MPI, some ranks may never import this module.
                 in_step = not _mpi_is_running(module.__file__)
                 load(module)
-                importlib.import_module("mpicache._communicator.takeover").take_over(in_step)
+                importlib.import_module("mpicache._mpi.takeover").take_over(in_step)
 
             loader.exec_module = load_and_swap
         return spec

@@ -78,7 +78,7 @@ def unused_calls(dtype, op):
     for _ in range(2):
         mpicache.empty_cache()
         comm.Allreduce(MPI.IN_PLACE, np.zeros(5000))
-    places.gpu().accelerator.wait(None)
+    places.gpu().device.wait(None)
     return calls
 
 
@@ -141,7 +141,7 @@ def full_gpu():
         queued = Case("Allreduce", 1 << 20, "f2", "MAX").prepare(child, place)
         queued.keywords["stream"] = gpu.cupy.cuda.get_current_stream()
         calls.append((queued, "blocking"))
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     failed = survive(full_card(gpu), calls)
     fallbacks = mpicache.stats()["fallbacks"]
     soak.say(*failed, *fallbacks, sep="\n")
@@ -163,7 +163,7 @@ def kill(name, victim):
     pids = WORLD.allgather(os.getpid())
     soak.say(json.dumps({"pids": pids, "files": WORLD.allreduce(list(in_dev_shm() - of_the_library))}))
     if comm.rank == 0:
-        stream = places.gpu().accelerator.stream
+        stream = places.gpu().device.stream
         synchronize = stream.synchronize
 
         def strike():

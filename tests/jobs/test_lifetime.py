@@ -59,8 +59,8 @@ def test_a_send_that_is_pending_at_exit_arrives(launch, ending):
 def test_a_parcel_that_is_pending_at_exit_arrives(launch, level):
     script = f"""
         import mpi4py; mpi4py.rc.thread_level = "{level}"
-        import time, numpy as np, places, mpicache._communicator.parcels
-        mpicache._communicator.parcels.LIMIT = 100
+        import time, numpy as np, places, mpicache._mpi.large_pickle
+        mpicache._mpi.large_pickle.LIMIT = 100
         gpu = places.gpu()
         comm = mpicache.wrap(mpicache.comm)
         if comm.rank:
@@ -97,9 +97,9 @@ def test_our_exit_actions_follow_all_handlers_while_threads_still_run(launch):
     script = """
         import atexit, os, queue, threading
         atexit.register(print, "early")
-        from mpicache._exit import after_exit_handlers
+        from mpicache._runtime.shutdown import Step, at_exit
         asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
-        after_exit_handlers(lambda: (asked.put("ours"), print(answered.get(timeout=10))))
+        at_exit(Step.PROGRESS, lambda: (asked.put("ours"), print(answered.get(timeout=10))))
         if not os.fork():
             raise SystemExit
         os.wait()
@@ -176,7 +176,7 @@ def test_a_line_is_logged_once_whenever_logging_is_set_up(launch):
     script = """
         import logging
         from mpicache import comm
-        from mpicache._log import log, logger
+        from mpicache._runtime.log import log, logger
         log(logging.INFO, "none")
         logger.addHandler(own := logging.StreamHandler())
         log(logging.INFO, "own")

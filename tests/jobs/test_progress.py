@@ -146,7 +146,8 @@ def test_a_rank_that_can_start_no_thread(launch, short, node_size):
 def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
     if low != "True" and library()[0] == "MPICH":
         pytest.skip("its own Barrier hangs if the ranks' thread levels differ")
-    prelude = f"import mpi4py; from mpicache._log import launch_rank\nif {low}: mpi4py.rc.thread_level = 'funneled'"
+    prelude = "import mpi4py; from mpicache._runtime.log import launch_rank"
+    prelude += f"\nif {low}: mpi4py.rc.thread_level = 'funneled'"
     script = """
         for count in 3, 3, 300_000:
             mine = np.resize([[4, 2.5, np.nan], [-8.0, 5, -1]][comm.rank], count)

@@ -12,10 +12,11 @@ from mpi4py import MPI
 
 import mpicache
 import places
-from mpicache import _params, _stats
-from mpicache._communicator.state import engine_of
+from mpicache import _params
+from mpicache._control import topology
+from mpicache._diagnostics import counters
+from mpicache._mpi.state import engine_of
 from mpicache._params import Settings
-from mpicache._transport import topology
 
 WORLD = MPI.COMM_WORLD
 NODE_SIZE = _params.current().settings.node_size
@@ -114,7 +115,7 @@ def route(request, make_comm):
 @pytest.fixture(autouse=True)
 def _no_earlier_fallbacks():
     """A process keeps only so many reasons apart, and all the tests together give more."""
-    _stats._fallbacks.clear()
+    counters._fallbacks.clear()
 
 
 def _counts():
@@ -166,7 +167,7 @@ def place_ranks(monkeypatch):
 @pytest.fixture
 def lone_gpu(gpu, monkeypatch):
     """Every rank's GPU 0 is another GPU, as under a scheduler. The real NCCL takes each rank for a host."""
-    monkeypatch.setattr(gpu.accelerator, "uuid", b"GPU of rank %d" % WORLD.rank)
+    monkeypatch.setattr(gpu.device, "uuid", b"GPU of rank %d" % WORLD.rank)
     for name, value in {"HOSTID": f"rank-{WORLD.rank}", "SOCKET_IFNAME": "lo", "IB_DISABLE": "1"}.items():
         monkeypatch.setenv(f"NCCL_{name}", value)
     return gpu

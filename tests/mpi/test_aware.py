@@ -8,8 +8,9 @@ from numpy.testing import assert_array_equal
 import fake_gpu
 import places
 from cases import Case
-from mpicache._buffers import buffer
-from mpicache._transport import aware, threads
+from mpicache._calls import buffer
+from mpicache._runtime import threads
+from mpicache._transports import aware
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
@@ -97,7 +98,7 @@ def test_copies_between_nodes(support, make_comm, gpu, takes, form):
     for method in aware.METHODS:
         with takes("aware"):
             Case(method, COUNT, root=1).prepare(comm, gpu).run(form)
-    assert threads.library_gpu is gpu.accelerator
+    assert threads.library_gpu is gpu.device
     with takes("staged"):
         Case("Allreduce", COUNT).prepare(comm, gpu).run(form)
 

@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 
 from mpicache._params import Settings
-from mpicache._transport import aware
+from mpicache._transports import aware
 
 OPEN_MPI_4, OPEN_MPI_5, MPICH = ("Open MPI", (4, 1, 6)), ("Open MPI", (5, 0, 0)), ("MPICH", (4, 2, 0))
 YES, NO = {"MPIX_Query_cuda_support": lambda: 1}, {"MPIX_Query_cuda_support": lambda: 0}
@@ -77,7 +77,7 @@ def guard(monkeypatch):
         monkeypatch.setattr(aware, "_open_mpi_layer", lambda: layer)
         monkeypatch.setattr(aware, "_open_mpi_integer", lambda _: in_force)
         monkeypatch.setattr(aware.driver, "listed_models", lambda: ["a GPU"] * listed)
-        monkeypatch.setattr(aware._accelerator.frontend(), "count", lambda: visible)
+        monkeypatch.setattr(aware._device.frontend(), "count", lambda: visible)
         return aware.unsupported.__wrapped__()
 
     return ask

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
-from mpicache import _accelerator
+from mpicache import _device
 from mpicache._errors import CollectiveError
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -56,7 +56,7 @@ def test_default_choice(gpu, takes, layout, nbytes, transport):
     ("layout", "nbytes"), [("gpus", 2 * KIB), ("no gpu on rank 1", 2 * MIB - 8), ("several nodes", MIB - 8)]
 )
 def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(make_comm, monkeypatch, layout, nbytes):
-    monkeypatch.setattr(_accelerator, "gpus_possible", lambda: RANK != 1 or layout != "no gpu on rank 1")
+    monkeypatch.setattr(_device, "gpus_possible", lambda: RANK != 1 or layout != "no gpu on rank 1")
     comm = make_comm(node_size=int(layout == "several nodes"))
     team = comm._engine.context.team
     monkeypatch.setattr(team, "_wait", wait := mock.Mock(wraps=team._wait))
@@ -113,7 +113,7 @@ def test_a_misaligned_device_buffer_never_reaches_a_kernel(make_comm, gpu, takes
 def test_a_gpu_failure_on_one_rank_moves_all_to_staged(make_comm, gpu, takes, monkeypatch, step):
     """Rank 1's handle will not be made or opened, or the executor has no kernel."""
     gpu.release_memory()
-    fail(monkeypatch, int(step == "export"), gpu.accelerator, step, RuntimeError)
+    fail(monkeypatch, int(step == "export"), gpu.device, step, RuntimeError)
     comm = make_comm()
     for _ in range(2):
         with takes("staged", fallback="made to fail"):
@@ -122,7 +122,7 @@ def test_a_gpu_failure_on_one_rank_moves_all_to_staged(make_comm, gpu, takes, mo
 
 def test_a_failure_that_has_passed_is_tried_again(make_comm, gpu, takes, monkeypatch):
     comm, array = make_comm("direct,staged", eager_limit=0), gpu.put(np.zeros(8))
-    fail(monkeypatch, 0, gpu.accelerator, "open", RuntimeError)
+    fail(monkeypatch, 0, gpu.device, "open", RuntimeError)
     with takes("staged", fallback="made to fail"):
         comm.Allreduce(MPI.IN_PLACE, array)
     monkeypatch.undo()
@@ -134,7 +134,7 @@ def test_a_failure_that_has_passed_is_tried_again(make_comm, gpu, takes, monkeyp
 
 @pytest.mark.parametrize("step", ["export", "open"])
 def test_a_host_handle_that_fails_on_rank_1_alone(make_comm, takes, monkeypatch, step):
-    fail(monkeypatch, 1, places.HOST.accelerator, step, OSError)
+    fail(monkeypatch, 1, places.HOST.device, step, OSError)
     with takes("native", fallback="rank 1: OSError: made to fail"):
         check_sum(make_comm(), places.HOST, 2 * MIB)
 
@@ -142,7 +142,7 @@ def test_a_host_handle_that_fails_on_rank_1_alone(make_comm, takes, monkeypatch,
 @pytest.mark.skipif(places.REAL_GPU, reason="needs a GPU per rank")
 def test_no_executor_starts_when_another_cannot_open_a_handle(make_comm, takes, monkeypatch):
     own = places.gpu(1)
-    fail(monkeypatch, 1, own.accelerator, "open", RuntimeError)
+    fail(monkeypatch, 1, own.device, "open", RuntimeError)
     with takes("staged", fallback="rank 1: RuntimeError: made to fail"):
         check_sum(make_comm("direct,shared,staged"), own, 2 * MIB)
 
@@ -152,7 +152,7 @@ def test_a_kernel_that_fails_raises_on_all_ranks(make_comm, gpu, monkeypatch, tr
     def broken():
         raise RuntimeError("made to fail")
 
-    monkeypatch.setattr(gpu.accelerator, "prepare", lambda *arguments: broken)
+    monkeypatch.setattr(gpu.device, "prepare", lambda *arguments: broken)
     with pytest.raises(CollectiveError, match=r"rank 0.*made to fail"):
         check_sum(make_comm(transport), gpu, 4 * KIB)
 

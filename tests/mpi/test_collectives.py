@@ -236,7 +236,7 @@ def test_displacements_outside_a_device_array_are_refused(gpu):
 
 def test_v_forms_that_are_small_or_on_the_host_make_no_plan(make_comm, gpu, takes, monkeypatch):
     comm = make_comm()
-    monkeypatch.setattr("mpicache._transport.engine.Plan", None)
+    monkeypatch.setattr("mpicache._engine.engine.Plan", None)
     for place, count, transport in (gpu, 5, "staged"), (places.HOST, 5000, "native"):
         recv = place.put(np.zeros(count * SIZE))
         with takes(transport):

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
-from mpicache._communicator.state import existing_engine
+from mpicache._mpi.state import existing_engine
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import oracle
 import places
-from mpicache._buffers import runs
+from mpicache._calls import runs
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
@@ -57,7 +57,7 @@ def test_runs_are_what_the_library_packs(datatype):
 @pytest.fixture
 def copies(gpu, monkeypatch):
     """Returns how many copies and copying kernels have been queued."""
-    stream = gpu.accelerator.stream
+    stream = gpu.device.stream
     spies = {name: mock.Mock(wraps=getattr(stream, name)) for name in ("copy", "upload", "copy_runs")}
     for name, spy in spies.items():
         monkeypatch.setattr(stream, name, spy)

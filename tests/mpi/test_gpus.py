@@ -11,7 +11,7 @@ import cases
 import mpicache
 import places
 from cases import Case
-from mpicache import _accelerator
+from mpicache import _device
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 several_ranks = pytest.mark.mpi(min_size=2)
@@ -21,28 +21,28 @@ several_gpus = pytest.mark.skipif(places.REAL_GPU, reason="needs two GPUs")
 @pytest.fixture
 def launches(gpu, monkeypatch):
     """Gives the bytes that this rank's kernels have been prepared to combine."""
-    monkeypatch.setattr(gpu.accelerator, "prepare", prepare := mock.Mock(wraps=gpu.accelerator.prepare))
+    monkeypatch.setattr(gpu.device, "prepare", prepare := mock.Mock(wraps=gpu.device.prepare))
     return lambda: sum(work.nbytes for call in prepare.call_args_list if call.args[1] for work in call.args[0])
 
 
 def test_ranks_do_not_pile_onto_one_gpu(place_ranks, monkeypatch):
     place_ranks("AB")
-    monkeypatch.setattr(_accelerator.frontend(), "count", lambda: 2)
-    monkeypatch.setattr(_accelerator.frontend(), "select", select := mock.Mock())
+    monkeypatch.setattr(_device.frontend(), "count", lambda: 2)
+    monkeypatch.setattr(_device.frontend(), "select", select := mock.Mock())
     assert mpicache.select_device() == [0, 0, 1, 1][RANK % 4]
     select.assert_called_once_with([0, 0, 1, 1][RANK % 4])
 
 
 def test_select_device_makes_the_gpu_current():
-    frontend = _accelerator.frontend()
+    frontend = _device.frontend()
     try:
-        assert _accelerator.gpu(mpicache.select_device()).is_current()
+        assert _device.gpu(mpicache.select_device()).is_current()
     finally:
         frontend.select(0)
 
 
 def test_select_device_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(_accelerator, "has_gpu", lambda: False)
+    monkeypatch.setattr(_device, "has_gpu", lambda: False)
     assert mpicache.select_device() is None
 
 
@@ -50,13 +50,13 @@ def test_select_device_without_a_gpu(monkeypatch):
 @pytest.mark.parametrize("count", [4, 1 << 17])
 def test_an_array_that_is_not_on_the_current_device(make_comm, count):
     Case("Allreduce", count).prepare(make_comm(), places.gpu(1)).run()
-    assert _accelerator.gpu(0).is_current()
+    assert _device.gpu(0).is_current()
 
 
 @several_gpus
 def test_dlpack_is_asked_with_the_arrays_gpu_current(make_comm, monkeypatch):
     """PyTorch refuses otherwise."""
-    other, values, current = places.gpu(1).accelerator, np.ones(4), []
+    other, values, current = places.gpu(1).device, np.ones(4), []
     monkeypatch.setattr(other, "within", lambda function, *given: current.append(1) or function(*given))
     array = mock.Mock(spec=["__dlpack__", "__dlpack_device__"], __dlpack_device__=lambda: (2, 1))
     array.__dlpack__ = lambda **_: values.__dlpack__() if current else 1 / 0
@@ -97,10 +97,10 @@ def test_every_method_with_a_gpu_declared_for_each_rank(make_comm, gpu, takes, t
 def test_each_byte_crosses_between_gpus_once(make_comm, lone_gpu, takes, transport, method):
     comm, block = make_comm(transport, node_size=0), 1 << 16
     Case("Allreduce", 1024).prepare(comm, lone_gpu).run()
-    before = lone_gpu.accelerator.link_bytes
+    before = lone_gpu.device.link_bytes
     with takes(transport):
         Case(method, block // 4, "f4", root=1).prepare(comm, lone_gpu).run()
-    crossed = comm.allreduce(lone_gpu.accelerator.link_bytes - before)
+    crossed = comm.allreduce(lone_gpu.device.link_bytes - before)
     assert crossed == block * (SIZE - 1) * (1 if method in ("Gather", "Scatter", "Bcast") else SIZE)
 
 
@@ -117,7 +117,7 @@ def test_a_small_array_in_a_block_past_the_bound_stays_mapped(make_comm, gpu, ta
     }[form]
     for turn in range(3):
         if turn == 1:
-            monkeypatch.setattr(gpu.accelerator, "open", None)
+            monkeypatch.setattr(gpu.device, "open", None)
         for part in parts:
             with takes("direct"):
                 call(part)

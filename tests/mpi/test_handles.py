@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
-from mpicache._transport import library
+from mpicache._transports import library
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -78,7 +78,7 @@ def test_persistent_requests_copy_no_attribute_and_outlive_their_communicator(
     gpu, monkeypatch, kind, count, library_has_them
 ):
     if not library_has_them:
-        monkeypatch.setattr("mpicache._transport.library.has_persistent_collectives", lambda: False)
+        monkeypatch.setattr("mpicache._transports.library.has_persistent_collectives", lambda: False)
     comm, copies = KINDS[kind](), []
     comm.Set_attr(MPI.Comm.Create_keyval(lambda *_: copies.append(1)), 1)
     total, send, inbox = (gpu.put(np.full(count, value)) for value in (1.0, RANK + 1.0, 0.0))

@@ -12,10 +12,12 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import Case
-from mpicache import _accelerator, _stats
-from mpicache._accelerator.exports import Exports
-from mpicache._communicator.state import engine_of
-from mpicache._transport import nccl, queued
+from mpicache import _device
+from mpicache._device.exports import Exports
+from mpicache._diagnostics import counters
+from mpicache._mpi.state import engine_of
+from mpicache._transports import nccl
+from mpicache._transports.direct import stream_ordered
 from test_aware import support  # noqa: F401
 
 WORLD = MPI.COMM_WORLD
@@ -27,16 +29,16 @@ class Trouble:
 
     def __init__(self, monkeypatch):
         self._patch, self.fails, self.steps, self.struck = monkeypatch.setattr, None, 0, None
-        gpus = [places.gpu(ordinal).accelerator for ordinal in range(1 if places.REAL_GPU else 2)]
-        self.accelerators = [_accelerator.HOST, *gpus]
-        for memory in {each for one in self.accelerators for each in (one.memory, one.staging)}:
+        gpus = [places.gpu(ordinal).device for ordinal in range(1 if places.REAL_GPU else 2)]
+        self.devices = [_device.HOST, *gpus]
+        for memory in {each for one in self.devices for each in (one.memory, one.staging)}:
             self.watch(memory, "allocate", MemoryError)
-        self.watch(Exports, "ticket")
-        for each in self.accelerators:
+        self.watch(Exports, "ipc_handle")
+        for each in self.devices:
             self.watch(each, "open")
             self.watch(each, "prepare")
         for each in gpus:
-            self.watch(each, "signal")
+            self.watch(each, "ipc_event")
             self.watch(each.stream, "follower")
 
     def watch(self, owner, name, kind=RuntimeError):
@@ -78,7 +80,7 @@ class Trouble:
                 assert len(set(outcomes)) == 1, (victim, first, lasts, names, outcomes)
                 if error:
                     assert "injected" in error and f"rank {victim}" in error, error
-                    assert not getattr(places.gpu().accelerator.stream, "pending", None)
+                    assert not getattr(places.gpu().device.stream, "pending", None)
                     errors.add(error)
                     call, check = prepare()
                     call()
@@ -103,7 +105,7 @@ def forget(comm):
 @pytest.fixture
 def trouble(monkeypatch):
     # The reasons that it gives would use up the room for those of later tests.
-    monkeypatch.setattr(_stats, "_fallbacks", Counter())
+    monkeypatch.setattr(counters, "_fallbacks", Counter())
     return Trouble(monkeypatch)
 
 
@@ -111,7 +113,7 @@ def of_case(comm, place, *arguments, form="blocking", **keywords):
     def prepare():
         case = Case(*arguments).prepare(comm, place)
         case.keywords.update(keywords)
-        places.gpu().accelerator.wait(None)
+        places.gpu().device.wait(None)
 
         def call():
             request = case.call(form)
@@ -152,11 +154,11 @@ def test_on_a_stream(make_comm, gpu, trouble, kind, monkeypatch):
 
     def afresh():
         # Events are made once in a process.
-        monkeypatch.setattr(queued, "_known", {})
+        monkeypatch.setattr(stream_ordered, "_known", {})
         return prepare()
 
     struck, errors = trouble.sweep(comm, afresh)
-    assert {"signal", "follower", "ticket", "open"} <= struck and not errors
+    assert {"ipc_event", "follower", "ipc_handle", "open"} <= struck and not errors
 
 
 @pytest.mark.one_node
@@ -193,7 +195,7 @@ def test_nccl(make_comm, lone_gpu, trouble, takes):
     prepare = of_case(comm, lone_gpu, "Allreduce", 5000, "f2")
     with takes("nccl"):
         prepare()[0]()
-    trouble.watch(_accelerator.frontend(), "nccl")
+    trouble.watch(_device.frontend(), "nccl")
     assert {"allocate", "nccl"} <= trouble.sweep(comm, prepare)[0]
 
 
@@ -204,7 +206,7 @@ def test_aware_needs_nothing_that_can_fail(support, make_comm, gpu, trouble, tak
 
 
 def test_a_failed_copy_gives_all_ranks_the_same_error(route, trouble):
-    for stream in {each.stream for each in trouble.accelerators}:
+    for stream in {each.stream for each in trouble.devices}:
         trouble.watch(stream, "copy")
     _, errors = trouble.sweep(route.comm, of_case(route.comm, route.place, "Allreduce", 3000))
     assert all(error.startswith("CollectiveError") for error in errors)

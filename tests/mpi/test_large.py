@@ -67,9 +67,7 @@ def test_mappings_do_not_drain_the_gpu(make_comm, gpu, takes):
         assert gpu.get(array[-1:]) == 1
         del array
         comm.Barrier()
-        readings.append(
-            -gpu.cupy.cuda.Device().mem_info[0] / (80 * MIB) if places.REAL_GPU else len(gpu.accelerator.mapped)
-        )
+        readings.append(-gpu.cupy.cuda.Device().mem_info[0] / (80 * MIB) if places.REAL_GPU else len(gpu.device.mapped))
         comm.Barrier()
     assert max(readings[10:]) - min(readings[10:]) < 0.5
 

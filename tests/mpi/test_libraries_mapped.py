@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from libraries import LEFT, MESSAGE_FORMS, RANK, RIGHT, SIZE, TOTAL, on_two_ranks, pass_on
-from mpicache import _accelerator
-from mpicache._accelerator.host import view
+from mpicache import _device
+from mpicache._device.host import view
 
 pytestmark = on_two_ranks
 
@@ -38,7 +38,7 @@ def filled_late(request, gpu):
         return array
 
     def fake(n, value, order="C"):
-        made.append(address := gpu.accelerator.staging.allocate(8 * n * n))
+        made.append(address := gpu.device.staging.allocate(8 * n * n))
         array = view(address, 8 * n * n, np.dtype("f8")).reshape(n, n, order=order).view(Mapped)
         array[:], array.stream = -1, None
         gpu.stream.queue(lambda: array.fill(value))
@@ -46,7 +46,7 @@ def filled_late(request, gpu):
 
     yield real if places.REAL_GPU else fake
     for address in () if places.REAL_GPU else made:
-        gpu.accelerator.staging.free(address)
+        gpu.device.staging.free(address)
 
 
 @pytest.mark.parametrize("latest", ["send", "recv"])
@@ -55,7 +55,7 @@ def test_numbas_numpy_arrays_wait_for_kernels_in_messages(gpu, filled_late, form
     first, second = filled_late(512, RANK + 1.0), filled_late(512, RANK + 1.0)
     send, recv = (second, first) if latest == "send" else (first, second)
     pass_on(form, send, recv)
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     assert_array_equal(np.asarray(recv), LEFT + 1)
 
 
@@ -78,14 +78,14 @@ def test_a_view_of_all_of_numbas_numpy_array_is_the_same_array(make_comm, gpu, f
         call([array, array[:]][::order])
         assert_array_equal(np.asarray(array), expected)
     array, rows = filled_late(n, RANK + 1.0), n // SIZE
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     comm.Bcast_sharded([array], [own := array[RANK * rows : (RANK + 1) * rows]], [range(SIZE)], [0])
     assert_array_equal(np.asarray(own), 1)
 
 
 def test_a_datatype_may_reach_past_a_view_of_numbas_numpy_array(gpu, filled_late):
     grid, column = filled_late(4, RANK + 1.0), MPI.DOUBLE.Create_vector(4, 1, 4).Commit()
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     mpicache.comm.Sendrecv([grid[0, 1:], 1, column], RIGHT, recvbuf=[grid[0], 1, column], source=LEFT)
     column.Free()
     assert np.asarray(grid).tolist() == [[LEFT + 1] + [RANK + 1] * 3] * 4
@@ -93,9 +93,9 @@ def test_a_datatype_may_reach_past_a_view_of_numbas_numpy_array(gpu, filled_late
 
 def test_numbas_numpy_arrays_are_host_arrays_without_cupy(monkeypatch, gpu, filled_late):
     array = filled_late(512, RANK + 1.0)
-    gpu.accelerator.wait(None)
-    monkeypatch.setattr(_accelerator, "gpus_possible", lambda: False)
-    monkeypatch.setattr(_accelerator, "gpu", None)
+    gpu.device.wait(None)
+    monkeypatch.setattr(_device, "gpus_possible", lambda: False)
+    monkeypatch.setattr(_device, "gpu", None)
     pass_on("replace", array, array)
     monkeypatch.undo()
     assert_array_equal(np.asarray(array), LEFT + 1)

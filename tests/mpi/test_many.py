@@ -12,7 +12,7 @@ import layouts
 import mpicache
 import oracle
 import places
-from mpicache._transport.fused import manifest, packing
+from mpicache._transports import manifest, packing
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LAST = SIZE - 1
@@ -197,7 +197,7 @@ def test_the_level_says_where_relayed_data_is_parked(make_comm, gpu, level):
 @several_ranks
 @pytest.mark.parametrize(("level", "buckets"), [(1, 5), (0, 1)])
 def test_a_bucket_is_packed_by_one_launch(make_comm, gpu, monkeypatch, takes, level, buckets):
-    comm, stream, launches = make_comm(bucket_size=16 * KIB, shared_threshold=0), gpu.accelerator.stream, []
+    comm, stream, launches = make_comm(bucket_size=16 * KIB, shared_threshold=0), gpu.device.stream, []
     copy_boxes = stream.copy_boxes
     monkeypatch.setattr(stream, "copy_boxes", lambda *table: launches.append(copy_boxes(*table)))
     arrays = [gpu.put(np.ones(200, "f4"))[::2] for _ in range(200)]
@@ -221,13 +221,13 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
     if trouble == "crowded":
         monkeypatch.setattr(manifest, "MAX_COUNT", RANK)
     elif trouble == "stream":
-        monkeypatch.setattr(gpu.accelerator.stream, "copy_boxes", fail)
+        monkeypatch.setattr(gpu.device.stream, "copy_boxes", fail)
     elif RANK == 1 and trouble == "export":
         # CuPy's pool may hand out a block that an earlier test has exported.
-        monkeypatch.setattr(gpu.accelerator.exports, "ticket", fail)
+        monkeypatch.setattr(gpu.device.exports, "ipc_handle", fail)
     elif RANK == 1 or trouble == "open":
-        owner = getattr(gpu.accelerator, trouble)
-        monkeypatch.setattr(*((gpu.accelerator, trouble) if callable(owner) else (owner, "allocate")), fail)
+        owner = getattr(gpu.device, trouble)
+        monkeypatch.setattr(*((gpu.device, trouble) if callable(owner) else (owner, "allocate")), fail)
     more = (arrays, [[rank] for rank in range(SIZE)]) if method == "Bcast_sharded" else ()
     getattr(comm, method)(arrays, *more, memory_level=0)
     for array in arrays:
@@ -274,7 +274,7 @@ def test_a_short_list_does_without_a_whole_bucket(make_comm, gpu, monkeypatch, t
         return allocate(nbytes)
 
     comm = make_comm("shared", max_idle_size=1 << (30 if cause == "card" else 22))
-    memory, array = gpu.accelerator.memory, gpu.put(np.ones(1000))
+    memory, array = gpu.device.memory, gpu.put(np.ones(1000))
     allocate = memory.allocate
     monkeypatch.setattr(memory, "allocate", nearly_full if cause == "card" else allocate)
     monkeypatch.setattr(memory, "reclaim", pytest.fail)

@@ -107,7 +107,7 @@ def test_a_later_call_unmaps_a_freed_array_and_no_other(make_comm, gpu, takes, m
     del dropped
     gpu.release_memory()
     time.sleep(0.2)
-    monkeypatch.setattr(gpu.accelerator, "open", None)
+    monkeypatch.setattr(gpu.device, "open", None)
     with takes("direct"):
         comm.Allreduce(MPI.IN_PLACE, kept)
     assert mapped(comm) == (0 if RANK else SIZE - 1)
@@ -158,8 +158,8 @@ def test_threads_on_different_communicators(gpu):
 @pytest.mark.parametrize("memory", ["device", "host"])
 def test_arrays_from_the_cache_are_mapped_once_and_leave_no_stale_mapping(make_comm, gpu, takes, monkeypatch, memory):
     comm, place, opened = make_comm(), gpu if memory == "device" else places.HOST, []
-    accelerator, open_ = place.accelerator, place.accelerator.open
-    monkeypatch.setattr(accelerator, "open", lambda handle: opened.append(handle) or open_(handle))
+    device, open_ = place.device, place.device.open
+    monkeypatch.setattr(device, "open", lambda handle: opened.append(handle) or open_(handle))
     mpicache.empty_cache()
     for step in range(5):
         array = mpicache.empty(MIB - step, "f4", memory)

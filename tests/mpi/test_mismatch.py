@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import FORMS, METHODS, Case
-from mpicache._communicator import checked
+from mpicache._mpi import checked
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LAST = RANK == SIZE - 1

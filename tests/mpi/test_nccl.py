@@ -14,11 +14,11 @@ import mpicache
 import oracle
 import places
 from cases import Case
-from mpicache import _accelerator
-from mpicache._accelerator.libnccl import Communicator, Library
-from mpicache._communicator.state import engine_of
+from mpicache import _device
+from mpicache._device.cuda.libnccl import Communicator, Library
 from mpicache._errors import CollectiveError
-from mpicache._transport import nccl
+from mpicache._mpi.state import engine_of
+from mpicache._transports import nccl
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LARGE = 1 << 19
@@ -30,7 +30,7 @@ fake_only = pytest.mark.skipif(places.REAL_GPU, reason="makes the fake NCCL misb
 @pytest.fixture
 def binding(gpu):
     try:
-        return _accelerator.frontend().nccl()
+        return _device.frontend().nccl()
     except ImportError:
         pytest.skip("needs NCCL")
 
@@ -87,7 +87,7 @@ def test_ranks_that_share_a_gpu_never_start_it(make_comm, gpu, takes, node_size)
 
 @pytest.mark.mpi(min_size=3)
 def test_between_the_nodes_where_ranks_share_a_gpu_in_each(make_comm, lone_gpu, takes, monkeypatch):
-    monkeypatch.setattr(lone_gpu.accelerator, "uuid", b"GPU of node %d" % (RANK // 2))
+    monkeypatch.setattr(lone_gpu.device, "uuid", b"GPU of node %d" % (RANK // 2))
     comm = make_comm(node_size=2)
     for method in ("Allreduce", "Reduce", "Bcast", "Allgather", "Reduce_scatter_block"):
         with takes("twolevel"):
@@ -97,7 +97,7 @@ def test_between_the_nodes_where_ranks_share_a_gpu_in_each(make_comm, lone_gpu, 
 
 def test_it_does_not_load_on_one_rank(make_comm, lone_gpu, takes, monkeypatch):
     if RANK == 1:
-        monkeypatch.setattr(_accelerator.frontend(), "nccl", mock.Mock(side_effect=ImportError("no library")))
+        monkeypatch.setattr(_device.frontend(), "nccl", mock.Mock(side_effect=ImportError("no library")))
     comm = make_comm(node_size=0)
     for _ in range(2):
         with takes("direct", "NCCL does not load on rank 1"):
@@ -215,7 +215,7 @@ def test_an_error_that_one_rank_sees_later_ends_the_wait_of_all(make_comm, lone_
     event = mock.Mock(done=False)
     record = mock.Mock(side_effect=RuntimeError("made to fail")) if RANK == 1 else lambda: event
     monkeypatch.setattr(nccl.Session, "_launch", lambda *_: None)
-    monkeypatch.setattr(nccl._stream_of(lone_gpu.accelerator), "record", record)
+    monkeypatch.setattr(nccl._stream_of(lone_gpu.device), "record", record)
     with pytest.raises(CollectiveError, match=r"rank 1.*made to fail"):
         case.call()
 
@@ -283,6 +283,6 @@ def test_stream_ordered(make_comm, lone_gpu, takes, node_size):
             lone_gpu.fill(array, RANK + 1, slowly=True)
             comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
         # The fake GPU runs first what is waited for first.
-        nccl._stream_of(lone_gpu.accelerator).synchronize()
+        nccl._stream_of(lone_gpu.device).synchronize()
         lone_gpu.finish(stream)
         assert_array_equal(lone_gpu.get(array), SIZE * (SIZE + 1) // 2)

@@ -14,9 +14,10 @@ import mpicache
 import oracle
 import places
 from cases import Case
+from mpicache._calls.call import UNEVEN
+from mpicache._control import plane
 from mpicache._errors import CollectiveError
-from mpicache._transport import levels, team, twolevel
-from mpicache._transport.call import UNEVEN
+from mpicache._transports import levels, twolevel
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 SMALL = {"eager_limit": 256, "twolevel_threshold": 0, "gpu_combine_threshold": 0, "segment_size": 16384}
@@ -116,10 +117,10 @@ def test_a_first_request_beside_the_making_of_a_communicator(make_comm, gpu, for
 
 @two_levels
 def test_first_requests_on_two_communicators_in_either_order(make_comm, gpu, monkeypatch):
-    merge = team.Team.merge
+    merge = plane.Team.merge
     pending = [Case("Allgather", 3000).prepare(make_comm(node_size=2, **SMALL), gpu) for _ in range(2)]
     late = pending[RANK % 2].comm._engine.context.team
-    monkeypatch.setattr(team.Team, "merge", lambda *given: (merge(*given), time.sleep(0.02 * (given[0] is late)))[0])
+    monkeypatch.setattr(plane.Team, "merge", lambda *given: (merge(*given), time.sleep(0.02 * (given[0] is late)))[0])
     MPI.Request.Waitall([case.call("nonblocking") for case in pending])
     for case in pending:
         case.check()
@@ -131,7 +132,7 @@ def test_a_persistent_request_plans_once(make_comm, gpu, monkeypatch):
     for _ in range(2):
         request.Start()
         request.Wait()
-        monkeypatch.setattr("mpicache._transport.engine.Plan", None)
+        monkeypatch.setattr("mpicache._engine.engine.Plan", None)
     request.Free()
 
 
@@ -156,7 +157,7 @@ def test_past_the_bound_on_communicators_calls_are_staged(make_comm, gpu, takes,
 def test_a_failure_inside_one_node_raises_on_all(make_comm, gpu, monkeypatch):
     comm = make_comm(node_size=2, **SMALL)
     if RANK == 0:
-        monkeypatch.setattr(gpu.accelerator, "prepare", lambda *_: mock.Mock(side_effect=RuntimeError("made to fail")))
+        monkeypatch.setattr(gpu.device, "prepare", lambda *_: mock.Mock(side_effect=RuntimeError("made to fail")))
     with pytest.raises(CollectiveError, match="made to fail"):
         Case("Allreduce", 3000).prepare(comm, gpu).run()
 
@@ -192,7 +193,7 @@ def test_alltoallv_in_place_where_a_rank_has_nothing(make_comm, gpu, nothing):
 
 @pytest.mark.parametrize(("count", "launches"), [(1 << 19, False), (1 << 21, True)])
 def test_the_gpu_combines_large_staged_reductions(make_comm, gpu, takes, monkeypatch, count, launches):
-    monkeypatch.setattr(gpu.accelerator, "prepare", prepare := mock.Mock(wraps=gpu.accelerator.prepare))
+    monkeypatch.setattr(gpu.device, "prepare", prepare := mock.Mock(wraps=gpu.device.prepare))
     with takes("staged"):
         Case("Allreduce", count).prepare(make_comm(node_size=1), gpu).run()
     assert prepare.called == launches
@@ -200,7 +201,7 @@ def test_the_gpu_combines_large_staged_reductions(make_comm, gpu, takes, monkeyp
 
 def test_a_rank_whose_gpu_cannot_combine_uses_its_host(make_comm, gpu, takes, monkeypatch):
     if RANK == 1:
-        monkeypatch.setattr(gpu.accelerator, "prepare", mock.Mock(side_effect=RuntimeError("made to fail")))
+        monkeypatch.setattr(gpu.device, "prepare", mock.Mock(side_effect=RuntimeError("made to fail")))
     with takes("staged", "the host combines after RuntimeError" if RANK == 1 else None):
         Case("Allreduce", 9000).prepare(make_comm(node_size=1, **SMALL), gpu).run()
 
@@ -211,7 +212,7 @@ def test_a_gpu_that_fails_while_it_combines_raises_on_all_ranks(make_comm, gpu, 
     case = Case("Allreduce", 30_000).prepare(comm, gpu)
     with monkeypatch.context() as patch, pytest.raises(CollectiveError, match=r"rank 1.*made to fail"):
         if RANK == 1:
-            patch.setattr(gpu.accelerator.stream, step, mock.Mock(side_effect=RuntimeError("made to fail")))
+            patch.setattr(gpu.device.stream, step, mock.Mock(side_effect=RuntimeError("made to fail")))
         case.call()
     case.run()
 
@@ -240,7 +241,7 @@ def test_calls_that_do_not_match_raise_on_all_nodes(make_comm, gpu, kind):
 def test_no_rank_hears_from_every_other(make_comm, gpu, monkeypatch):
     """In set-up, planning and repeats, messages go only along a tree, and ranks that are alike count as one."""
     heard, kinds = set(), []
-    receive, survey, exchange = team.Team._receive, team.Team.survey, team.Team.exchange
+    receive, survey, exchange = plane.Team._receive, plane.Team.survey, plane.Team.exchange
 
     def spy_receive(self, rank):
         heard.update([rank] if self.size == SIZE and rank != RANK else [])
@@ -256,7 +257,7 @@ def test_no_rank_hears_from_every_other(make_comm, gpu, monkeypatch):
         return exchange(self, data)
 
     for name, spy in ("_receive", spy_receive), ("survey", spy_survey), ("exchange", spy_exchange):
-        monkeypatch.setattr(team.Team, name, spy)
+        monkeypatch.setattr(plane.Team, name, spy)
     comm = make_comm("staged,direct,shared,twolevel", node_size=min(2, SIZE - 1), **SMALL)
     for method in ("Allreduce", "Bcast", "Reduce") * 2:
         Case(method, 3000, root=1).prepare(comm, gpu).run()

@@ -15,8 +15,8 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
-from mpicache._buffers import pickling
-from mpicache._communicator import objects, parcels
+from mpicache._calls import pickling
+from mpicache._mpi import large_pickle, objects
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -29,10 +29,10 @@ def comm(request, monkeypatch):
     """With a low limit these small objects travel as those past 2 GiB do. Ranks are in the world's reverse order."""
     mpicache.wrap(mpicache.comm)
     if request.param != "short" and (RANK == 0 or "one rank" not in request.param):
-        monkeypatch.setattr(parcels, "LIMIT", 100)
-    monkeypatch.setattr(parcels, "_PIECE", 3000)
+        monkeypatch.setattr(large_pickle, "LIMIT", 100)
+    monkeypatch.setattr(large_pickle, "_PIECE", 3000)
     if "private" in request.param:
-        monkeypatch.setattr(parcels, "existing_engine", lambda comm: None)
+        monkeypatch.setattr(large_pickle, "existing_engine", lambda comm: None)
     reverse = mpicache.comm.Split(0, -RANK)
     yield reverse
     reverse.Free()
@@ -116,8 +116,8 @@ def test_an_intercommunicator(comm, box):
 
 
 def test_with_no_private_communicator_a_receive_with_any_tag_gets_the_claim_first(box, monkeypatch):
-    monkeypatch.setattr(parcels, "LIMIT", 100)
-    monkeypatch.setattr(parcels, "existing_engine", lambda comm: None)
+    monkeypatch.setattr(large_pickle, "LIMIT", 100)
+    monkeypatch.setattr(large_pickle, "existing_engine", lambda comm: None)
     request = mpicache.comm.isend(box.of(RANK), RIGHT)
     assert box.value(mpicache.comm.recv()) == LEFT
     request.wait()
@@ -135,7 +135,7 @@ def test_sendrecv_is_counted_under_its_own_name(box):
 
 
 def test_a_wildcard_receive_never_sees_a_parcel(box, monkeypatch):
-    monkeypatch.setattr(parcels, "LIMIT", 100)
+    monkeypatch.setattr(large_pickle, "LIMIT", 100)
     comm = mpicache.wrap(mpicache.comm)
     receive = comm.irecv()
     assert box.value(comm.bcast(box.of(3))) == 3

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import places
 from cases import Case
-from mpicache._transport import offer, peers
+from mpicache._transports import peer_access, peer_info
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 FORMS = ["blocking", "nonblocking", "persistent", "stream", "fused", "unexportable"]
@@ -21,17 +21,19 @@ on_the_fake = pytest.mark.skipif(places.REAL_GPU, reason="needs a link that lies
 
 @pytest.fixture(autouse=True)
 def _nothing_is_known(monkeypatch):
-    monkeypatch.setattr(peers, "_sound", {})
+    monkeypatch.setattr(peer_access, "_sound", {})
 
 
 @pytest.fixture
 def trials(monkeypatch):
     """Counts the pairs that this rank has tested."""
-    monkeypatch.setattr(peers._Trial, "_cross", cross := mock.create_autospec(peers._Trial._cross, side_effect=CROSS))
+    monkeypatch.setattr(
+        peer_access._Trial, "_cross", cross := mock.create_autospec(peer_access._Trial._cross, side_effect=CROSS)
+    )
     return lambda: cross.call_count
 
 
-CROSS = peers._Trial._cross
+CROSS = peer_access._Trial._cross
 
 
 def check_sum(comm, gpu, form, count=300_000):
@@ -55,8 +57,8 @@ def check_sum(comm, gpu, form, count=300_000):
 
 @on_the_fake
 def test_the_link_that_lies_would_ruin_a_sum(make_comm, lone_gpu, monkeypatch):
-    monkeypatch.setattr(peers, "require", mock.Mock())
-    monkeypatch.setattr(lone_gpu.accelerator, "loses", ("reads",))
+    monkeypatch.setattr(peer_access, "require", mock.Mock())
+    monkeypatch.setattr(lone_gpu.device, "loses", ("reads",))
     with pytest.raises(AssertionError):
         check_sum(make_comm("direct", node_size=0), lone_gpu, "blocking")
 
@@ -65,7 +67,7 @@ def test_the_link_that_lies_would_ruin_a_sum(make_comm, lone_gpu, monkeypatch):
 @pytest.mark.parametrize("way", ["reads", "writes"])
 @pytest.mark.parametrize("form", FORMS)
 def test_all_ranks_leave_a_link_that_lies_on_one(make_comm, lone_gpu, takes, monkeypatch, caplog, trials, form, way):
-    monkeypatch.setattr(lone_gpu.accelerator, "loses", (way,) * (RANK == SIZE - 1))
+    monkeypatch.setattr(lone_gpu.device, "loses", (way,) * (RANK == SIZE - 1))
     for comm in make_comm(node_size=0), make_comm(node_size=0):
         for count in 300_000, 200_000:
             with takes("staged", "corrupts data"):
@@ -78,9 +80,9 @@ def test_all_ranks_leave_a_link_that_lies_on_one(make_comm, lone_gpu, takes, mon
 @on_the_fake
 @pytest.mark.parametrize("node_size", [1, 2])
 def test_a_link_that_lies_inside_a_job_of_several_nodes(make_comm, lone_gpu, monkeypatch, node_size):
-    monkeypatch.setattr(lone_gpu.accelerator, "loses", ("writes",) * (RANK == 0))
+    monkeypatch.setattr(lone_gpu.device, "loses", ("writes",) * (RANK == 0))
     check_sum(make_comm(node_size=node_size), lone_gpu, "blocking")
-    assert not all(MPI.COMM_WORLD.allgather(all(peers._sound.values())))
+    assert not all(MPI.COMM_WORLD.allgather(all(peer_access._sound.values())))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -89,7 +91,7 @@ def test_each_sound_pair_is_tested_once_and_a_shared_gpu_never(make_comm, gpu, t
     for _ in range(2):
         with takes(*["shared", "cannot export"] if form == "unexportable" else ["direct"]):
             check_sum(make_comm(node_size=0, own_gpu=own_gpu), gpu, form)
-    assert trials() == (SIZE - 1) * own_gpu and all(peers._sound.values())
+    assert trials() == (SIZE - 1) * own_gpu and all(peer_access._sound.values())
 
 
 @pytest.mark.parametrize("setting", ["NCCL_P2P_DISABLE=1", "NCCL_P2P_LEVEL=LOC"])
@@ -98,7 +100,7 @@ def test_one_rank_may_turn_peer_access_off(make_comm, lone_gpu, takes, monkeypat
     name, value = setting.split("=")
     if RANK == 1:
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(lone_gpu.accelerator, "open", None)
+    monkeypatch.setattr(lone_gpu.device, "open", None)
     with takes("staged", f"rank 1: {name} turns peer access off"):
         check_sum(make_comm("direct,shared,staged", node_size=0), lone_gpu, form)
 
@@ -106,7 +108,7 @@ def test_one_rank_may_turn_peer_access_off(make_comm, lone_gpu, takes, monkeypat
 @on_the_fake
 def test_nccl_serves_a_machine_on_which_peer_access_is_turned_off(make_comm, lone_gpu, takes, monkeypatch):
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
-    monkeypatch.setattr(lone_gpu.accelerator, "loses", ("reads", "writes"))
+    monkeypatch.setattr(lone_gpu.device, "loses", ("reads", "writes"))
     with takes("nccl"):
         check_sum(make_comm(node_size=0), lone_gpu, "blocking")
 
@@ -116,7 +118,7 @@ def test_a_pair_that_cannot_be_tested_is_not_used_until_it_can(make_comm, lone_g
     comm = make_comm("direct,staged", node_size=0)
     with monkeypatch.context() as patch, takes("staged", "cannot be tested on rank 1: RuntimeError: made to fail"):
         if RANK == 1:
-            owner = peers._Trial if step == "_fill" else lone_gpu.accelerator
+            owner = peer_access._Trial if step == "_fill" else lone_gpu.device
             patch.setattr(owner, step, mock.Mock(side_effect=RuntimeError("made to fail")))
         check_sum(comm, lone_gpu, "blocking")
     with takes("direct"):
@@ -125,8 +127,8 @@ def test_a_pair_that_cannot_be_tested_is_not_used_until_it_can(make_comm, lone_g
 
 @pytest.mark.parametrize("form", ["blocking", "fused"])
 def test_without_peer_access_all_ranks_fall_back_together(make_comm, lone_gpu, takes, monkeypatch, form):
-    monkeypatch.setattr(offer, "unreachable_from", lambda _: (b"GPU of rank 0",) * (RANK == SIZE - 1))
-    monkeypatch.setattr(lone_gpu.accelerator, "open", opened := mock.Mock())
+    monkeypatch.setattr(peer_info, "unreachable_from", lambda _: (b"GPU of rank 0",) * (RANK == SIZE - 1))
+    monkeypatch.setattr(lone_gpu.device, "open", opened := mock.Mock())
     with takes("staged", f"the GPU of rank {SIZE - 1} has no peer access to that of rank 0"):
         check_sum(make_comm("direct,shared,staged", node_size=0), lone_gpu, form)
     assert not opened.called

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import oracle
-from mpicache._transport import messages
+from mpicache._engine import messages
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

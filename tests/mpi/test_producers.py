@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from libraries import LEFT, MESSAGE_FORMS, RANK, RIGHT, SIZE, pass_on
-from mpicache._accelerator import driver
+from mpicache._device.cuda import driver
 
 COUNT = 4096
 P = ctypes.c_void_p
@@ -122,7 +122,7 @@ def test_requests_end_while_the_program_captures_a_graph(make_comm, gpu, transpo
     op = MPI.BOR if who_finishes == "our thread" else MPI.BAND
     inbox, total, other = gpu.put(np.zeros(9)), gpu.put(np.full(1 << 20, 3, dtype)), gpu.put(np.zeros(9))
     other += 1
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     if RANK:
         comm.Barrier()
         comm.Iallreduce(MPI.IN_PLACE, total, op).Wait()

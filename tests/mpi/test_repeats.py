@@ -12,12 +12,12 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
-from mpicache._accelerator import boxes
-from mpicache._buffers import arrays
-from mpicache._communicator import point_to_point
-from mpicache._transport import offer, repeats
-from mpicache._transport.fused import manifest, request
-from mpicache._transport.links import Links
+from mpicache._calls import arrays, lists
+from mpicache._control.plan_cache import Links
+from mpicache._device import boxes
+from mpicache._engine import call_cache
+from mpicache._mpi import point_to_point
+from mpicache._transports import manifest, peer_info
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 
@@ -32,7 +32,7 @@ def test_a_repeat_looks_at_no_array_and_keeps_none_alive(make_comm, gpu, count, 
     comm, array = make_comm(), gpu.put(np.ones(count))
     comm.Allreduce(MPI.IN_PLACE, array)
     monkeypatch.setattr(arrays, "inspect", inspect := mock.Mock(wraps=arrays.inspect))
-    monkeypatch.setattr(offer, "fingerprint", fingerprint := mock.Mock(wraps=offer.fingerprint))
+    monkeypatch.setattr(peer_info, "fingerprint", fingerprint := mock.Mock(wraps=peer_info.fingerprint))
     comm.Allreduce(MPI.IN_PLACE, array)
     assert not inspect.called
     assert not fingerprint.called
@@ -47,7 +47,7 @@ def test_a_repeated_request_forgets_the_stream_of_the_first(make_comm, gpu, monk
     with gpu.fill_slowly(array, np.ones(5000)):
         first = comm.Iallreduce(MPI.IN_PLACE, array)
     monkeypatch.setattr(arrays, "inspect", None)
-    monkeypatch.setattr(gpu.accelerator, "mark", mark := mock.Mock(wraps=gpu.accelerator.mark))
+    monkeypatch.setattr(gpu.device, "mark", mark := mock.Mock(wraps=gpu.device.mark))
     first.Wait()
     comm.Iallreduce(MPI.IN_PLACE, array).Wait()
     assert not mark.call_args.args[0]
@@ -76,7 +76,7 @@ def test_the_same_arrays_in_another_call(make_comm, gpu, count):
 
 
 def test_a_dead_arrays_call_is_forgotten_where_no_signal_can_interrupt(make_comm, gpu, count):
-    """Signal handlers run only in Python code, and a new array may get the dead one's id."""
+    """IpcEvent handlers run only in Python code, and a new array may get the dead one's id."""
     comm, whole, events = make_comm(), gpu.put(np.ones(count + 1)), []
     part = whole[1:]
     comm.Allreduce(MPI.IN_PLACE, part)
@@ -131,9 +131,9 @@ def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(make
                 comm.Recv(received, 0, status=(status := MPI.Status()))
                 assert (status.Get_count(MPI.DOUBLE), received[length - 1]) == (length, value)
         key = id(array)
-        assert (key in repeats.sent) == (comm.rank == 0)
+        assert (key in call_cache.sent) == (comm.rank == 0)
         del array
-        assert key not in repeats.sent
+        assert key not in call_cache.sent
 
 
 def test_a_repeated_send_is_not_described_again(make_comm, gpu):
@@ -153,7 +153,7 @@ def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_co
     for _ in range(3):
         comm.Allreduce_many(arrays)
     with (
-        mock.patch.object(request, "Request", pytest.fail),
+        mock.patch.object(lists, "Request", pytest.fail),
         mock.patch.object(manifest, "gather", pytest.fail),
         mock.patch.object(boxes, "table", wraps=boxes.table) as table,
     ):
@@ -164,6 +164,6 @@ def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_co
 
 def test_the_driver_is_not_asked_about_arrays_that_hold_their_memory(make_comm, gpu):
     context, arrays = make_comm()._engine.context, [gpu.put(np.ones(8)), mpicache.empty(8)]
-    first = request.allreduce(context, [], arrays, MPI.SUM, None)
-    with mock.patch.object(gpu.accelerator, "identify", pytest.fail):
-        assert request.allreduce(context, [], arrays, MPI.SUM, None) is first
+    first = lists.allreduce(context, [], arrays, MPI.SUM, None)
+    with mock.patch.object(gpu.device, "identify", pytest.fail):
+        assert lists.allreduce(context, [], arrays, MPI.SUM, None) is first

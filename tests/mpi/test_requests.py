@@ -14,7 +14,9 @@ from numpy.testing import assert_array_equal
 import mpicache
 import places
 from cases import Case
-from mpicache._transport import library, persistent, threads
+from mpicache._engine import persistent
+from mpicache._runtime import threads
+from mpicache._transports import library
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -174,13 +176,13 @@ def test_a_persistent_request_outlives_the_stream_that_it_was_made_on(make_comm,
     with gpu.fill_slowly(array, np.ones(count)):
         requests = [comm.Allreduce_init(MPI.IN_PLACE, array), comm.Recv_init(array, RANK)]
     for name in ("mark", "wait"):
-        monkeypatch.setattr(gpu.accelerator, name, mock.Mock(wraps=getattr(gpu.accelerator, name)))
+        monkeypatch.setattr(gpu.device, name, mock.Mock(wraps=getattr(gpu.device, name)))
     requests[0].Start()
     requests[0].Wait()
     requests[1].Start()
     comm.Send(b"", RANK)
     requests[1].Wait()
-    assert not any(call.args[0] for call in gpu.accelerator.mark.mock_calls + gpu.accelerator.wait.mock_calls)
+    assert not any(call.args[0] for call in gpu.device.mark.mock_calls + gpu.device.wait.mock_calls)
     assert_array_equal(gpu.get(array), SIZE)
     for request in requests:
         request.Free()
@@ -190,7 +192,7 @@ def test_a_failure_in_the_polling_thread_ends_that_request_alone(make_comm, gpu,
     comm, array = make_comm(), gpu.put(np.zeros(4))
     broken = mock.Mock()
     type(broken).done = mock.PropertyMock(side_effect=RuntimeError("made to fail"))
-    with mock.patch.object(gpu.accelerator, "mark", return_value=broken):
+    with mock.patch.object(gpu.device, "mark", return_value=broken):
         failing = comm.Irecv(array, RANK)
     for request in (failing, comm.Irecv(array, RANK)):
         comm.Send(np.ones(4), RANK)

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 
 import mpicache
-from mpicache import _accelerator
-from mpicache._communicator import devices
+from mpicache import _device
+from mpicache._mpi import devices
 
 ADVICE = 'jax.config.update("jax_cuda_visible_devices", "2")'
 
@@ -18,8 +18,8 @@ ADVICE = 'jax.config.update("jax_cuda_visible_devices", "2")'
 @pytest.fixture(autouse=True)
 def _third_of_four_gpus(monkeypatch):
     monkeypatch.setattr(devices.topology, "same_machine", lambda _: mock.Mock(rank=2))
-    monkeypatch.setattr(_accelerator.frontend(), "count", lambda: 4)
-    monkeypatch.setattr(_accelerator.frontend(), "select", mock.Mock())
+    monkeypatch.setattr(_device.frontend(), "count", lambda: 4)
+    monkeypatch.setattr(_device.frontend(), "select", mock.Mock())
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     environment = dict(os.environ)
     yield

@@ -17,7 +17,7 @@ several_ranks = pytest.mark.mpi(min_size=2)
 
 def queue(case, gpu, stream):
     """The arrays were filled on the default stream."""
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     case.keywords["stream"] = stream
     case.call()
     return case
@@ -44,7 +44,7 @@ def test_calls_return_while_one_ranks_stream_is_held_up(way, gpu):
     """Each call reads what the one before has written, and they all use one block of scratch."""
     (comm, _), stream, calls = way, gpu.new_stream(), 5
     array, other = gpu.put(np.zeros(1000, "i8")), gpu.put(np.zeros(1000, "i8"))
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
 
     def steps():
         with gpu.on(stream):
@@ -68,12 +68,12 @@ def test_calls_return_while_one_ranks_stream_is_held_up(way, gpu):
 def test_streams_and_blocking_calls_share_the_scratch(make_comm, gpu):
     comm, streams = make_comm("shared", node_size=0), [gpu.new_stream() for _ in range(2)]
     pending = [Case("Allreduce", 5000, seed=seed).prepare(comm, gpu) for seed in range(6)]
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     for number, case in enumerate(pending):
         case.keywords.update({"stream": streams[number % 3]} if number % 3 < 2 else {})
         case.call()
     for case in pending:
-        gpu.accelerator.wait(None)
+        gpu.device.wait(None)
         case.check()
 
 
@@ -81,7 +81,7 @@ def test_streams_and_blocking_calls_share_the_scratch(make_comm, gpu):
 def test_mappings_close_only_when_the_kernel_has_run(make_comm, gpu):
     comm, stream = make_comm(node_size=0, max_mapped_size=0), gpu.new_stream()
     array = gpu.put(np.zeros(5000))
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     with gpu.on(stream):
         gpu.fill(array, 1, slowly=True)
     comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
@@ -118,10 +118,10 @@ def test_a_call_that_cannot_be_queued_waits_and_says_so(make_comm, gpu, takes, m
     place = places.HOST if cause == "host array" and RANK else gpu
     array, op = place.put(np.full(1000, RANK + 1.0 if place is places.HOST else 0.0)), MPI.SUM
     if cause == "no signal" and RANK == 1:
-        monkeypatch.setattr(gpu.accelerator.stream, "follower", lambda _: 1 / 0)
+        monkeypatch.setattr(gpu.device.stream, "follower", lambda _: 1 / 0)
     if cause == "user op":
         op = MPI.Op.Create(lambda a, b, _: np.add(np.frombuffer(a), np.frombuffer(b), out=np.frombuffer(b)))
-    gpu.accelerator.wait(None)
+    gpu.device.wait(None)
     with gpu.on(stream), takes("staged", "can return before the GPU has finished"):
         if place is gpu:
             gpu.fill(array, RANK + 1, slowly=True)
@@ -144,7 +144,7 @@ def test_an_array_in_a_block_that_was_scratch(make_comm, gpu, monkeypatch):
     monkeypatch.setattr(pools, "_default", comm.pools)
     for kind in "async", "cache", "async":
         array = mpicache.empty(4096, "f4") if kind == "cache" else gpu.put(np.zeros(4096, "f4"), kind)
-        gpu.accelerator.wait(None)
+        gpu.device.wait(None)
         with gpu.on(stream):
             gpu.fill(array, 1)
         comm.Allreduce(MPI.IN_PLACE, array, stream=stream)

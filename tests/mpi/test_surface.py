@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import places
-from mpicache._buffers import elements
+from mpicache._calls import elements
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size

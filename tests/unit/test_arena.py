@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import mpicache
-from mpicache._accelerator import HOST
-from mpicache._accelerator.base import AddressRange, Memory
+from mpicache._device import HOST
+from mpicache._device.base import AddressRange, Memory
 from mpicache._memory.arena import Arena
 from mpicache._memory.cache import BucketCache
 from mpicache._memory.growing import GrowingArena

@@ -140,8 +140,8 @@ def test_spilling_warns_once_and_counts(configure, monkeypatch, caplog, gpu, way
 
     configure(spill=spill, limit=MIB if cause == "limit" else None)
     if cause == "driver":
-        monkeypatch.setattr(gpu.accelerator.memory, "allocate", full)
-        monkeypatch.setattr(type(space := gpu.accelerator.memory.reserve()), "map", full)
+        monkeypatch.setattr(gpu.device.memory, "allocate", full)
+        monkeypatch.setattr(type(space := gpu.device.memory.reserve()), "map", full)
         space.close()
     make = {"empty": mpicache.empty, "cached": gpu.empty, "workspace": mpicache.workspace().empty}[way]
     with mpicache.cached():

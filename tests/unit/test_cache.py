@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 import mpicache
 import places
 from fake_gpu import LateStream
-from mpicache._accelerator.base import Memory
+from mpicache._device.base import Memory
 from mpicache._memory.cache import BucketCache
 from mpicache._params import Settings
 
@@ -197,13 +197,13 @@ def test_threads_never_share_a_block():
 @pytest.mark.parametrize("kind", ["host", "pinned", "device"])
 def test_each_real_pool_reuses_its_blocks(gpu, kind):
     memory = {
-        "host": places.HOST.accelerator.memory,
-        "pinned": gpu.accelerator.staging,
-        "device": gpu.accelerator.memory,
+        "host": places.HOST.device.memory,
+        "pinned": gpu.device.staging,
+        "device": gpu.device.memory,
     }
     cache = BucketCache(memory[kind], Settings())
     address = cache.allocate(5000)
-    cache.free(address, gpu.accelerator.stream)
+    cache.free(address, gpu.device.stream)
     assert cache.allocate(5100) == address
     cache.free(address)
     cache.empty()
@@ -220,7 +220,7 @@ def test_each_real_pool_reuses_its_blocks(gpu, kind):
 
 @pytest.mark.skipif(not places.REAL_GPU, reason="needs a GPU")
 def test_a_real_gpu_that_is_out_of_memory_takes_back_cupys_idle_blocks(gpu):
-    cache = BucketCache(gpu.accelerator.memory, Settings())
+    cache = BucketCache(gpu.device.memory, Settings())
     gpu.cupy.empty(1 << 26, "u1")
     with pytest.raises(mpicache.OutOfMemoryError):
         cache.allocate(1 << 45)

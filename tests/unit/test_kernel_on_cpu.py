@@ -12,9 +12,10 @@ from numpy.testing import assert_array_equal
 
 import layouts
 import oracle
-from mpicache._accelerator import boxes, kernels
-from mpicache._accelerator.base import Work
-from mpicache._accelerator.reduction import Reduction
+from mpicache._device import boxes
+from mpicache._device.base import ReduceCopy
+from mpicache._device.cuda import kernels
+from mpicache._device.reduction import Reduction
 
 PRELUDE = """
 #include <math.h>
@@ -43,7 +44,10 @@ PAIRS = [(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS if dtype != "f2"]
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     compiler = shutil.which("c++") or pytest.skip("needs a C++ compiler")
-    jobs = [*(([Work([0, 0], [0], 64)], Reduction(*pair)) for pair in PAIRS), ([Work([0], [0], 1)] * 99, None)]
+    jobs = [
+        *(([ReduceCopy([0, 0], [0], 64)], Reduction(*pair)) for pair in PAIRS),
+        ([ReduceCopy([0], [0], 1)] * 99, None),
+    ]
     launches = [kernels.copy_runs(0, 1), *(each for job in jobs for each in kernels.combine(*job))]
     launches += [kernels.copy_boxes(0, 1, axes) for axes in (1, 2, 4, 8)]
     launches += [kernels.convert(0, 0, 1, np.dtype("bfloat16"), True)]
@@ -64,7 +68,7 @@ def launch(tmp_path_factory):
 def run(launch):
     def combine(sources, targets, reduction):
         addresses = ([array.ctypes.data for array in side] for side in (sources, targets))
-        launch(*kernels.combine([Work(*addresses, sources[0].nbytes)], reduction))
+        launch(*kernels.combine([ReduceCopy(*addresses, sources[0].nbytes)], reduction))
 
     return combine
 
@@ -98,13 +102,15 @@ def test_many_works_of_any_length_share_a_launch(launch, count, launches):
     lengths = np.random.default_rng(0).integers(0, 3000, count) * 2 + 1
     source = oracle.values(0, count * 6000, "u1").reshape(count, -1)
     target = np.zeros_like(source)
-    works = [Work([a.ctypes.data], [b.ctypes.data], int(n)) for a, b, n in zip(source, target, lengths, strict=True)]
+    works = [
+        ReduceCopy([a.ctypes.data], [b.ctypes.data], int(n)) for a, b, n in zip(source, target, lengths, strict=True)
+    ]
     assert len(list(map(launch, kernels.combine(works, None)))) == launches
     assert_array_equal(target, source * (np.arange(6000) < lengths[:, None]))
 
 
 def test_a_long_work_does_not_lend_its_blocks_to_short_ones():
-    works = [Work([0], [0], nbytes) for nbytes in (64, 1 << 28, 64, 1 << 28)]
+    works = [ReduceCopy([0], [0], nbytes) for nbytes in (64, 1 << 28, 64, 1 << 28)]
     assert [each.rows for each in kernels.combine(works, None)] == [2, 2]
 
 

@@ -15,9 +15,9 @@ pytestmark = pytest.mark.usefixtures("configure")
 
 def test_managed_memory_stays_within_the_card_unless_allowed(configure, monkeypatch, gpu):
     """The card only claims to be nearly full."""
-    monkeypatch.setattr(gpu.accelerator, "free_and_total", lambda: (7 * MIB - sum(resident), 64 * MIB))
+    monkeypatch.setattr(gpu.device, "free_and_total", lambda: (7 * MIB - sum(resident), 64 * MIB))
     resident = []
-    monkeypatch.setattr(gpu.accelerator, "prefetch", lambda _, nbytes: resident.append(nbytes))
+    monkeypatch.setattr(gpu.device, "prefetch", lambda _, nbytes: resident.append(nbytes))
     configure(spill="managed", limit=0)
     first = mpicache.empty(2 * MIB, "u1", "managed")
     with pytest.raises(mpicache.OutOfMemoryError, match="oversubscribe"):
@@ -31,7 +31,7 @@ def test_managed_memory_stays_within_the_card_unless_allowed(configure, monkeypa
 
 def test_managed_memory_is_given_up_if_other_ranks_fill_the_card_meanwhile(monkeypatch, gpu):
     free = iter([20 * MIB, 20 * MIB, 4 * MIB])
-    monkeypatch.setattr(gpu.accelerator, "free_and_total", lambda: (next(free, 0), 64 * MIB))
+    monkeypatch.setattr(gpu.device, "free_and_total", lambda: (next(free, 0), 64 * MIB))
     monkeypatch.setattr(pools, "_STEP", MIB)
     with pytest.raises(mpicache.OutOfMemoryError, match="has room for 0"):
         mpicache.empty(2 * MIB, "u1", "managed")
@@ -41,15 +41,15 @@ def test_managed_memory_is_given_up_if_other_ranks_fill_the_card_meanwhile(monke
 @pytest.mark.parametrize("prefetch", [False, True])
 def test_prefetch_is_optional_where_oversubscribing_is_allowed(configure, monkeypatch, gpu, prefetch):
     configure(oversubscribe=True)
-    moved, move = [], gpu.accelerator.prefetch
-    monkeypatch.setattr(gpu.accelerator, "prefetch", lambda *span: moved.append(span) or move(*span))
+    moved, move = [], gpu.device.prefetch
+    monkeypatch.setattr(gpu.device, "prefetch", lambda *span: moved.append(span) or move(*span))
     array = mpicache.to_managed(np.zeros(MIB, "u1"), prefetch=prefetch)
     assert moved == [(address(array), MIB)] * prefetch
 
 
 def reads_mostly(gpu, array):
     if not places.REAL_GPU:
-        return gpu.accelerator.read_mostly[address(array)]
+        return gpu.device.read_mostly[address(array)]
     from cuda.bindings import driver
 
     advice = driver.CUmem_range_attribute.CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY

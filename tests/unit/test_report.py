@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpicache
-from mpicache import _stats
+from mpicache._diagnostics import counters
+from mpicache._diagnostics.recorder import Recorder
 from mpicache._params import PARAMETERS
 from mpicache._params.sources import resolve
-from mpicache._statistics.recorder import Recorder
 from mpicache._tools import report as tool
 from mpicache._tools.report.load import MAX_MIB, load
 
@@ -150,7 +150,7 @@ def test_advice_is_accepted_and_cures_what_it_names(configure, monkeypatch, tmp_
         mpicache.empty_cache()
         return advice(report(tmp_path))
 
-    monkeypatch.setattr(_stats, "fallbacks", list)
+    monkeypatch.setattr(counters, "fallbacks", list)
     names = {parameter.key: f"MPICACHE_MCA_{parameter.name}" for parameter in PARAMETERS}
     environ = {names[key]: str(value) for key, value in {**changes, "stats_dir": tmp_path}.items()}
     advised = run(environ)

@@ -120,8 +120,8 @@ def test_a_signal_handler_may_interrupt_an_allocation(monkeypatch, gpu):
 
     with mpicache.cached() as other:
         gpu.empty(4 * MIB)
-    seen, allocate = [], gpu.accelerator.memory.allocate
-    monkeypatch.setattr(gpu.accelerator.memory, "allocate", interrupted)
+    seen, allocate = [], gpu.device.memory.allocate
+    monkeypatch.setattr(gpu.device.memory, "allocate", interrupted)
     with mpicache.cached():
         gpu.empty(8)
     assert (seen, held()) == ([1, 8], 2 * MIB)
@@ -146,5 +146,5 @@ def test_a_temporary_of_the_last_ones_size_takes_no_lock(monkeypatch, gpu):
     with mpicache.cached():
         first = address(gpu.empty(MIB))
         with monkeypatch.context() as patch:
-            patch.setattr(pools.default().of(gpu.accelerator.memory).ledger.guard, "run", pytest.fail)
+            patch.setattr(pools.default().of(gpu.device.memory).ledger.guard, "run", pytest.fail)
             assert [address(gpu.empty(MIB)) for _ in range(3)] == [first] * 3

@@ -7,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpicache
-from mpicache import _stats
-from mpicache._accelerator import HOST
+from mpicache._device import HOST
+from mpicache._diagnostics import counters, wording
+from mpicache._diagnostics.recorder import Recorder
 from mpicache._memory import history, pools
 from mpicache._params import Settings
-from mpicache._statistics import wording
-from mpicache._statistics.recorder import Recorder
 from mpicache._tools.report.load import load
 
 KIB = 1024
@@ -75,8 +74,8 @@ def test_history_stays_short_and_keeps_its_peak_and_its_end(random, pace):
 
 def test_waiting_leaves_out_the_ranks_own_kernels(configure, monkeypatch):
     configure(stats_summary=True)
-    monkeypatch.setattr(_stats.clocks, "collectives", 5.0)
-    monkeypatch.setattr(_stats.clocks, "own_kernels", 2.0)
+    monkeypatch.setattr(counters.clocks, "collectives", 5.0)
+    monkeypatch.setattr(counters.clocks, "own_kernels", 2.0)
     assert mpicache.stats()["waited_seconds"] == 3.0
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from mpi4py import MPI
 
 from ... import _params
-from ..._communicator import wrap
-from ..._communicator.state import engine_of
 from ..._memory.pools import Pools
+from ..._mpi import wrap
+from ..._mpi.state import engine_of
 from ..._params.kinds import TRANSPORTS
-from ..._transport import aware
+from ..._transports import aware
 from .. import job
 from .methods import QUEUED
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ... import _stats
+from ..._diagnostics import counters
 from .contenders import Contender
 from .methods import METHODS, QUEUED
 from .results import Row
@@ -147,7 +147,7 @@ class _Counters(NamedTuple):
     def now(cls, contender: Contender, method: str) -> "_Counters":
         pools = contender.pools.stats().values() if contender.pools else ()
         held = sum(pool["live_bytes"] + pool["cached_bytes"] for pool in pools)
-        return cls(_stats.calls().get(method.partition("+")[0], {}), sum(pool["misses"] for pool in pools), held)
+        return cls(counters.calls().get(method.partition("+")[0], {}), sum(pool["misses"] for pool in pools), held)
 
     def since(self, before: "_Counters") -> dict[str, Any]:
         return {

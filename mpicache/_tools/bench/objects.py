@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..._communicator import wrap
+from ..._mpi import wrap
 from .results import Row
 
 _CALLS = 1000  # In a batch: one call is too short to time.

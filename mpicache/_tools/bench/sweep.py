@@ -10,7 +10,7 @@ from typing import Any
 from mpi4py import MPI
 
 from ... import __version__
-from ..._communicator import select_device
+from ..._mpi import select_device
 from .. import job, machine
 from . import contenders, objects
 from .measure import Bench, Point, floor

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..._statistics.wording import printable
+from ..._diagnostics.wording import printable
 from . import job, page, sections, terminal
 from .load import ReportError
 

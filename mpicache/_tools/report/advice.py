@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..._diagnostics.wording import counted, size
 from ..._memory.cache import OVERSIZE
 from ..._params.registry import BY_KEY
-from ..._statistics.wording import counted, size
 from .job import Job
 from .load import Bucket, Rank
 

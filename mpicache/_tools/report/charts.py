@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ..._statistics.wording import duration, name_ranks, size
+from ..._diagnostics.wording import duration, name_ranks, size
 from .content import Bars, Steps
 from .markup import Markup, tag
 

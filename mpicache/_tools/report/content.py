@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._statistics.wording import percent
+from ..._diagnostics.wording import percent
 from .advice import Change
 
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._statistics.recorder import FILE_PREFIX
-from ..._statistics.wording import counted, name_ranks, name_spans
+from ..._diagnostics.recorder import FILE_PREFIX
+from ..._diagnostics.wording import counted, name_ranks, name_spans
 from .load import Rank, ReportError, load
 
 _CLOCK_ERROR = 5.0

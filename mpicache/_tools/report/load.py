@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..._diagnostics.figures import VERSION
+from ..._diagnostics.recorder import FORMAT
+from ..._diagnostics.wording import printable
 from ..._errors import Error
 from ..._params import text
-from ..._statistics.figures import VERSION
-from ..._statistics.recorder import FORMAT
-from ..._statistics.wording import printable
 
 MAX_MIB = 16
 _LARGEST = 1 << 80

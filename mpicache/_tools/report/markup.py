@@ -2,7 +2,7 @@
 
 import html
 
-from ..._statistics.wording import printable
+from ..._diagnostics.wording import printable
 
 
 class Markup(str):

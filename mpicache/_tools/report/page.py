@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib import resources
 
-from ..._statistics.wording import counted
+from ..._diagnostics.wording import counted
 from . import charts
 from .content import Report, Row, Section, Share, Steps, Table
 from .markup import Markup, tag

@@ -3,9 +3,9 @@
 import dataclasses
 from collections import Counter, defaultdict
 
+from ..._diagnostics.wording import counted, duration, name_ranks, size
 from ..._memory.cache import OVERSIZE
 from ..._params import PARAMETERS, Settings
-from ..._statistics.wording import counted, duration, name_ranks, size
 from . import advice, waiting
 from .content import Bars, Report, Row, Section, Share, Steps, Table
 from .job import Job

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..._statistics.wording import counted, printable
+from ..._diagnostics.wording import counted, printable
 from .content import Report, Table
 
 _MOST_ROWS = 12

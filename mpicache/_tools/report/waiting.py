@@ -2,7 +2,7 @@
 
 import statistics
 
-from ..._statistics.wording import duration, name_ranks
+from ..._diagnostics.wording import duration, name_ranks
 from .job import Job
 
 # A smaller lead is noise, or only the different parts that ranks play in a collective.

@@ -11,12 +11,13 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ... import _accelerator, _params
-from ..._communicator import select_device
+from ... import _device, _params
+from ..._control import layout, topology
+from ..._mpi import select_device
 from ..._params import Settings
 from ..._params.kinds import show_size
 from ..._params.registry import BY_KEY
-from ..._transport import aware, layout, topology
+from ..._transports import aware
 from .. import job
 from ..bench.contenders import Mpicache
 from ..bench.measure import Bench, Point
@@ -61,7 +62,7 @@ class _Session:
             context.one_node,
             context.topology.has_two_levels,
             gpus,
-            gpus and topology.gpus_apart(context.team, context.topology, _accelerator.frontend().current()[0].uuid),
+            gpus and topology.gpus_apart(context.team, context.topology, _device.frontend().current()[0].uuid),
             gpus and not job.first_problem(aware.unsupported()),
         )
         self.layout = layout.describe(context.topology)

@@ -1,0 +1,263 @@
+"""What the rest of mpicache asks of a back end. Addresses are plain integers.
+
+The stream contract: work queued on one stream runs in order, at some time before `synchronize` returns or
+an event recorded after it has been waited for. Nothing else orders a stream and the host, and two streams are
+ordered only by the methods that say so.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from .exports import Exports
+from .reduction import Reduction
+
+_T = TypeVar("_T")
+
+DRIVER_PAGE = 2 << 20
+"""The driver rounds device memory up to this, so a smaller block would hold as much."""
+
+
+class Event(Protocol):
+    @property
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class ReduceCopy(NamedTuple):
+    """Combine the sources in order and write every target. A target may equal a source, but not overlap it."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    nbytes: int
+
+
+class IpcEvent(Protocol):
+    """An event that other processes can have their streams wait for. It lasts as long as the process."""
+
+    handle: bytes
+
+    def record(self) -> None:
+        """From now on it stands for the work queued so far on its device's `stream`."""
+
+
+class Stream(ABC):
+    handle: int
+    """On a GPU, what a library takes to queue work on it."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy. Either end may be in host memory."""
+
+    def upload(self, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy from the host to this stream's device."""
+        self.copy(target, source, nbytes)
+
+    @abstractmethod
+    def copy_runs(self, table: int, count: int) -> None:
+        """Queue many copies as one. `table` has `count` rows of three 64-bit words: target, source and length.
+
+        The table, and whichever end is on the host, must be in the back end's `staging` memory.
+        """
+
+    def copy_boxes(self, table: int, rows: int, axes: int, /) -> None:
+        """On a GPU, queue strided copies as one. The table is boxes.table's, in `staging` memory."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def convert(self, target: int, source: int, count: int, half: np.dtype[Any], widen: bool, /) -> None:
+        """Queue a conversion from a half type to float32, or back."""
+
+    def follow(self, stream: int, /) -> None:
+        """On a GPU, make later work follow all that has been queued on the stream with this handle."""
+        raise NotImplementedError
+
+    def precede(self, stream: int, /) -> None:
+        """The other way round."""
+        raise NotImplementedError
+
+    def follower(self, handle: bytes, /) -> Callable[[], None]:
+        """A function that makes later work follow what another process's signal stands for at that time."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def record(self) -> Event:
+        """An event that stands for all the work queued so far."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+class AddressRange(ABC):
+    """Addresses that have memory behind them only where it has been mapped, in whole pages."""
+
+    base: int
+    size: int
+    page: int
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.base < self.size
+
+    @abstractmethod
+    def map(self, address: int, nbytes: int) -> None:
+        """Raises MemoryError when there is none. After any error the caller must try to `unmap`."""
+
+    @abstractmethod
+    def unmap(self, address: int, nbytes: int) -> None:
+        """Undo one whole `map`. No work may still use it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Memory(ABC):
+    """One kind of memory, straight from the driver or the operating system."""
+
+    pool: str
+    """Its name in ``stats()``."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int:
+        """Raises MemoryError when there is none."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    def reclaim(self) -> None:  # noqa: B027
+        """Make other libraries give back their idle memory of this kind."""
+
+    def crowded(self) -> bool:
+        """Whether there are so many blocks that the next would be a worse one."""
+        return False
+
+    def worth_keeping(self, address: int) -> bool:
+        """False for such a worse block."""
+        return True
+
+    def reserve(self) -> AddressRange:
+        """More addresses than there is memory of this kind. Raises RuntimeError or OSError if that cannot be done."""
+        raise NotImplementedError(f"pool {self.pool} cannot reserve addresses")
+
+
+class Allocation(NamedTuple):
+    base: int
+    size: int
+    handle: bytes
+    """With this another process maps the whole allocation."""
+
+
+class Device(ABC):
+    """A place where arrays live and are combined: one GPU, or the host."""
+
+    is_host = False
+    ordinal = -1
+    """The GPU's number in this process."""
+    uuid: bytes
+    """Equal in the processes that share it."""
+    memory: Memory
+    """Its own memory, which can be exported."""
+    staging: Memory
+    """Host memory that it copies to and from quickly."""
+    managed: Memory
+    """On a GPU, memory whose pages move between it and the host."""
+    stream: Stream
+    """The stream that collectives use."""
+
+    def __init__(self) -> None:
+        self.exports = Exports(self)
+
+    @abstractmethod
+    def wait(self, stream: int | None) -> None:
+        """Block until the user's stream with this handle is idle. None means every stream of this process."""
+
+    @abstractmethod
+    def mark(self, stream: int | None, whole_device: bool, /) -> Event | None:
+        """Like `wait`, but may return an event for the unfinished work instead of blocking.
+
+        The work is that of the user's stream with this handle, and with `whole_device` of all others too.
+        """
+
+    def wait_for_outsiders(self, address: int, stream: int | None, /) -> None:  # noqa: B027
+        """Block for the work that `wait(None)` does not cover: that of the stream which an array names, if it is in
+        another context, and that of the context which allocated the array."""
+
+    def follow_all(self, stream: int, /) -> bool:
+        """Make later work on the user's stream with this key follow all the work queued so far. May block instead.
+
+        Returns False, and does nothing, while the stream is being captured into a graph.
+        """
+        self.wait(None)
+        return True
+
+    def free_and_total(self) -> tuple[int, int]:
+        """A GPU's memory in bytes, as the driver sees it."""
+        raise NotImplementedError
+
+    def advise(self, address: int, nbytes: int, read_mostly: bool, /) -> None:
+        """For managed memory."""
+        raise NotImplementedError
+
+    def prefetch(self, address: int, nbytes: int, /) -> None:
+        """Move managed memory, which no work may be using, to this GPU."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def prepare(self, works: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
+        """Return a function that queues the works on `stream`, in no particular order.
+
+        With no reduction each has one source. Raises if this back end cannot do it; nothing has been written then.
+        """
+
+    def current_stream(self) -> int | None:
+        """The handle of the stream that this thread's CuPy calls go to."""
+        return None
+
+    def new_stream(self) -> Stream:
+        """On a GPU, one beside `stream`."""
+        raise NotImplementedError
+
+    def ipc_event(self) -> IpcEvent:
+        """On a GPU, a new one."""
+        raise NotImplementedError
+
+    def unreachable(self) -> tuple[bytes, ...]:
+        """The UUIDs of the GPUs that this process can see, and whose memory this one's kernels cannot use."""
+        return ()
+
+    def is_current(self) -> bool:
+        """Whether a library that this thread calls would work on this GPU."""
+        return True
+
+    def within(self, function: Callable[..., _T], /, *arguments: Any) -> _T:
+        """Call a function with this GPU current."""
+        return function(*arguments)
+
+    def adopt_thread(self) -> None:  # noqa: B027
+        """Make this the default device of the calling thread, which must be one of mpicache's own."""
+
+    @abstractmethod
+    def identify(self, address: int) -> int:
+        """A number for the allocation that holds `address`, never used again in this process; 0 if none does."""
+
+    def reaches(self, address: int) -> bool:
+        """Whether a kernel can use this address."""
+        return bool(self.identify(address))
+
+    def exportable(self, address: int, /) -> bool:
+        """On a GPU, whether this is memory of the kind that `export` takes."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def export(self, address: int) -> Allocation:
+        """The allocation that holds `address`. Raises RuntimeError if memory of its kind cannot be shared."""
+
+    @abstractmethod
+    def open(self, handle: bytes) -> int:
+        """Map another process's allocation and return its base here."""
+
+    @abstractmethod
+    def close(self, base: int) -> None:
+        """Undo one `open`."""

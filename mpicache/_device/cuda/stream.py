@@ -1,0 +1,163 @@
+"""CUDA streams and events. CuPy's runtime bindings cost least per call; cuda-bindings supplies what they lack."""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cupy
+import numpy as np
+from cuda.bindings import driver
+from cupy.cuda import runtime
+
+from ..base import Event, Stream
+from . import kernels, nvrtc
+from .context import checked, on_its_gpu
+
+_HIGHEST_PRIORITY = -100  # The driver clamps it.
+_SMALL_UPLOAD = 32 << 10
+_HANDLE_SIZE = 64
+
+
+class CudaEvent:
+    """Made with its GPU current. A thread that asks about it may have none, and must not come to use GPU 0."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle: int = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+
+    @property
+    @on_its_gpu
+    def done(self) -> bool:
+        (status,) = driver.cuEventQuery(self.handle)
+        return bool(status != driver.CUresult.CUDA_ERROR_NOT_READY and checked((status, True)))
+
+    @on_its_gpu
+    def synchronize(self) -> None:
+        runtime.eventSynchronize(self.handle)
+
+    def __del__(self) -> None:
+        # Unlike the runtime's, the driver's call needs no current context. At exit CUDA may have gone before it.
+        with contextlib.suppress(Exception):
+            driver.cuEventDestroy(self.handle)
+
+
+class CudaStream(Stream):
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle = self._create()
+        self._functions: dict[kernels.Variant, int] = {}
+        self._signals: dict[bytes, int] = {}
+        self._batons = threading.local()
+
+    @on_its_gpu
+    def _create(self) -> int:
+        # Other ranks wait for this work, so it should not queue behind the blocks of the user's kernels.
+        return int(checked(driver.cuStreamCreateWithPriority(runtime.streamNonBlocking, _HIGHEST_PRIORITY)))
+
+    @on_its_gpu
+    def function(self, variant: kernels.Variant) -> int:
+        if variant not in self._functions:
+            cubin = nvrtc.compile_cubin(variant.source(), int(cupy.cuda.Device(self.ordinal).compute_capability))
+            module = checked(driver.cuModuleLoadData(cubin))
+            self._functions[variant] = int(checked(driver.cuModuleGetFunction(module, variant.name)))
+        return self._functions[variant]
+
+    @on_its_gpu
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self.handle)
+
+    @on_its_gpu
+    def upload(self, target: int, source: int, nbytes: int) -> None:
+        # A small plain upload goes through the compute engine and waits for this process's turn on a shared
+        # GPU. A pitched copy stays on the copy engine. Two of them, each of two rows, cover the four quarters.
+        row = -(-nbytes // 4)
+        pitch = nbytes - 2 * row
+        if nbytes >= _SMALL_UPLOAD or pitch <= row:
+            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self.handle)
+            return
+        for start in (0, row):
+            runtime.memcpy2DAsync(
+                target + start, pitch, source + start, pitch, row, 2, runtime.memcpyDefault, self.handle
+            )
+
+    def copy_runs(self, table: int, count: int) -> None:
+        Launcher([kernels.copy_runs(table, count)], self).queue()
+
+    def copy_boxes(self, table: int, rows: int, axes: int) -> None:
+        Launcher([kernels.copy_boxes(table, rows, axes)], self).queue()
+
+    def convert(self, target: int, source: int, count: int, half: np.dtype[Any], widen: bool) -> None:
+        Launcher([kernels.convert(target, source, count, half, widen)], self).queue()
+
+    def follow(self, stream: int) -> None:
+        self._order(stream, self.handle)
+
+    def precede(self, stream: int) -> None:
+        self._order(self.handle, stream)
+
+    @on_its_gpu
+    def _order(self, first: int, second: int) -> None:
+        # A wait is for what the event stands for when the wait is queued, so each thread needs only one.
+        if (baton := getattr(self._batons, "event", None)) is None:
+            baton = self._batons.event = CudaEvent(self.ordinal)
+        runtime.eventRecord(baton.handle, first)
+        runtime.streamWaitEvent(second, baton.handle)
+
+    @on_its_gpu
+    def follower(self, handle: bytes) -> Callable[[], None]:
+        if handle not in self._signals:
+            theirs = driver.CUipcEventHandle()
+            ctypes.memmove(theirs.getPtr(), handle, _HANDLE_SIZE)
+            self._signals[handle] = int(checked(driver.cuIpcOpenEventHandle(theirs)))
+        return functools.partial(self._wait_for, self._signals[handle])
+
+    @on_its_gpu
+    def _wait_for(self, event: int) -> None:
+        runtime.streamWaitEvent(self.handle, event)
+
+    @on_its_gpu
+    def record(self) -> Event:
+        event = CudaEvent(self.ordinal)
+        runtime.eventRecord(event.handle, self.handle)
+        return event
+
+    @on_its_gpu
+    def synchronize(self) -> None:
+        runtime.streamSynchronize(self.handle)
+
+
+class Launcher:
+    """Kernels with their arguments packed, ready to be queued any number of times."""
+
+    def __init__(self, launches: Iterable[kernels.Launch], stream: CudaStream) -> None:
+        self.ordinal = stream.ordinal
+        self._memory = []
+        self._launches = []
+        for launch in launches:
+            job = ctypes.create_string_buffer(launch.job)
+            table = ctypes.c_void_p(ctypes.addressof(job))
+            self._memory.append((job, table))
+            shape = (launch.blocks, launch.rows, 1, kernels.BLOCK, 1, 1, 0)
+            self._launches.append((stream.function(launch.variant), *shape, stream.handle, ctypes.addressof(table), 0))
+
+    @on_its_gpu
+    def queue(self) -> None:
+        for arguments in self._launches:
+            cupy.cuda.driver.launchKernel(*arguments)
+
+
+class CudaSignal:
+    """Made with its GPU current."""
+
+    def __init__(self, stream: CudaStream) -> None:
+        self.ordinal, self._stream = stream.ordinal, stream.handle
+        self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming | runtime.eventInterprocess)
+        handle = checked(driver.cuIpcGetEventHandle(self._event))
+        self.handle = ctypes.string_at(handle.getPtr(), _HANDLE_SIZE)
+
+    @on_its_gpu
+    def record(self) -> None:
+        runtime.eventRecord(self._event, self._stream)

@@ -1,0 +1,1 @@
+"""What mpicache records about itself: counters, the flight recorder and the statistics files."""

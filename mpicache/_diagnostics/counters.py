@@ -1,0 +1,84 @@
+"""Counters of calls and fallbacks, for the whole process."""
+
+from collections import Counter
+from typing import Any
+
+from .._runtime.log import INFO, WARNING, launch_rank, log
+
+# Reasons quote error messages, which can hold sizes and addresses, so their number needs a bound.
+_MAX_REASONS = 256
+
+
+class Tally:
+    """Calls of one method on one transport. The small-message paths add to the fields themselves: a function
+    call would cost more than they may."""
+
+    __slots__ = ("bytes", "count", "seconds")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.bytes = 0
+        self.seconds = 0.0
+
+
+class Clocks:
+    """Seconds in collectives, and the part of them in which this rank waited for its own kernels."""
+
+    __slots__ = ("collectives", "own_kernels", "running")
+
+    def __init__(self) -> None:
+        self.running = False
+        self.collectives = self.own_kernels = 0.0
+
+
+clocks = Clocks()
+_tallies: dict[tuple[str, str], Tally] = {}
+_fallbacks: Counter[tuple[str, str, str]] = Counter()
+
+
+def tally(method: str, transport: str) -> Tally:
+    return _tallies.get((method, transport)) or _tallies.setdefault((method, transport), Tally())
+
+
+def count_call(method: str, transport: str, nbytes: int) -> None:
+    entry = _tallies.get((method, transport)) or tally(method, transport)
+    entry.count += 1
+    entry.bytes += nbytes
+
+
+def count_fallback(method: str, transport: str, reason: str, trouble: bool) -> None:
+    """Record that `transport` could not carry a call as it normally would, and log it the first time.
+
+    `trouble` marks a failure, as opposed to a property of the call, and makes rank 0's line a warning.
+    """
+    key = (method, transport, reason)
+    if key not in _fallbacks and len(_fallbacks) >= _MAX_REASONS:
+        key = (method, transport, "other reasons")
+    if key not in _fallbacks:
+        level = WARNING if trouble and launch_rank() == 0 else INFO
+        log(level, f"{method} falls back ({transport}): {reason}")
+    _fallbacks[key] += 1
+
+
+def calls() -> dict[str, dict[str, dict[str, int]]]:
+    result: dict[str, dict[str, dict[str, int]]] = {}
+    for (method, transport), entry in list(_tallies.items()):
+        if entry.count:
+            result.setdefault(method, {})[transport] = {"count": entry.count, "bytes": entry.bytes}
+    return result
+
+
+def seconds() -> dict[str, dict[str, float]]:
+    """As `calls`, for those that were timed."""
+    result: dict[str, dict[str, float]] = {}
+    for (method, transport), entry in list(_tallies.items()):
+        if entry.seconds:
+            result.setdefault(method, {})[transport] = entry.seconds
+    return result
+
+
+def fallbacks() -> list[dict[str, Any]]:
+    return [
+        {"method": method, "transport": transport, "reason": reason, "count": count}
+        for (method, transport, reason), count in list(_fallbacks.items())
+    ]

@@ -1,0 +1,1 @@
+"""The process: its log, its threads, and the order in which it shuts down."""

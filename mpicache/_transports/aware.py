@@ -1,0 +1,172 @@
+"""The aware transport: the MPI library gets device addresses, if it says at run time that it can take them."""
+
+import ctypes
+import functools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpi4py import MPI
+
+from .. import _device
+from .._calls import Buffer
+from .._calls.call import Call
+from .._device.cuda import driver
+from .._params import Settings
+from .._runtime import threads
+from . import library
+
+METHODS = ("Bcast", "Allgather", "Alltoall")
+"""Libraries do their arithmetic on the host, and are slow or unsafe in the other forms."""
+
+_MPICH_CUDA = 0  # MPIX_GPU_SUPPORT_CUDA
+_THRESHOLD = 1 << 20
+
+
+class _Component(ctypes.Structure):
+    """How Open MPI's mca_base_component_t starts."""
+
+    _fields_ = (
+        ("version", ctypes.c_int * 3),
+        ("project", ctypes.c_char * 16),
+        ("project_version", ctypes.c_int * 3),
+        ("framework", ctypes.c_char * 32),
+        ("framework_version", ctypes.c_int * 3),
+        ("name", ctypes.c_char * 64),
+    )
+
+
+@functools.cache
+def unsupported() -> str | None:
+    """Why the running library cannot take them. One that cannot say counts as unable: a trial could crash."""
+    if not _reports_support(ctypes.CDLL(MPI.__file__)):
+        return "the MPI library reports no CUDA support"
+    layer = _open_mpi_layer()
+    # Open MPI answers for its own code, whatever the library under it can do.
+    if layer == "ucx":
+        # UCX tries a peer's handle first, and goes another way if it will not open.
+        return None if _ucx_has_cuda() else "the MPI library's UCX has no CUDA transport"
+    if layer not in (None, "ob1"):
+        return f"Open MPI's pml {layer} is not known to take device memory"
+    # The others abort when a peer's handle will not open.
+    switch, turned_off = _ipc_switch(layer)
+    if turned_off or not _some_gpus_are_hidden():
+        return None
+    remedy = "let every rank see all of its machine's GPUs" + (f", or set {switch}" if switch else "")
+    return f"the MPI library maps peers' memory, but their GPUs may be hidden: {remedy}"
+
+
+def _some_gpus_are_hidden() -> bool:
+    """As under Slurm's --gpus-per-task. A message has no exchange in which to ask which GPUs the peer really uses."""
+    # Slurm's count serves where a container hides the driver's list.
+    allotted = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    present = max(len(driver.listed_models()), int(allotted) if allotted.isdecimal() else 0)
+    return present > 1 and _device.has_gpu() and _device.frontend().count() < present
+
+
+def _ipc_switch(layer: str | None) -> tuple[str | None, bool]:
+    """The setting that keeps this library from mapping peers' device memory, if one is known, and whether it is set."""
+    if layer == "ob1":
+        name, value = "OMPI_MCA_btl_smcuda_use_cuda_ipc", "0"
+        # The parameter can also come from a file, so the library knows better than the environment.
+        if (in_force := _open_mpi_integer(name.removeprefix("OMPI_MCA_"))) is not None:
+            return f"{name}={value}", not in_force
+    elif _is_cray():
+        name, value = "MPICH_GPU_IPC_ENABLED", "0"
+    elif MPI.get_vendor()[0] == "MPICH":
+        # MPIR_CVAR_CH4_IPC_GPU_P2P_THRESHOLD would not do: a buffer that is sent again is mapped whatever its size.
+        name, value = "MPIR_CVAR_NOLOCAL", "1"
+    else:
+        return None, False
+    return f"{name}={value}", os.environ.get(name) == value
+
+
+def _open_mpi_integer(name: str) -> int | None:
+    """The value of an MCA parameter of type int. None if no component that is in use has it."""
+    symbols, index, value = ctypes.CDLL(MPI.__file__), ctypes.c_int(), ctypes.POINTER(ctypes.c_int)()
+    find, read = (getattr(symbols, f"mca_base_var_{verb}", None) for verb in ("find_by_name", "get_value"))
+    if not (find and read) or find(name.encode(), ctypes.byref(index)) or read(index, ctypes.byref(value), None, None):
+        return None
+    return int(value[0])
+
+
+def _is_cray() -> bool:
+    return "CRAY" in MPI.Get_library_version().upper()
+
+
+def threshold(settings: Settings) -> float:
+    if settings.aware_threshold is not None:
+        return settings.aware_threshold
+    # Unless it can map the peer's memory, ob1 copies through the host, at a third of staged's speed.
+    return math.inf if _open_mpi_layer() == "ob1" else _THRESHOLD
+
+
+@functools.cache
+def _open_mpi_layer() -> str | None:
+    """The name of the pml that it has chosen. None for another library."""
+    if MPI.get_vendor()[0] != "Open MPI":
+        return None
+    try:
+        component = _Component.in_dll(ctypes.CDLL(MPI.__file__), "mca_pml_base_selected_component")
+    except ValueError:
+        return "unknown"
+    return component.name.decode(errors="replace") if component.framework == b"pml" else "unknown"
+
+
+def _reports_support(symbols: ctypes.CDLL) -> bool:
+    if _is_cray():
+        return os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and _loaded("libmpi_gtl_cuda")
+    if query := getattr(symbols, "MPIX_GPU_query_support", None):
+        answer = ctypes.c_int()
+        return not query(_MPICH_CUDA, ctypes.byref(answer)) and answer.value == 1
+    query = getattr(symbols, "MPIX_Query_cuda_support", None)
+    if query is None or query() != 1:
+        return False
+    # Before 5.0 Open MPI says how it was built, even where this parameter has turned the support off.
+    if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
+        return hasattr(symbols, "opal_cuda_support") and ctypes.c_bool.in_dll(symbols, "opal_cuda_support").value
+    return True
+
+
+def _ucx_has_cuda() -> bool:
+    chosen = os.environ.get("UCX_TLS", "all")
+    names = set(chosen.removeprefix("^").split(","))
+    allowed = not names & {"cuda", "cuda_copy"} if chosen.startswith("^") else names & {"all", "cuda", "cuda_copy"}
+    return bool(allowed) and _loaded("libuct_cuda")
+
+
+def _loaded(name: str) -> bool:
+    return name in Path("/proc/self/maps").read_text(errors="replace")
+
+
+def refusal(buffers: Sequence[Buffer]) -> str | None:
+    """Why these device buffers cannot go to the library as they are."""
+    if reason := unsupported():
+        return reason
+    if not all(buffer.plain and buffer.element.predefined for buffer in buffers):
+        return "a datatype is derived"
+    # Libraries export what they are given, and some abort if that fails.
+    if not all(buffer.device.exportable(buffer.address) for buffer in buffers):
+        return "an array is not in cudaMalloc's memory"
+    return None
+
+
+def run(comm: MPI.Comm, call: Call) -> None:
+    threads.library_gpu = call.device
+    call.device.within(library.run_native, comm, call)
+
+
+def suits_message(settings: Settings, buffer: Buffer) -> bool:
+    """Whether a buffer of a point-to-point call is meant to go to the library."""
+    if buffer.device.is_host or not buffer.nbytes or "aware" not in settings.transport:
+        return False
+    return "staged" not in settings.transport or (not unsupported() and buffer.nbytes >= threshold(settings))
+
+
+def message_refusal(buffer: Buffer) -> str | None:
+    # A library moves a message on in any of its calls, on whichever GPU is current then.
+    if not buffer.device.is_current():
+        return "the array is not on the current GPU"
+    threads.library_gpu = buffer.device
+    return refusal([buffer])

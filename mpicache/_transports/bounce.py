@@ -1,0 +1,181 @@
+"""Host stand-ins for device buffers, in cached pinned memory."""
+
+from collections.abc import Collection
+
+import numpy as np
+from mpi4py import MPI
+
+from .._calls import Buffer, runs
+from .._device.boxes import positions
+from .._device.host import view
+from .._diagnostics.counters import count_fallback
+from .._errors import OutOfMemoryError, UnsupportedError, error_text
+from .context import Local
+
+# A copy costs some microseconds to queue. A kernel does any number, but needs this process's turn on a shared GPU.
+FEW_COPIES = 16
+_LONG_RUN = 256 << 10
+_WARPS_SHARE = 8 << 10
+_ROW = 24
+_WORD = np.dtype(np.int64)
+
+
+class BounceBuffer:
+    """The data of one device buffer. It is packed, unless `keep_layout`, which a user's op relies on.
+
+    Only the bytes that the datatypes select are copied, in either direction: the gaps may belong to a running
+    kernel or to another request.
+    """
+
+    __slots__ = ("_block", "_buffer", "_cache", "_heap", "_runs", "_table", "host")
+
+    def __init__(self, local: Local, label: str, buffer: Buffer, keep_layout: bool) -> None:
+        self._buffer = buffer
+        self._runs = None
+        self._table = self._block = address = 0
+        size, lead, rows = buffer.nbytes, 0, 0
+        if size and not (type(buffer) is Buffer and buffer.element.plain):
+            self._runs, rows = _runs_of(buffer, keep_layout)
+            if keep_layout and not buffer.address:
+                raise UnsupportedError("a reduction cannot take device memory at MPI.BOTTOM: pass the array itself")
+            if keep_layout:
+                lead = -min(0, int(self._runs[:, 1].min()))
+                size = lead + buffer.span
+        size += -size % _WORD.itemsize
+        if size:
+            self._cache = local.pools.of(buffer.device.staging)
+            try:
+                self._block = address = self._cache.allocate(size + rows * _ROW)
+                self._table = address + size if rows else 0
+            except Exception as error:
+                count_fallback(
+                    label, "staged", f"ordinary host memory stands in after {error_text(error)}", trouble=True
+                )
+                try:
+                    self._heap = MPI.buffer.allocate(size)
+                except MemoryError:
+                    raise OutOfMemoryError(f"no host memory for {size} bytes of scratch") from None
+                address = self._heap.address
+        self.host = (
+            Buffer(address + lead, buffer.count, buffer.span, buffer.element, blocks=buffer.blocks)
+            if keep_layout
+            else buffer.packed_at(address)
+        )
+
+    def download(self) -> None:
+        """Queued only."""
+        buffer = self._buffer
+        if self._runs is not None:
+            self._copy(self._runs, upload=False)
+        elif buffer.nbytes:
+            buffer.device.stream.copy(self.host.address, buffer.address, buffer.nbytes)
+
+    def upload(self, nbytes: int) -> None:
+        """Queue the first `nbytes` of the data."""
+        buffer = self._buffer
+        if self._runs is None:
+            buffer.device.stream.upload(buffer.address, self.host.address, nbytes)
+        elif nbytes == buffer.nbytes:
+            self._copy(self._runs, upload=True)
+        else:
+            cut, lengths = self._runs.copy(), self._runs[:, 2]
+            cut[:, 2] = np.minimum(lengths, nbytes - np.cumsum(lengths) + lengths)
+            self._copy(cut[cut[:, 2] > 0], upload=True)
+
+    def synchronize(self) -> None:
+        self._buffer.device.stream.synchronize()
+
+    def close(self) -> None:
+        if self._block:
+            self._cache.free_or_drop(self._block)
+            self._block = 0
+
+    def _copy(self, offsets: runs.Runs, upload: bool) -> None:
+        stream = self._buffer.device.stream
+        rows = offsets + np.array([self._buffer.address, self.host.address, 0])
+        if not upload:
+            rows = rows[:, [1, 0, 2]]
+        if self._table:
+            view(self._table, rows.nbytes, _WORD).reshape(rows.shape)[:] = rows
+            stream.copy_runs(self._table, len(rows))
+        else:
+            for row in rows.tolist():
+                (stream.upload if upload else stream.copy)(*row)
+
+
+def _runs_of(buffer: Buffer, keep_layout: bool) -> tuple[runs.Runs, int]:
+    """Rows of device offset, host offset and length; and how many a kernel is to copy, which is all or none."""
+    parts = [part for part in buffer.parts() if part.nbytes]
+    pieces = [runs.repeated(part.element.runs, part.length, part.element.extent) for part in parts]
+    starts, lengths = runs.joined(
+        [np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]
+    ).T
+    by_kernel = len(starts) > FEW_COPIES + buffer.nbytes // _LONG_RUN
+    if by_kernel and lengths.max() > _WARPS_SHARE:
+        shares = -(-lengths // _WARPS_SHARE)
+        skipped = positions(shares) * _WARPS_SHARE
+        starts = np.repeat(starts, shares) + skipped
+        lengths = np.minimum(np.repeat(lengths, shares) - skipped, _WARPS_SHARE)
+    on_host = starts if keep_layout else np.cumsum(lengths) - lengths
+    return np.stack([starts, on_host, lengths], axis=1), len(starts) * by_kernel
+
+
+class Staging:
+    """A send and a receive buffer as the library can take them. One that is on the host stands for itself."""
+
+    __slots__ = ("_incoming", "_outgoing", "_pending", "recv", "send")
+
+    def __init__(
+        self,
+        local: Local,
+        label: str,
+        send: Buffer | None,
+        recv: Buffer | None,
+        keep_layout: bool = False,
+        as_they_are: Collection[Buffer] = (),
+    ) -> None:
+        self._outgoing: BounceBuffer | None = None
+        self._incoming: BounceBuffer | None = None
+        self._pending = False
+        self.send, self.recv = send, recv
+        if send and not (send.device.is_host or send in as_they_are):
+            self._outgoing = BounceBuffer(local, label, send, keep_layout)
+            self.send = self._outgoing.host
+        if recv is send:
+            self._incoming, self.recv = self._outgoing, self.send
+        elif recv and not (recv.device.is_host or recv in as_they_are):
+            try:
+                self._incoming = BounceBuffer(local, label, recv, keep_layout)
+            except BaseException:
+                self.close()
+                raise
+            self.recv = self._incoming.host
+
+    def fill(self, recv_too: bool = False) -> None:
+        """`recv_too` is for a call that may leave part of the receive buffer unwritten."""
+        outgoing, incoming = self._outgoing, self._incoming
+        self._pending = True
+        if outgoing:
+            outgoing.download()
+        if recv_too and incoming and incoming is not outgoing:
+            incoming.download()
+            incoming.synchronize()
+        if outgoing:
+            outgoing.synchronize()
+        self._pending = False
+
+    def flush(self, nbytes: int) -> None:
+        """Deliver the first `nbytes` that were received."""
+        if nbytes and (incoming := self._incoming):
+            self._pending = True
+            incoming.upload(nbytes)
+            incoming.synchronize()
+            self._pending = False
+
+    def close(self) -> None:
+        for mirror in (self._outgoing, self._incoming):
+            if mirror:
+                # After an exception, copies may still be queued on memory that is about to be given up.
+                if self._pending:
+                    mirror.synchronize()
+                mirror.close()

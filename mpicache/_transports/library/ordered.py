@@ -1,0 +1,40 @@
+"""Reproducible reductions in any of the library's forms: it gathers the values, and each rank combines them."""
+
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..._calls import Buffer
+from ..._calls.call import Call
+from ..._device import HOST
+from ..._device.base import ReduceCopy
+
+
+class Ordered:
+    """In place of a library.Invocation. It holds the send buffer of every rank."""
+
+    has_an_end = True
+
+    def __init__(self, comm: MPI.Comm, call: Call, send: Buffer | None, recv: Buffer | None) -> None:
+        self._call, self._recv = call, recv
+        rank, size = comm.rank, MPI.Intercomm(comm).remote_size if comm.is_inter else comm.size
+        self._sources = {"Scan": rank + 1, "Exscan": rank}.get(call.method, size)
+        self._offset = call.ranges(rank)[0][rank][0] if call.family == "Reduce_scatter" else 0
+        element = call.first.element
+        count = call.nbytes // element.size
+        self._gathered = np.empty((size if recv else 0, call.nbytes), np.uint8)
+        self.method = "Gather" if call.method == "Reduce" else "Allgather"
+        self.arguments: list[Any] = [
+            send and Buffer(send.address, count, call.nbytes, element).spec(),
+            recv and Buffer(self._gathered.ctypes.data, count, self._gathered.nbytes, element).spec(),
+            *([] if call.root is None else [call.root]),
+        ]
+
+    def before(self) -> None:
+        """The library reads the send buffer itself."""
+
+    def after(self) -> None:
+        if self._recv and self._call.receives:
+            sources = [row.ctypes.data + self._offset for row in self._gathered[: self._sources]]
+            HOST.prepare([ReduceCopy(sources, [self._recv.address], self._call.receives)], self._call.reduction)()
