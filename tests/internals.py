@@ -1,0 +1,552 @@
+"""The tests' one way to mpicache's private state. When a private name changes, only this file has to follow.
+
+tests/unit and the fakes test or implement private units, and import those themselves. A device's own methods, as on
+`places.gpu().device`, are the interface that the fake GPU implements, and any test may use them.
+
+Importing this starts no MPI and loads no NumPy: each function imports what it needs. One that changes something takes
+`patch`, which is pytest's monkeypatch, or FOR_GOOD in a script. A spy is a list that gains an item with each call.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import threading
+import types
+from unittest import mock
+
+import mpicache
+
+FOR_GOOD = types.SimpleNamespace(setattr=lambda owner, name, value, raising=True: setattr(owner, name, value))
+
+_BOUNDS = {
+    "plans": "_control.plan_cache:_MAX_PLANS",
+    "arrays in remembered lists": "_calls.lists:_MAX_ARRAYS",
+    "derived datatypes": "_calls.elements:_MAX_DERIVED",
+    "mappings of a list": "_transports.manifest:MAX_COUNT",
+    "communicators with two levels": "_transports.levels:MAX_LIVE",
+    "persistent collectives with a communicator": "_engine.persistent:_MAX_PLANNED",
+    "bytes in a short pickle": "_mpi.large_pickle:LIMIT",
+    "bytes in a piece of a long pickle": "_mpi.large_pickle:_PIECE",
+    "seconds to wait for NCCL": "_transports.nccl:_PATIENCE",
+    "nanoseconds before a thread takes a request": "_runtime.threads:_DELAY_NS",
+}
+# Steps of the work, for `spy`, `hook` and `fail`.
+_STEPS = {
+    "inspect an array": "_calls.arrays:inspect",
+    "describe a small collective": "_mpi.base:Base._build",
+    "describe a message": "_mpi.point_to_point:describe",
+    "describe a list": "_calls.lists:Request.__init__",
+    "find a datatype's runs": "_calls.runs:of_datatype",
+    "run a call in the engine": "_engine.engine:Engine.run",
+    "fingerprint a call": "_transports.peer_info:fingerprint",
+    "plan a call": "_engine.plan:Plan.__init__",
+    "plan a list": "_transports.manifest:gather",
+    "exchange peer info": "_control.plan_cache:Links.introduce",
+    "wait long for peers": "_control.monitor:Monitor._wait_long",
+    "make a bounce buffer for a message": "_transports.bounce:Staging.__init__",
+    "make a table of strided copies": "_device.boxes:table",
+    "pack a bucket": "_transports.packing:Packed.read",
+    "unpack a bucket": "_transports.packing:Packed.write",
+    "export an array": "_device.exports:Exports.ipc_handle",
+    "send an object again": "_mpi.objects:_collective_again",
+    "search an operand for arrays": "_mpi.objects:_operand",
+    "require peer access": "_transports.peer_access:require",
+    "fill a peer access test": "_transports.peer_access:_Trial._fill",
+    "test a pair of GPUs": "_transports.peer_access:_Trial._cross",
+    "wait for a foreign stream": "_device.cuda.driver:synchronize_stream",
+    "launch on NCCL": "_transports.nccl:Session._launch",
+    "call libnccl": "_device.cuda.libnccl:Library.call",
+    "NCCL start": "_device.cuda.libnccl:Communicator.start",
+    "NCCL ready": "_device.cuda.libnccl:Communicator.ready",
+    "NCCL broadcast": "_device.cuda.libnccl:Communicator.broadcast",
+    "NCCL all_reduce": "_device.cuda.libnccl:Communicator.all_reduce",
+    "NCCL finalize": "_device.cuda.libnccl:Communicator.finalize",
+}
+_UNITS = {
+    "aware detection": "_transports.aware",
+    "datatype runs": "_calls.runs",
+    "overlap": "_calls.overlap",
+    "views": "_calls.views",
+    "pickling": "_calls.pickling",
+    "log": "_runtime.log",
+}
+
+
+def _module(name):
+    return importlib.import_module(f"mpicache.{name}")
+
+
+def _place(path):
+    """The owner and the name of "module:Class.attribute"."""
+    module, _, attribute = path.partition(":")
+    *owners, name = attribute.split(".")
+    return functools.reduce(getattr, owners, _module(module)), name
+
+
+def _get(path):
+    return getattr(*_place(path))
+
+
+def _set(patch, path, value):
+    owner, name = _place(path)
+    assert hasattr(owner, name), f"mpicache has no {path}"
+    patch.setattr(owner, name, value)
+
+
+def _wrap(patch, path, around):
+    original = _get(path)
+    _set(patch, path, lambda *arguments, **keywords: around(original, *arguments, **keywords))
+
+
+def _engine(comm):
+    return _get("_mpi.state:engine_of")(comm)
+
+
+def _control_plane(comm):
+    return _engine(comm).context.team
+
+
+CollectiveError = _get("_errors:CollectiveError")
+
+
+# Any step or bound, by its name in the tables above.
+
+
+def set_bound(patch, name, value):
+    _set(patch, _BOUNDS[name], value)
+
+
+def hook(patch, step, around):
+    """Call `around(proceed)` in the step's place. `proceed()` does the step."""
+    _wrap(patch, _STEPS[step], lambda original, *given, **named: around(functools.partial(original, *given, **named)))
+
+
+def spy(patch, step):
+    calls = []
+    hook(patch, step, lambda proceed: calls.append(step) or proceed())
+    return calls
+
+
+def fail(patch, step, error):
+    """Raise `error` in the step's place. Returns a spy."""
+    calls = []
+
+    def failing(_):
+        calls.append(step)
+        raise error
+
+    hook(patch, step, failing)
+    return calls
+
+
+def unit(name):
+    """A private module, for the tests of that module alone."""
+    return _module(_UNITS[name])
+
+
+# Parameters and the process.
+
+
+def settings(**changes):
+    """The defaults, whatever the environment says, with these changes."""
+    return dataclasses.replace(_get("_params:Settings")(), **changes)
+
+
+def parameter(name):
+    """The value that this process has, by the last part of the parameter's name."""
+    return getattr(_get("_params:current")().settings, name)
+
+
+def transports():
+    return tuple(_get("_params.kinds:TRANSPORTS"))
+
+
+def methods_of(transport):
+    """The collectives that nccl, aware or twolevel is written for."""
+    return _get(f"_transports.{transport}:METHODS")
+
+
+def launch_rank():
+    """This process's rank, before MPI has started."""
+    return _get("_runtime.log:launch_rank")()
+
+
+def at_exit(action):
+    """Run it among mpicache's own exit actions, with those that finish requests."""
+    _get("_runtime.shutdown:at_exit")(_get("_runtime.shutdown:Step.PROGRESS"), action)
+
+
+def forget_fallbacks():
+    _get("_diagnostics.counters:_fallbacks").clear()
+
+
+def forget_datatypes(patch):
+    _set(patch, "_calls.elements:_by_handle", {})
+    _set(patch, "_calls.elements:_by_code", {})
+
+
+# Communicators.
+
+
+def set_up(comm, **changes):
+    """Collective. Wrap a new communicator, with `settings(**changes)` and a cache of its own."""
+    _get("_mpi.state:engine_of")(comm, settings(**changes))
+    return mpicache.wrap(comm)
+
+
+def is_set_up(comm):
+    return _get("_mpi.state:existing_engine")(comm) is not None
+
+
+def give_settings(patch, inter, comm):
+    """An intercommunicator has no set-up, so it borrows the parameters and the cache of `comm`."""
+    context = _engine(comm).context
+    patch.setattr(inter, "_local", lambda: context)
+
+
+def is_on_one_node(comm):
+    return _engine(comm).context.one_node
+
+
+def eager_limit(comm):
+    return _engine(comm).eager_limit
+
+
+def starts_with_exchange(comm, method, nbytes):
+    """Whether the ranks compare such a call before it runs."""
+    return _engine(comm).exchanges(method, nbytes)
+
+
+def open_mappings(comm):
+    """How many allocations of other ranks this one has mapped for the communicator."""
+    return len(_engine(comm).context.links.mappings._open)
+
+
+def watch_release(comm):
+    """Returns a function that names what mpicache holds for the communicator, and may be called after its Free."""
+    engine = _engine(comm)
+
+    def held():
+        parts = {
+            "engine": not engine.closed,
+            "private communicator": engine.context.team.private,
+            "mappings": engine.context.links.mappings._open,
+        }
+        return [name for name, is_held in parts.items() if is_held]
+
+    return held
+
+
+def start_afresh(comm):
+    """Collective. Forget plans, mappings and NCCL's communicator, so that the next call does everything again."""
+    engine = _engine(comm)
+    engine.context.links.reset()
+    engine.nccl.close()
+    engine.nccl = _get("_transports.nccl:Session")(engine.context.team)
+
+
+def remembered_calls(comm):
+    return len(_engine(comm).repeats._entries)
+
+
+def remembers_sending(array_id):
+    return array_id in _get("_engine.call_cache:sent")
+
+
+def stays_in_place(array):
+    """Whether the call cache trusts the array to keep its memory."""
+    return _get("_calls.arrays:is_fixed")(array)
+
+
+def described_list(comm, arrays, op):
+    """What Allreduce_many makes of its arguments, before it tells any other rank."""
+    return _get("_calls.lists:allreduce")(_engine(comm).context, [], arrays, op, None)
+
+
+def send_long_pickles_without_set_up(patch):
+    """As on a communicator that has no private one yet."""
+    _set(patch, "_mpi.large_pickle:existing_engine", lambda comm: None)
+
+
+def install_check(patch):
+    """Do what coll_mpicache_check does at import. It takes effect on communicators that are set up with it."""
+    for cls, name, method in _get("_mpi.checked:overrides")():
+        patch.setattr(cls, name, method, raising=False)
+
+
+# How ranks agree.
+
+
+def control_rounds(patch, comm):
+    """A spy on this rank's waits for the communicator's control messages."""
+    plane, rounds = _control_plane(comm), []
+    wait = plane._wait
+    patch.setattr(plane, "_wait", lambda *given, **named: rounds.append("wait") or wait(*given, **named))
+    return rounds
+
+
+def after_control_allreduce(patch, comm, action):
+    """Call `action()` whenever the communicator's ranks have combined a control value."""
+    plane = _control_plane(comm)
+    merge = plane.merge
+    patch.setattr(plane, "merge", lambda *given: (merge(*given), action())[0])
+
+
+def control_allreduce(comm, value, combine):
+    return _control_plane(comm).merge(value, combine)
+
+
+def control_survey(comm, value):
+    """The ranks' values by rank. On several nodes the first rank with each value stands for the others."""
+    return _control_plane(comm).survey(value)
+
+
+def control_first_problem(comm, problem):
+    return _control_plane(comm).agree(problem)
+
+
+def control_traffic(patch):
+    """Spies on the communicators that span several nodes, from their set-up on.
+
+    `senders` has (size of the communicator, rank) for each control message from another rank, `surveys` how many
+    answers each survey brought, and `allgathers` an item for each exchange in which all ranks hear from all.
+    """
+    traffic = types.SimpleNamespace(senders=[], surveys=[], allgathers=[])
+
+    def receive(original, plane, rank):
+        traffic.senders += [(plane.size, rank)] * (rank != plane.rank)
+        return original(plane, rank)
+
+    def survey(original, plane, value):
+        answers = original(plane, value)
+        traffic.surveys += [len(answers)] * (not plane.one_node)
+        return answers
+
+    def exchange(original, plane, data):
+        traffic.allgathers += [len(data)] * (not plane.one_node)
+        return original(plane, data)
+
+    for name, around in ("_receive", receive), ("survey", survey), ("exchange", exchange):
+        _wrap(patch, f"_control.plane:Team.{name}", around)
+    return traffic
+
+
+def split_machines(patch, split):
+    """`split(comm)` gives the ranks that are to count as being on this rank's machine."""
+    _set(patch, "_control.topology:same_machine", split)
+
+
+def communicators_with_two_levels():
+    return len(_get("_transports.levels:_live"))
+
+
+# Memory.
+
+
+class Cache:
+    """The pools from which a communicator takes its scratch. It may outlive the communicator."""
+
+    def __init__(self, pools):
+        self._pools = pools
+
+    def __eq__(self, other):
+        return self._pools is other._pools
+
+    def __hash__(self):
+        return id(self._pools)
+
+    def stats(self):
+        """As "pools" in mpicache.stats()."""
+        return self._pools.stats()
+
+    def empty(self):
+        """Free the idle blocks. Unlike mpicache.empty_cache(), it closes no mapping."""
+        self._pools.empty()
+
+
+def cache_of(comm):
+    return Cache(_engine(comm).context.pools)
+
+
+def default_cache():
+    return Cache(_get("_memory.pools:default")())
+
+
+def new_cache(**changes):
+    return Cache(_get("_memory.pools:Pools")(settings(**changes)))
+
+
+def set_default_cache(patch, cache):
+    """mpicache.empty() and the scopes then allocate from it."""
+    _set(patch, "_memory.pools:_default", cache._pools)
+
+
+def close_idle_mappings():
+    _get("_memory.mappings:close_all_idle")()
+
+
+def host_view(address, nbytes, dtype):
+    return _get("_device.host:view")(address, nbytes, dtype)
+
+
+# Devices.
+
+
+def has_real_gpu():
+    """It does not start CUDA."""
+    return _get("_tools.machine:gpus")()[1] is None
+
+
+def host_device():
+    return _get("_device:HOST")
+
+
+def gpu_device(ordinal):
+    return _get("_device:gpu")(ordinal)
+
+
+def known_gpus():
+    """The devices that have been used so far, or that the fake has installed."""
+    return list(_get("_device:_gpus").values())
+
+
+def frontend():
+    """CuPy's adapter, or the fake in its place."""
+    return _get("_device:frontend")()
+
+
+def pretend_no_gpu(patch):
+    """The driver finds none."""
+    _set(patch, "_device:has_gpu", lambda: False)
+
+
+def pretend_cupy(patch, installed):
+    """Whether a GPU is possible at all, which a rank knows without starting CUDA."""
+    _set(patch, "_device:gpus_possible", lambda: installed)
+
+
+def gpu_lookups(patch):
+    """A spy on requests for a GPU's device."""
+    calls = []
+    _wrap(patch, "_device:gpu", lambda original, *given: calls.append(given) or original(*given))
+    return calls
+
+
+def point_jax(jax, ordinal):
+    """The part of select_device() that concerns JAX."""
+    _get("_mpi.devices:_point_jax")(jax, ordinal)
+
+
+def forget_ipc_events(patch):
+    """A process makes those of its stream-ordered calls once."""
+    _set(patch, "_transports.direct.stream_ordered:_known", {})
+
+
+def forget_peer_access_tests(patch):
+    _set(patch, "_transports.peer_access:_sound", {})
+
+
+def peer_access_verdicts():
+    """For each pair of GPUs that this rank has tested, whether the data arrived."""
+    return list(_get("_transports.peer_access:_sound").values())
+
+
+def deny_peer_access(patch, uuids):
+    """The driver says that this rank's GPU cannot reach these."""
+    _set(patch, "_transports.peer_info:unreachable_from", lambda device: tuple(uuids))
+
+
+# The MPI library.
+
+
+def has_persistent_collectives():
+    return _get("_transports.library:has_persistent_collectives")()
+
+
+def pretend_no_persistent_collectives(patch):
+    """The library is known to have none."""
+    _set(patch, "_transports.library:has_persistent_collectives", lambda: False)
+
+
+def refuse_persistent_collectives(patch):
+    """The library turns out to have none when one is asked for."""
+
+    def method(original, name):
+        return mock.Mock(side_effect=NotImplementedError) if name.endswith("_init") else original(name)
+
+    _wrap(patch, "_transports.library:method", method)
+
+
+def why_not_aware():
+    """Why the library takes no device addresses. None if it does."""
+    return _get("_transports.aware:unsupported")()
+
+
+def pretend_not_aware(patch, reason):
+    _set(patch, "_transports.aware:unsupported", lambda: reason)
+
+
+def pretend_aware(patch):
+    """Make any library take the fake GPU's addresses."""
+    from mpi4py import MPI
+
+    import fake_gpu
+
+    pretend_not_aware(patch, None)
+    _set(patch, "_calls.buffer:_at", lambda address, n: MPI.buffer.fromaddress(fake_gpu._reach(address, n), n))
+
+
+def set_aware_threshold(patch, nbytes):
+    """What coll_mpicache_aware_threshold=auto stands for, which otherwise depends on the library."""
+    _set(patch, "_transports.aware:threshold", lambda given: given.aware_threshold or nbytes)
+
+
+def forget_library_gpu(patch):
+    _set(patch, "_runtime.threads:library_gpu", None)
+
+
+def library_gpu():
+    """The device that mpicache's threads make current before they call a CUDA-aware library."""
+    return _get("_runtime.threads:library_gpu")
+
+
+# NCCL.
+
+
+def live_nccl_communicators():
+    return len(_get("_transports.nccl:_live"))
+
+
+def close_nccl(comm):
+    """Collective. End the communicator's use of NCCL, as its Free would."""
+    _engine(comm).nccl.close()
+
+
+def nccl_stream(device):
+    return _get("_transports.nccl:_stream_of")(device)
+
+
+@contextlib.contextmanager
+def nccl_turn():
+    """Hold the turn to launch, as another thread in a call would."""
+    with _get("_transports.nccl:_launching"):
+        yield
+
+
+def nccl_turns(patch):
+    """Returns two functions: how often the turn to launch has been asked for, and whether it is held."""
+    _set(patch, "_transports.nccl:_launching", lock := mock.Mock(wraps=threading.Lock()))
+    return lambda: lock.acquire.call_count, lock.locked
+
+
+def libnccl_calls(patch):
+    """A spy whose items are a thread's identity and the name of the function that it has called."""
+    calls = []
+
+    def noting(original, library, name, *arguments):
+        calls.append((threading.get_ident(), name))
+        return original(library, name, *arguments)
+
+    _wrap(patch, _STEPS["call libnccl"], noting)
+    return calls
