@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 from mpi4py import MPI
 
+import internals
 import mpicache
 import places
-from mpicache._memory import mappings
-from mpicache._mpi.state import engine_of
 
 WORLD = MPI.COMM_WORLD
 KIB, MIB = 1 << 10, 1 << 20
@@ -60,7 +59,7 @@ def resident_bytes():
 def resources(gpu, comms):
     """Collective. What this rank holds once it has given back all that it can."""
     figures = {"busy RSS": resident_bytes()}
-    pools = [engine_of(comm).context.pools for comm in comms]
+    pools = [internals.cache_of(comm) for comm in comms]
     # A rank that has closed a mapping has all forget their plans in the next call, and release their scratch.
     for _ in range(2):
         for comm in comms:
@@ -116,7 +115,7 @@ def opened_mappings(gpu):
 
         device.open, device.close = opening, closing
 
-    mappings.close_all_idle()
+    internals.close_idle_mappings()
     for place in filter(None, [places.HOST, gpu]):
         watch(place.device)
     return opened

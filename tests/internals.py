@@ -34,7 +34,7 @@ _BOUNDS = {
 # Steps of the work, for `spy`, `hook` and `fail`.
 _STEPS = {
     "inspect an array": "_calls.arrays:inspect",
-    "describe a small collective": "_mpi.base:Base._build",
+    "describe a collective": "_mpi.base:Base._build",
     "describe a message": "_mpi.point_to_point:describe",
     "describe a list": "_calls.lists:Request.__init__",
     "find a datatype's runs": "_calls.runs:of_datatype",
@@ -143,6 +143,18 @@ def fail(patch, step, error):
 def unit(name):
     """A private module, for the tests of that module alone."""
     return _module(_UNITS[name])
+
+
+def stale_names():
+    """The entries of those tables that the package no longer has. Some serve only tests that CI skips."""
+    stale = []
+    for find, table in (_get, _BOUNDS), (_get, _STEPS), (_module, _UNITS):
+        for path in table.values():
+            try:
+                find(path)
+            except (ImportError, AttributeError):
+                stale.append(path)
+    return stale
 
 
 # Parameters and the process.
@@ -307,10 +319,10 @@ def control_first_problem(comm, problem):
 
 
 def control_traffic(patch):
-    """Spies on the communicators that span several nodes, from their set-up on.
+    """Spies on every communicator's control messages, from its set-up on.
 
-    `senders` has (size of the communicator, rank) for each control message from another rank, `surveys` how many
-    answers each survey brought, and `allgathers` an item for each exchange in which all ranks hear from all.
+    `senders` has (size of the communicator, rank) for each one from another rank. Where a communicator spans several
+    nodes, `surveys` has how many answers each survey brought, and `allgathers` an item whenever all hear from all.
     """
     traffic = types.SimpleNamespace(senders=[], surveys=[], allgathers=[])
 

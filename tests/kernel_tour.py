@@ -5,8 +5,8 @@ import itertools
 
 from mpi4py import MPI
 
+import internals
 from cases import METHODS, Case
-from mpicache._mpi.state import engine_of
 from workload import PAIRS, SMALL, Arrays, communicator, fused_call, strided_message
 
 WORLD = MPI.COMM_WORLD
@@ -45,9 +45,9 @@ def tour_of_kernels(gpu, pairs):
     # So many arrays take the kernel with the longest list of arguments.
     fused_call(direct, aligned(), [(3, 5 + n) for n in range(40)], "SUM", "f4", 0)
     for comm in direct, shared, staged, nodes:
-        pools = engine_of(comm).context.pools
+        cache = internals.cache_of(comm)
         comm.Free()
-        pools.empty()
+        cache.empty()
     for kernel, way in ways.items():
         setattr(*way, originals[kernel])
     return set(ways).difference(*WORLD.allgather(launched))

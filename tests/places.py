@@ -8,15 +8,14 @@ import numpy as np
 
 import fake_cupy
 import fake_gpu
+import internals
 import mpicache
-from mpicache import _device
-from mpicache._tools import machine
 
-REAL_GPU = machine.gpus()[1] is None
+REAL_GPU = internals.has_real_gpu()
 
 
 class Host:
-    device = _device.HOST
+    device = internals.host_device()
 
     def put(self, values):
         return np.array(values, order="K")
@@ -39,7 +38,7 @@ class Fake:
     """An array's values arrive only when its stream is waited for, so every test needs that wait."""
 
     def __init__(self, ordinal):
-        self.device = _device.gpu(ordinal)
+        self.device = internals.gpu_device(ordinal)
         self.stream = self.device.user_streams[7] = fake_gpu.LateStream()
 
     def put(self, values, kind="plain"):
@@ -78,16 +77,16 @@ class Fake:
 
     def empty(self, shape, dtype="u1"):
         """From whichever allocator is in force."""
-        return _device.frontend().array(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype), None, "C")
+        return internals.frontend().array(tuple(np.atleast_1d(shape).tolist()), np.dtype(dtype), None, "C")
 
     def new_stream(self):
-        number = max(100, *(key for gpu in _device._gpus.values() for key in gpu.user_streams)) + 1
+        number = max(100, *(key for gpu in internals.known_gpus() for key in gpu.user_streams)) + 1
         self.device.user_streams[number] = fake_gpu.LateStream()
         return number
 
     @contextlib.contextmanager
     def on(self, stream):
-        frontend = _device.frontend()
+        frontend = internals.frontend()
         before, frontend.stream = frontend.stream, stream
         yield
         frontend.stream = before
@@ -95,7 +94,7 @@ class Fake:
     def fill(self, array, value, slowly=False):
         """On the current stream, and without keeping the array alive."""
         layout = array.layout
-        self.device.user_streams[_device.frontend().stream].queue(lambda: np.copyto(layout, value, "unsafe"))
+        self.device.user_streams[internals.frontend().stream].queue(lambda: np.copyto(layout, value, "unsafe"))
 
     def finish(self, stream):
         self.device.wait(stream)
@@ -115,7 +114,7 @@ class Cuda:
         import cupy
 
         self.cupy = cupy
-        self.device = _device.gpu(0)
+        self.device = internals.gpu_device(0)
         self.spin = cupy.RawKernel(
             'extern "C" __global__ void spin(long long n) { long long t = clock64(); while (clock64() - t < n); }',
             "spin",
@@ -208,7 +207,7 @@ def gpu(ordinal=0):
 def _gpu(ordinal):
     if REAL_GPU:
         return Cuda()
-    if not _device._gpus:
+    if not internals.known_gpus():
         fake_cupy.install()
     return Fake(ordinal)
 

@@ -12,25 +12,20 @@ import signal
 import sys
 import time
 import traceback
-from unittest import mock
 
 from mpi4py import MPI
 
+import internals
 import mpicache
 import oracle
 import places
 from footprint import ALLOWED, MIB, growth, opened_mappings, resources
 from kernel_tour import tour_of_kernels
-from mpicache._mpi.state import engine_of
 from workload import PAIRS, Soak, transports
 
 WORLD = MPI.COMM_WORLD
 # Tables that empty_cache() leaves alone. At their real sizes they would still be filling when the run ends.
-SHORTER_TABLES = {
-    "mpicache._control.plan_cache._MAX_PLANS": 128,
-    "mpicache._calls.lists._MAX_ARRAYS": 64,
-    "mpicache._calls.elements._MAX_DERIVED": 8,
-}
+SHORTER_TABLES = {"plans": 128, "arrays in remembered lists": 64, "derived datatypes": 8}
 WARM_UP, SAMPLES = 3, 9
 IN_BYTES = ["busy RSS", "RSS", "malloc", "pools", "GPU"]
 
@@ -54,7 +49,7 @@ def check_soak(calls, gpu, seed):
     # Each sample collects garbage, which would otherwise walk all the modules.
     gc.freeze()
     for name, size in SHORTER_TABLES.items():
-        mock.patch(name, size).start()
+        internals.set_bound(internals.FOR_GOOD, name, size)
     opened_mappings(gpu)
     if gpu:
         tour_of_kernels(gpu, PAIRS)
@@ -77,7 +72,7 @@ def check_soak(calls, gpu, seed):
         say(f"{made:10}{time.monotonic() - start:10.1f}{''.join(cells)}", "warm-up" * (number <= WARM_UP))
     taken = WORLD.allreduce(transports() - before)
     say("transports, over all ranks:", dict(taken))
-    wanted = ["native", "staged", "shared", "direct"] if engine_of(mpicache.comm).context.one_node else []
+    wanted = ["native", "staged", "shared", "direct"] if internals.is_on_one_node(mpicache.comm) else []
     grown = WORLD.allreduce([f"rank {WORLD.rank}: {line}" for line in growth(samples[WARM_UP:])])
     return grown + [f"no call took {name}" for name in wanted if not taken[name] and not (gpu and name == "native")]
 

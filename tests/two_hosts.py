@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 from mpi4py import MPI
 
+import internals
 import mpicache
 import places
 from cases import Case
-from mpicache._mpi.state import engine_of
-from mpicache._params import Settings
 
 WORLD = MPI.COMM_WORLD
 FLOATS_PER_MIB = 1 << 18
@@ -54,9 +53,7 @@ def main(mib):
     # The default goes first, because stats() counts the calls of all communicators together.
     default = crossings(comm, place, count)
     transports = list(mpicache.stats()["calls"]["Allreduce"])
-    plain = WORLD.Dup()
-    engine_of(plain, Settings(transport=("staged",)))
-    flat = crossings(mpicache.wrap(plain), place, count)
+    flat = crossings(internals.set_up(WORLD.Dup(), transport=("staged",)), place, count)
     for name, (out, back) in ("flat", flat), (f"default ({', '.join(transports)})", default):
         report(f"Allreduce of {mib} MiB, {name}: {out:.3f} times the message from A to B, {back:.3f} from B to A")
     assert all(1.0 <= each <= 1.1 for each in default), default

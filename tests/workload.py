@@ -1,7 +1,6 @@
 """Seeded mixed calls, with every result checked."""
 
 import collections
-import dataclasses
 import os
 import random
 import time
@@ -10,12 +9,11 @@ import numpy as np
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import oracle
 import places
 from cases import FORMS, METHODS, UNTOUCHED, Case
-from mpicache._mpi.state import engine_of
-from mpicache._params import Settings
 
 WORLD = MPI.COMM_WORLD
 KIB = 1 << 10
@@ -34,9 +32,7 @@ SMALL = {
 
 
 def communicator(**settings):
-    plain = WORLD.Dup()
-    engine_of(plain, dataclasses.replace(Settings(), **settings))
-    return mpicache.wrap(plain)
+    return internals.set_up(WORLD.Dup(), **settings)
 
 
 def transports():
@@ -228,7 +224,7 @@ class Soak:
         comm, starts = self.comm(), self.common.randint(1, 3)
         case = self.case(comm)
         # Open MPI 5.0 never frees the scratch of a persistent collective of its own, which is as long as the message.
-        if case.count * np.dtype(case.dtype).itemsize <= engine_of(comm).eager_limit:
+        if case.count * np.dtype(case.dtype).itemsize <= internals.eager_limit(comm):
             case.count %= 5
         request = case.prepare(comm, self.place()).call("persistent")
         for start in range(starts):
@@ -334,7 +330,7 @@ class Soak:
         if self.own.random() < 0.5:
             mpicache.empty_cache()
             for comm in self.comms[1:]:
-                engine_of(comm).context.pools.empty()
+                internals.cache_of(comm).empty()
         if self.gpu and self.own.random() < 0.5:
             self.gpu.release_memory()
         return 0

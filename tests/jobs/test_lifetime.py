@@ -59,8 +59,8 @@ def test_a_send_that_is_pending_at_exit_arrives(launch, ending):
 def test_a_parcel_that_is_pending_at_exit_arrives(launch, level):
     script = f"""
         import mpi4py; mpi4py.rc.thread_level = "{level}"
-        import time, numpy as np, places, mpicache._mpi.large_pickle
-        mpicache._mpi.large_pickle.LIMIT = 100
+        import time, numpy as np, internals, mpicache, places
+        internals.set_bound(internals.FOR_GOOD, "bytes in a short pickle", 100)
         gpu = places.gpu()
         comm = mpicache.wrap(mpicache.comm)
         if comm.rank:
@@ -97,9 +97,9 @@ def test_our_exit_actions_follow_all_handlers_while_threads_still_run(launch):
     script = """
         import atexit, os, queue, threading
         atexit.register(print, "early")
-        from mpicache._runtime.shutdown import Step, at_exit
+        from internals import at_exit
         asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
-        at_exit(Step.PROGRESS, lambda: (asked.put("ours"), print(answered.get(timeout=10))))
+        at_exit(lambda: (asked.put("ours"), print(answered.get(timeout=10))))
         if not os.fork():
             raise SystemExit
         os.wait()
@@ -174,9 +174,9 @@ def test_a_bad_value_is_logged_in_a_program_that_never_sets_up(launch):
 
 def test_a_line_is_logged_once_whenever_logging_is_set_up(launch):
     script = """
-        import logging
+        import logging, internals
         from mpicache import comm
-        from mpicache._runtime.log import log, logger
+        log, logger = internals.unit("log").log, logging.getLogger("mpicache")
         log(logging.INFO, "none")
         logger.addHandler(own := logging.StreamHandler())
         log(logging.INFO, "own")

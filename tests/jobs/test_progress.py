@@ -146,7 +146,7 @@ def test_a_rank_that_can_start_no_thread(launch, short, node_size):
 def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
     if low != "True" and library()[0] == "MPICH":
         pytest.skip("its own Barrier hangs if the ranks' thread levels differ")
-    prelude = "import mpi4py; from mpicache._runtime.log import launch_rank"
+    prelude = "import mpi4py; from internals import launch_rank"
     prelude += f"\nif {low}: mpi4py.rc.thread_level = 'funneled'"
     script = """
         for count in 3, 3, 300_000:

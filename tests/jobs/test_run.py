@@ -85,18 +85,19 @@ def test_a_file_compiled_by_another_python_is_named(launch, tmp_path):
 
 
 def test_a_rank_that_fails_before_it_imports_mpi_ends_the_job(launch):
-    script = "from mpicache._runtime.log import launch_rank; 1 / launch_rank(); from mpi4py import MPI"
+    script = "from internals import launch_rank; 1 / launch_rank(); from mpi4py import MPI"
     assert "ZeroDivisionError" in launch(*RUN, "-c", script, ranks=2, check=False).stderr
 
 
 def test_the_import_that_starts_mpi_sets_the_world_up(launch):
-    assert launch(*RUN, "-c", "from mpi4py import MPI; print(bool(MPI.COMM_WORLD._engine))", ranks=1).stdout == "True\n"
+    script = "from mpi4py import MPI; import internals; print(internals.is_set_up(MPI.COMM_WORLD))"
+    assert launch(*RUN, "-c", script, ranks=1).stdout == "True\n"
 
 
 def test_one_rank_alone_may_import_mpi_if_a_c_library_has_started_it(launch):
     script = """
 import ctypes, importlib.util
-from mpicache._runtime.log import launch_rank
+from internals import launch_rank
 library = ctypes.CDLL(importlib.util.find_spec("mpi4py.MPI").origin, ctypes.RTLD_GLOBAL)
 library.MPI_Init(None, None)
 if launch_rank():

@@ -244,10 +244,10 @@ def test_ctrl_c_or_a_refused_small_call_ends_a_job_whose_other_ranks_wait_in_the
 def test_the_last_calls_on_request_with_times_and_nvtx_ranges(launch, tmp_path):
     script = """
         from unittest import mock
-        from mpicache import _device
+        from internals import frontend
         gpu = places.gpu()
-        nvtx = mock.Mock(wraps=_device.frontend().nvtx() if places.REAL_GPU else None)
-        _device.frontend().nvtx = lambda: nvtx
+        nvtx = mock.Mock(wraps=frontend().nvtx() if places.REAL_GPU else None)
+        frontend().nvtx = lambda: nvtx
         for _ in range(3):
             comm.Allreduce([np.ones(1), MPI.DOUBLE], [np.ones(1), MPI.DOUBLE])
         comm.Bcast(gpu.put(np.ones(1000, "f4")))

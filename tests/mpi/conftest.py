@@ -10,16 +10,12 @@ from pathlib import Path
 import pytest
 from mpi4py import MPI
 
+import internals
 import mpicache
 import places
-from mpicache import _params
-from mpicache._control import topology
-from mpicache._diagnostics import counters
-from mpicache._mpi.state import engine_of
-from mpicache._params import Settings
 
 WORLD = MPI.COMM_WORLD
-NODE_SIZE = _params.current().settings.node_size
+NODE_SIZE = internals.parameter("node_size")
 SEVERAL_NODES = 0 < NODE_SIZE < WORLD.size
 SMALL_THRESHOLDS = {"eager_limit": 2048, "twolevel_threshold": 4096, "gpu_combine_threshold": 4096}
 
@@ -66,10 +62,8 @@ def make_comm(request):
             transport = f"{transport},twolevel" if transport in ("direct", "shared") else transport
         if transport:
             changes["transport"] = tuple(transport.split(","))
-        plain = WORLD.Dup()
-        pools = engine_of(plain, dataclasses.replace(Settings(), **changes)).context.pools
-        comm = mpicache.wrap(plain)
-        comm.pools = pools
+        comm = internals.set_up(WORLD.Dup(), **changes)
+        comm.pools = internals.cache_of(comm)
         made.append(comm)
         return comm
 
@@ -115,7 +109,7 @@ def route(request, make_comm):
 @pytest.fixture(autouse=True)
 def _no_earlier_fallbacks():
     """A process keeps only so many reasons apart, and all the tests together give more."""
-    counters._fallbacks.clear()
+    internals.forget_fallbacks()
 
 
 def _counts():
@@ -159,7 +153,7 @@ def place_ranks(monkeypatch):
 
     def place(letters):
         machine = ord(letters[WORLD.rank % len(letters)])
-        monkeypatch.setattr(topology, "same_machine", lambda comm: MPI.Intracomm(comm).Split(machine, comm.rank))
+        internals.split_machines(monkeypatch, lambda comm: MPI.Intracomm(comm).Split(machine, comm.rank))
 
     return place
 

@@ -5,12 +5,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
-import fake_gpu
+import internals
 import places
 from cases import Case
-from mpicache._calls import buffer
-from mpicache._runtime import threads
-from mpicache._transports import aware
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
@@ -21,12 +18,11 @@ pytestmark = pytest.mark.mpi(min_size=2)
 
 @pytest.fixture
 def support(monkeypatch):
-    monkeypatch.setattr(threads, "library_gpu", None)
-    monkeypatch.setattr(aware, "threshold", lambda _: 1 << 20)
+    internals.forget_library_gpu(monkeypatch)
+    internals.set_aware_threshold(monkeypatch, 1 << 20)
     if not places.REAL_GPU:
-        monkeypatch.setattr(aware, "unsupported", lambda: None)
-        monkeypatch.setattr(buffer, "_at", lambda address, n: MPI.buffer.fromaddress(fake_gpu._reach(address, n), n))
-    elif reason := aware.unsupported():
+        internals.pretend_aware(monkeypatch)
+    elif reason := internals.why_not_aware():
         pytest.skip(reason)
 
 
@@ -95,28 +91,28 @@ def test_one_buffer_for_both_directions(support, make_comm, gpu):
 @pytest.mark.parametrize("form", ["blocking", "nonblocking"])
 def test_copies_between_nodes(support, make_comm, gpu, takes, form):
     comm = make_comm(node_size=1)
-    for method in aware.METHODS:
+    for method in internals.methods_of("aware"):
         with takes("aware"):
             Case(method, COUNT, root=1).prepare(comm, gpu).run(form)
-    assert threads.library_gpu is gpu.device
+    assert internals.library_gpu() is gpu.device
     with takes("staged"):
         Case("Allreduce", COUNT).prepare(comm, gpu).run(form)
 
 
 def test_a_library_without_support_on_one_rank_gets_no_device_address(support, make_comm, gpu, takes, monkeypatch):
     if RANK == 1:
-        monkeypatch.setattr(aware, "unsupported", lambda: "no support here")
+        internals.pretend_not_aware(monkeypatch, "no support here")
     with takes("staged", "no support here"):
         Case("Bcast", COUNT).prepare(make_comm("aware", node_size=1), gpu).run()
 
 
 def test_a_library_that_reports_no_support(make_comm, gpu, takes):
-    if not aware.unsupported():
+    if not internals.why_not_aware():
         pytest.skip("this library has it")
     comm, send, recv = make_comm("aware", node_size=1), gpu.put(np.ones(COUNT)), gpu.put(np.zeros(COUNT))
-    with takes("staged", aware.unsupported()):
+    with takes("staged", internals.why_not_aware()):
         Case("Bcast", COUNT).prepare(comm, gpu).run()
-    with takes("staged", aware.unsupported()):
+    with takes("staged", internals.why_not_aware()):
         ring(comm, send, recv, "blocking")
     with takes("staged"):
         ring(make_comm(node_size=0), send, recv, "blocking")

@@ -6,8 +6,9 @@ import types
 import pytest
 from mpi4py import MPI
 
-from mpicache._params import Settings
-from mpicache._transports import aware
+import internals
+
+aware = internals.unit("aware detection")
 
 OPEN_MPI_4, OPEN_MPI_5, MPICH = ("Open MPI", (4, 1, 6)), ("Open MPI", (5, 0, 0)), ("MPICH", (4, 2, 0))
 YES, NO = {"MPIX_Query_cuda_support": lambda: 1}, {"MPIX_Query_cuda_support": lambda: 0}
@@ -77,7 +78,7 @@ def guard(monkeypatch):
         monkeypatch.setattr(aware, "_open_mpi_layer", lambda: layer)
         monkeypatch.setattr(aware, "_open_mpi_integer", lambda _: in_force)
         monkeypatch.setattr(aware.driver, "listed_models", lambda: ["a GPU"] * listed)
-        monkeypatch.setattr(aware._device.frontend(), "count", lambda: visible)
+        monkeypatch.setattr(internals.frontend(), "count", lambda: visible)
         return aware.unsupported.__wrapped__()
 
     return ask
@@ -115,5 +116,5 @@ def test_the_running_open_mpi_names_its_pml():
 
 def test_ob1_is_no_default(monkeypatch):
     monkeypatch.setattr(aware, "_open_mpi_layer", lambda: "ob1")
-    assert aware.threshold(Settings()) > 1 << 40
-    assert aware.threshold(Settings(aware_threshold=4096)) == 4096
+    assert aware.threshold(internals.settings()) > 1 << 40
+    assert aware.threshold(internals.settings(aware_threshold=4096)) == 4096

@@ -1,17 +1,15 @@
 """Which transport a call takes, and how all ranks leave one together when it fails on some."""
 
 import logging
-from unittest import mock
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache import _device
-from mpicache._errors import CollectiveError
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 KIB, MIB = 1 << 10, 1 << 20
@@ -56,18 +54,17 @@ def test_default_choice(gpu, takes, layout, nbytes, transport):
     ("layout", "nbytes"), [("gpus", 2 * KIB), ("no gpu on rank 1", 2 * MIB - 8), ("several nodes", MIB - 8)]
 )
 def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(make_comm, monkeypatch, layout, nbytes):
-    monkeypatch.setattr(_device, "gpus_possible", lambda: RANK != 1 or layout != "no gpu on rank 1")
+    internals.pretend_cupy(monkeypatch, installed=RANK != 1 or layout != "no gpu on rank 1")
     comm = make_comm(node_size=int(layout == "several nodes"))
-    team = comm._engine.context.team
-    monkeypatch.setattr(team, "_wait", wait := mock.Mock(wraps=team._wait))
+    rounds = internals.control_rounds(monkeypatch, comm)
     ones = np.ones(nbytes // 8)
     for spec in (ones, [ones, MPI.DOUBLE]):
         result = np.zeros_like(ones)
         comm.Allreduce(spec, result)
         assert_array_equal(result, SIZE)
-    assert not wait.called
+    assert not rounds
     comm.Bcast(np.ones(len(ones) + 1))
-    assert wait.called
+    assert rounds
 
 
 @pytest.mark.parametrize("op", [MPI.SUM, MPI.MAX], ids=["SUM", "MAX"])
@@ -75,7 +72,7 @@ def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(make_comm, 
 def test_small_numpy_calls_bypass_the_engine(make_comm, takes, monkeypatch, op, dtype):
     """stats() says native either way, but the engine takes several times as long."""
     comm, send, recv = make_comm(), np.ones(8, dtype), np.zeros(8, dtype)
-    monkeypatch.setattr(comm._engine, "run", run := mock.Mock(wraps=comm._engine.run))
+    runs = internals.spy(monkeypatch, "run a call in the engine")
     with takes("native"):
         comm.Allreduce(send, recv, op)
         comm.Allreduce(MPI.IN_PLACE, recv, op)
@@ -85,8 +82,10 @@ def test_small_numpy_calls_bypass_the_engine(make_comm, takes, monkeypatch, op, 
         comm.Allreduce([send, datatype], [recv, datatype], op)
         comm.Reduce((send, datatype), (recv, datatype), op)
         comm.Bcast([recv, datatype])
-    assert not run.called
+    assert not runs
     assert_array_equal(recv, SIZE if op is MPI.SUM else 1)
+    comm.Bcast(places.gpu().put(recv))
+    assert runs
 
 
 @pytest.mark.parametrize(("nbytes", "transport"), [(256 * KIB, "staged"), (MIB, "shared")])
@@ -153,7 +152,7 @@ def test_a_kernel_that_fails_raises_on_all_ranks(make_comm, gpu, monkeypatch, tr
         raise RuntimeError("made to fail")
 
     monkeypatch.setattr(gpu.device, "prepare", lambda *arguments: broken)
-    with pytest.raises(CollectiveError, match=r"rank 0.*made to fail"):
+    with pytest.raises(internals.CollectiveError, match=r"rank 0.*made to fail"):
         check_sum(make_comm(transport), gpu, 4 * KIB)
 
 

@@ -8,6 +8,7 @@ from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
 import cases
+import internals
 import mpicache
 import oracle
 import places
@@ -214,7 +215,7 @@ def test_a_block_may_be_short_of_its_place_but_not_empty(route, method, sent):
 @pytest.mark.parametrize("method", cases.METHODS)
 def test_bad_input_on_one_rank_leaves_none_waiting(make_comm, gpu, method, form):
     comm = make_comm()
-    if not comm._engine.exchanges(method, 2400):
+    if not internals.starts_with_exchange(comm, method, 2400):
         pytest.skip("on several nodes the library gets this call unseen")
     case = Case(method, 600, root=1).prepare(comm, gpu)
     if RANK == 1:
@@ -235,19 +236,24 @@ def test_displacements_outside_a_device_array_are_refused(gpu):
 
 
 def test_v_forms_that_are_small_or_on_the_host_make_no_plan(make_comm, gpu, takes, monkeypatch):
-    comm = make_comm()
-    monkeypatch.setattr("mpicache._engine.engine.Plan", None)
+    comm, plans = make_comm(), internals.spy(monkeypatch, "plan a call")
     for place, count, transport in (gpu, 5, "staged"), (places.HOST, 5000, "native"):
         recv = place.put(np.zeros(count * SIZE))
         with takes(transport):
             comm.Alltoallv(place.put(np.full(count * SIZE, RANK + 1.0)), recv)
         assert_array_equal(place.get(recv), np.repeat(np.arange(SIZE) + 1, count))
+    assert not plans
+    Case("Allreduce", 5000).prepare(comm, gpu).run()
+    assert plans
 
 
 def test_small_numpy_copies_bypass_the_engine(make_comm, takes, monkeypatch):
     comm = make_comm(node_size=1 if SIZE > 1 else 0, eager_limit=4096 * SIZE)
-    monkeypatch.setattr(type(comm), "_build", None)
+    described = internals.spy(monkeypatch, "describe a collective")
     for method in cases.COPIES[1 :: 1 if SIZE > 1 else 2]:
         for form in ("blocking", "nonblocking"):
             with takes("native"):
                 Case(method, 8).prepare(comm, places.HOST).run(form)
+    assert not described
+    Case("Allgather", 8).prepare(comm, places.gpu()).run()
+    assert described

@@ -9,9 +9,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache._mpi.state import existing_engine
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -48,9 +48,10 @@ def test_derived_communicators_keep_their_class_and_take_device_arrays(gpu, name
     derived.Allreduce(MPI.IN_PLACE, data)
     assert_array_equal(gpu.get(data), derived.size)
     assert isinstance(derived, theirs) and type(derived).__name__ == theirs.__name__
-    engine = existing_engine(derived)
+    assert internals.is_set_up(derived)
+    held = internals.watch_release(derived)
     derived.Free()
-    assert engine.closed and not engine.context.team.private and not engine.context.links.mappings._open
+    assert not held()
     for freed in (data, np.ones(1)):
         with pytest.raises(MPI.Exception):
             derived.Allreduce(MPI.IN_PLACE, freed)
@@ -59,7 +60,7 @@ def test_derived_communicators_keep_their_class_and_take_device_arrays(gpu, name
 def test_only_the_first_few_children_are_set_up_when_they_are_made(make_comm):
     parent = make_comm()
     children = [parent.Dup() for _ in range(12)]
-    assert [existing_engine(child) is not None for child in children] == [True] * 8 + [False] * 4
+    assert list(map(internals.is_set_up, children)) == [True] * 8 + [False] * 4
     for child in children:
         child.Free()
 

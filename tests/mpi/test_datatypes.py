@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import oracle
 import places
-from mpicache._calls import runs
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
@@ -50,7 +50,7 @@ def test_runs_are_what_the_library_packs(datatype):
     first, length = datatype.Get_true_extent()
     source, packed = oracle.values(0, max(0, first + length) + 1, "u1"), np.zeros(datatype.size, "u1")
     MPI.COMM_SELF.Sendrecv([source, 1, datatype], 0, 0, packed, 0, 0)
-    pieces = [source[start : start + nbytes] for start, nbytes in runs.of_datatype(datatype)]
+    pieces = [source[start : start + nbytes] for start, nbytes in internals.unit("datatype runs").of_datatype(datatype)]
     assert_array_equal(np.concatenate([packed[:0], *pieces]), packed)
 
 
@@ -174,12 +174,13 @@ def test_the_padding_of_a_pair_type_is_left_alone(make_comm, gpu, count):
 
 
 def test_the_runs_of_a_type_on_the_host_are_never_worked_out(make_comm, monkeypatch):
-    monkeypatch.setattr(runs, "of_datatype", None)
+    searches = internals.spy(monkeypatch, "find a datatype's runs")
     transposed = MPI.INT.Create_vector(50, 1, 50).Create_resized(0, 4).Create_contiguous(50).Create_resized(0, 10_000)
     values = np.arange(2500, dtype="i4").reshape(50, 50)
     array = values * (RANK == 0)
     make_comm().Bcast([array, transposed.Commit()] if RANK else array)
     assert_array_equal(array, values.T if RANK else values)
+    assert not searches
 
 
 @pytest.mark.parametrize("count", [2, 2000])

@@ -8,10 +8,10 @@ from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
 import cases
+import internals
 import mpicache
 import places
 from cases import Case
-from mpicache import _device
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 several_ranks = pytest.mark.mpi(min_size=2)
@@ -27,22 +27,22 @@ def launches(gpu, monkeypatch):
 
 def test_ranks_do_not_pile_onto_one_gpu(place_ranks, monkeypatch):
     place_ranks("AB")
-    monkeypatch.setattr(_device.frontend(), "count", lambda: 2)
-    monkeypatch.setattr(_device.frontend(), "select", select := mock.Mock())
+    monkeypatch.setattr(internals.frontend(), "count", lambda: 2)
+    monkeypatch.setattr(internals.frontend(), "select", select := mock.Mock())
     assert mpicache.select_device() == [0, 0, 1, 1][RANK % 4]
     select.assert_called_once_with([0, 0, 1, 1][RANK % 4])
 
 
 def test_select_device_makes_the_gpu_current():
-    frontend = _device.frontend()
+    frontend = internals.frontend()
     try:
-        assert _device.gpu(mpicache.select_device()).is_current()
+        assert internals.gpu_device(mpicache.select_device()).is_current()
     finally:
         frontend.select(0)
 
 
 def test_select_device_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(_device, "has_gpu", lambda: False)
+    internals.pretend_no_gpu(monkeypatch)
     assert mpicache.select_device() is None
 
 
@@ -50,7 +50,7 @@ def test_select_device_without_a_gpu(monkeypatch):
 @pytest.mark.parametrize("count", [4, 1 << 17])
 def test_an_array_that_is_not_on_the_current_device(make_comm, count):
     Case("Allreduce", count).prepare(make_comm(), places.gpu(1)).run()
-    assert _device.gpu(0).is_current()
+    assert internals.gpu_device(0).is_current()
 
 
 @several_gpus
@@ -115,10 +115,13 @@ def test_a_small_array_in_a_block_past_the_bound_stays_mapped(make_comm, gpu, ta
         "stream": lambda part: comm.Allreduce(MPI.IN_PLACE, part, stream=stream) or gpu.finish(stream),
         "fused": lambda part: comm.Allreduce_many([part]),
     }[form]
+    monkeypatch.setattr(gpu.device, "open", opened := mock.Mock(wraps=gpu.device.open))
     for turn in range(3):
         if turn == 1:
-            monkeypatch.setattr(gpu.device, "open", None)
+            assert opened.called
+            opened.reset_mock()
         for part in parts:
             with takes("direct"):
                 call(part)
+    assert not opened.called
     assert_array_equal([gpu.get(part) for part in parts], SIZE**3)

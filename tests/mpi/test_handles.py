@@ -10,9 +10,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache._transports import library
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -78,7 +78,7 @@ def test_persistent_requests_copy_no_attribute_and_outlive_their_communicator(
     gpu, monkeypatch, kind, count, library_has_them
 ):
     if not library_has_them:
-        monkeypatch.setattr("mpicache._transports.library.has_persistent_collectives", lambda: False)
+        internals.pretend_no_persistent_collectives(monkeypatch)
     comm, copies = KINDS[kind](), []
     comm.Set_attr(MPI.Comm.Create_keyval(lambda *_: copies.append(1)), 1)
     total, send, inbox = (gpu.put(np.full(count, value)) for value in (1.0, RANK + 1.0, 0.0))
@@ -140,7 +140,7 @@ class Subclass(MPI.Prequest):
 @pytest.mark.parametrize("copy_of", [MPI.Prequest, Subclass, lambda request: MPI.Prequest.f2py(request.py2f())])
 @pytest.mark.parametrize(("count", "op"), [(4, MPI.MAX), (300_000, MPI.SUM)], ids=["encoded", "large"])
 def test_copies_of_a_persistent_collective_share_its_runs(make_comm, copy_of, count, op):
-    if not library.has_persistent_collectives() or (VENDOR == "Open MPI" and VERSION < (5,)):
+    if not internals.has_persistent_collectives() or (VENDOR == "Open MPI" and VERSION < (5,)):
         pytest.skip("the library has none that work")
     send, recv = np.zeros(count), np.zeros(count)
     original = make_comm().Allreduce_init(send, recv, op)

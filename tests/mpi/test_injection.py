@@ -1,23 +1,18 @@
 """One rank's allocation, export, open or registration fails: each that a call makes in turn, once or from then on."""
 
 import contextlib
+import functools
 import itertools
-from collections import Counter
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
 from cases import Case
-from mpicache import _device
-from mpicache._device.exports import Exports
-from mpicache._diagnostics import counters
-from mpicache._mpi.state import engine_of
-from mpicache._transports import nccl
-from mpicache._transports.direct import stream_ordered
 from test_aware import support  # noqa: F401
 
 WORLD = MPI.COMM_WORLD
@@ -30,10 +25,10 @@ class Trouble:
     def __init__(self, monkeypatch):
         self._patch, self.fails, self.steps, self.struck = monkeypatch.setattr, None, 0, None
         gpus = [places.gpu(ordinal).device for ordinal in range(1 if places.REAL_GPU else 2)]
-        self.devices = [_device.HOST, *gpus]
+        self.devices = [places.HOST.device, *gpus]
         for memory in {each for one in self.devices for each in (one.memory, one.staging)}:
             self.watch(memory, "allocate", MemoryError)
-        self.watch(Exports, "ipc_handle")
+        internals.hook(monkeypatch, "export an array", functools.partial(self._step, "export", RuntimeError))
         for each in self.devices:
             self.watch(each, "open")
             self.watch(each, "prepare")
@@ -45,14 +40,17 @@ class Trouble:
         original = getattr(owner, name)
 
         def step(*arguments, **keywords):
-            if self.fails:
-                self.steps += 1
-                if self.fails(self.steps):
-                    self.struck = self.struck or name
-                    raise kind(f"injected into {name}")
-            return original(*arguments, **keywords)
+            return self._step(name, kind, functools.partial(original, *arguments, **keywords))
 
         self._patch(owner, name, step)
+
+    def _step(self, name, kind, proceed):
+        if self.fails:
+            self.steps += 1
+            if self.fails(self.steps):
+                self.struck = self.struck or name
+                raise kind(f"injected into {name}")
+        return proceed()
 
     @contextlib.contextmanager
     def strikes(self, victim, first, lasts):
@@ -94,18 +92,13 @@ class Trouble:
 
 def forget(comm):
     """So that the next call has to do everything again. Returns the pools' figures."""
-    engine = engine_of(comm)
-    engine.context.links.reset()
-    engine.nccl.close()
-    engine.nccl = nccl.Session(engine.context.team)
+    internals.start_afresh(comm)
     comm.pools.empty()
     return comm.pools.stats()
 
 
 @pytest.fixture
 def trouble(monkeypatch):
-    # The reasons that it gives would use up the room for those of later tests.
-    monkeypatch.setattr(counters, "_fallbacks", Counter())
     return Trouble(monkeypatch)
 
 
@@ -154,11 +147,11 @@ def test_on_a_stream(make_comm, gpu, trouble, kind, monkeypatch):
 
     def afresh():
         # Events are made once in a process.
-        monkeypatch.setattr(stream_ordered, "_known", {})
+        internals.forget_ipc_events(monkeypatch)
         return prepare()
 
     struck, errors = trouble.sweep(comm, afresh)
-    assert {"ipc_event", "follower", "ipc_handle", "open"} <= struck and not errors
+    assert {"ipc_event", "follower", "export", "open"} <= struck and not errors
 
 
 @pytest.mark.one_node
@@ -195,7 +188,7 @@ def test_nccl(make_comm, lone_gpu, trouble, takes):
     prepare = of_case(comm, lone_gpu, "Allreduce", 5000, "f2")
     with takes("nccl"):
         prepare()[0]()
-    trouble.watch(_device.frontend(), "nccl")
+    trouble.watch(internals.frontend(), "nccl")
     assert {"allocate", "nccl"} <= trouble.sweep(comm, prepare)[0]
 
 

@@ -5,11 +5,10 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
 from libraries import LEFT, MESSAGE_FORMS, RANK, RIGHT, SIZE, TOTAL, on_two_ranks, pass_on
-from mpicache import _device
-from mpicache._device.host import view
 
 pytestmark = on_two_ranks
 
@@ -39,7 +38,7 @@ def filled_late(request, gpu):
 
     def fake(n, value, order="C"):
         made.append(address := gpu.device.staging.allocate(8 * n * n))
-        array = view(address, 8 * n * n, np.dtype("f8")).reshape(n, n, order=order).view(Mapped)
+        array = internals.host_view(address, 8 * n * n, np.dtype("f8")).reshape(n, n, order=order).view(Mapped)
         array[:], array.stream = -1, None
         gpu.stream.queue(lambda: array.fill(value))
         return array
@@ -94,8 +93,9 @@ def test_a_datatype_may_reach_past_a_view_of_numbas_numpy_array(gpu, filled_late
 def test_numbas_numpy_arrays_are_host_arrays_without_cupy(monkeypatch, gpu, filled_late):
     array = filled_late(512, RANK + 1.0)
     gpu.device.wait(None)
-    monkeypatch.setattr(_device, "gpus_possible", lambda: False)
-    monkeypatch.setattr(_device, "gpu", None)
+    internals.pretend_cupy(monkeypatch, installed=False)
+    lookups = internals.gpu_lookups(monkeypatch)
     pass_on("replace", array, array)
     monkeypatch.undo()
+    assert not lookups
     assert_array_equal(np.asarray(array), LEFT + 1)

@@ -8,11 +8,11 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import layouts
 import mpicache
 import oracle
 import places
-from mpicache._transports import manifest, packing
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LAST = SIZE - 1
@@ -219,12 +219,12 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
     whole = gpu.put(np.full((20, 500), RANK + 1))
     arrays = [gpu.put(np.full(3000, RANK + 1), "async" if trouble == "memory" else "plain"), whole[:, ::-1][:, :9]]
     if trouble == "crowded":
-        monkeypatch.setattr(manifest, "MAX_COUNT", RANK)
+        internals.set_bound(monkeypatch, "mappings of a list", RANK)
     elif trouble == "stream":
         monkeypatch.setattr(gpu.device.stream, "copy_boxes", fail)
     elif RANK == 1 and trouble == "export":
         # CuPy's pool may hand out a block that an earlier test has exported.
-        monkeypatch.setattr(gpu.device.exports, "ipc_handle", fail)
+        internals.hook(monkeypatch, "export an array", fail)
     elif RANK == 1 or trouble == "open":
         owner = getattr(gpu.device, trouble)
         monkeypatch.setattr(*((gpu.device, trouble) if callable(owner) else (owner, "allocate")), fail)
@@ -243,7 +243,7 @@ def test_trouble_on_one_rank_moves_all_to_another_way(make_comm, gpu, monkeypatc
 def test_a_failure_in_one_lane_is_raised_on_all_ranks(make_comm, gpu, monkeypatch, idle):
     comm = make_comm(shared_threshold=0, max_idle_size=idle)
     if RANK == 1:
-        monkeypatch.setattr(packing.Packed, "write", lambda *_: 1 / 0)
+        internals.fail(monkeypatch, "unpack a bucket", ZeroDivisionError())
     with pytest.raises(mpicache.Error, match="rank 1: ZeroDivisionError"):
         comm.Bcast_many([gpu.put(np.ones(8), "async"), np.ones(8)])
 
@@ -295,8 +295,7 @@ def test_under_a_limit_the_relay_leaves_room_for_packing(make_comm, gpu, takes):
 @pytest.mark.one_node
 @several_ranks
 def test_with_no_room_at_all_buckets_are_still_of_a_useful_size(make_comm, monkeypatch):
-    array, rounds, read = np.ones(KIB * KIB, "u1"), [], packing.Packed.read
-    monkeypatch.setattr(packing.Packed, "read", lambda *arguments: rounds.append(read(*arguments)))
+    array, rounds = np.ones(KIB * KIB, "u1"), internals.spy(monkeypatch, "pack a bucket")
     make_comm(limit=0).Allreduce_many([array])
     assert (len(rounds), array.min(), array.max()) == (16, SIZE, SIZE)
 

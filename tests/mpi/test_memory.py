@@ -3,16 +3,16 @@
 import contextlib
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache._memory import pools
-from mpicache._params import Settings
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 MIB = 1 << 20
@@ -22,10 +22,6 @@ pytestmark = pytest.mark.mpi(min_size=2)
 
 def total(comm, figure):
     return sum(pool[figure] for pool in comm.pools.stats().values())
-
-
-def mapped(comm):
-    return len(comm._engine.context.links.mappings._open)
 
 
 def sum_ones(comm, place, count):
@@ -72,7 +68,7 @@ def test_with_caching_off_nothing_outlives_a_call(make_comm, gpu, takes, way, se
     for _ in range(3):
         with takes(transport):
             sum_ones(comm, gpu if layout == "gpu" else places.HOST, 100_000)
-        assert total(comm, "live_bytes") == total(comm, "cached_bytes") == mapped(comm) == 0
+        assert total(comm, "live_bytes") == total(comm, "cached_bytes") == internals.open_mappings(comm) == 0
 
 
 @pytest.mark.parametrize("emptier", {0, SIZE - 1})
@@ -84,7 +80,7 @@ def test_empty_cache_on_one_rank_between_calls(route, takes, emptier):
         if emptier == RANK:
             mpicache.empty_cache()
             route.comm.pools.empty()
-            assert mapped(route.comm) == 0
+            assert internals.open_mappings(route.comm) == 0
     assert_array_equal(route.place.get(array), SIZE**3)
 
 
@@ -103,14 +99,15 @@ def test_a_later_call_unmaps_a_freed_array_and_no_other(make_comm, gpu, takes, m
     comm = make_comm("direct")
     gpu.release_memory()
     kept, dropped = sum_ones(comm, gpu, MIB), sum_ones(comm, gpu, 2 * MIB)
-    assert mapped(comm) == (0 if RANK else 2 * (SIZE - 1))
+    assert internals.open_mappings(comm) == (0 if RANK else 2 * (SIZE - 1))
     del dropped
     gpu.release_memory()
     time.sleep(0.2)
-    monkeypatch.setattr(gpu.device, "open", None)
+    monkeypatch.setattr(gpu.device, "open", opened := mock.Mock(wraps=gpu.device.open))
     with takes("direct"):
         comm.Allreduce(MPI.IN_PLACE, kept)
-    assert mapped(comm) == (0 if RANK else SIZE - 1)
+    assert not opened.called
+    assert internals.open_mappings(comm) == (0 if RANK else SIZE - 1)
     assert_array_equal(gpu.get(kept), SIZE**2)
 
 
@@ -128,7 +125,7 @@ def test_mappings_are_bounded(make_comm, gpu, takes):
     for _ in range(3):
         with takes("direct"):
             comm.Allreduce(MPI.IN_PLACE, array)
-        assert mapped(comm) == 0
+        assert internals.open_mappings(comm) == 0
     assert_array_equal(gpu.get(array), SIZE**3)
 
 
@@ -170,9 +167,9 @@ def test_arrays_from_the_cache_are_mapped_once_and_leave_no_stale_mapping(make_c
         del array
     assert len(opened) == (SIZE - 1) * (RANK == 0 or memory == "host")
     # Not empty_cache(), which would close this rank's mappings itself.
-    pools.default().empty()
+    internals.default_cache().empty()
     comm.Bcast(np.ones(MIB))
-    assert not mapped(comm)
+    assert not internals.open_mappings(comm)
 
 
 def test_a_host_array_from_the_cache_may_meet_an_ordinary_one(make_comm, takes):
@@ -189,7 +186,7 @@ def test_a_host_array_from_the_cache_may_meet_an_ordinary_one(make_comm, takes):
 def test_collectives_take_every_kind_of_array(make_comm, gpu, monkeypatch, kind, count):
     comm = make_comm()
     if kind == "spilled":
-        monkeypatch.setattr(pools, "_default", pools.Pools(Settings(limit=0, spill="pinned")))
+        internals.set_default_cache(monkeypatch, internals.new_cache(limit=0, spill="pinned"))
     make = {"workspace": mpicache.workspace().empty, "managed": lambda *a: mpicache.empty(*a, "managed")}
     with contextlib.closing(mpicache.cached()) as scope, scope:
         # The first leaves the others across two of a workspace's mappings.

@@ -5,10 +5,10 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
 from cases import FORMS, METHODS, Case
-from mpicache._mpi import checked
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LAST = RANK == SIZE - 1
@@ -42,8 +42,7 @@ ONLY_WITH_THE_CHECK = {
 
 @pytest.fixture
 def checked_comm(make_comm, monkeypatch):
-    for cls, name, method in checked.overrides():
-        monkeypatch.setattr(cls, name, method, raising=False)
+    internals.install_check(monkeypatch)
     return make_comm(check=True)
 
 
@@ -143,7 +142,7 @@ def test_bytes_match_any_type_in_a_large_copy(make_comm, gpu, spelling):
 @pytest.mark.parametrize("method", ["Allreduce", "Bcast", "Allgather", "Alltoallv"])
 def test_a_count_past_one_ranks_buffer_is_refused_before_any_peer_is_touched(route, method):
     n, comm = 1000, route.comm
-    if method == "Alltoallv" and not comm._engine.exchanges(method, 0):
+    if method == "Alltoallv" and not internals.starts_with_exchange(comm, method, 0):
         pytest.skip("such calls are compared only with the check")
     sizes = {"Allreduce": (n, n), "Bcast": (n,), "Allgather": (n, n * SIZE), "Alltoallv": (n * SIZE,) * 2}[method]
     arrays = [route.place.put(np.full(size - LAST, RANK + 1.0)) for size in sizes]

@@ -1,5 +1,6 @@
 """The nccl transport. On a real GPU the ranks share it, and NCCL goes over loopback."""
 
+import contextlib
 import threading
 import time
 from unittest import mock
@@ -10,15 +11,11 @@ from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
 import fake_nccl
+import internals
 import mpicache
 import oracle
 import places
 from cases import Case
-from mpicache import _device
-from mpicache._device.cuda.libnccl import Communicator, Library
-from mpicache._errors import CollectiveError
-from mpicache._mpi.state import engine_of
-from mpicache._transports import nccl
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LARGE = 1 << 19
@@ -30,7 +27,7 @@ fake_only = pytest.mark.skipif(places.REAL_GPU, reason="makes the fake NCCL misb
 @pytest.fixture
 def binding(gpu):
     try:
-        return _device.frontend().nccl()
+        return internals.frontend().nccl()
     except ImportError:
         pytest.skip("needs NCCL")
 
@@ -38,7 +35,7 @@ def binding(gpu):
 @pytest.fixture(autouse=True)
 def _none_is_left(binding):
     yield
-    assert not nccl._live
+    assert not internals.live_nccl_communicators()
     assert not fake_nccl.live
     assert not fake_nccl.broken_rules
 
@@ -46,7 +43,7 @@ def _none_is_left(binding):
 def test_every_method_type_and_form(make_comm, lone_gpu, takes):
     comm = make_comm("nccl", node_size=0, segment_size=1 << 16)
     pairs = [("SUM", "f4"), ("SUM", "c16"), ("PROD", "i1"), ("MAX", "u8"), ("MIN", "i4"), ("SUM", "f2")]
-    for seed, method in enumerate(nccl.METHODS):
+    for seed, method in enumerate(internals.methods_of("nccl")):
         for number, (op, dtype) in enumerate(pairs if "educe" in method else pairs[:2]):
             in_place = number % 2 and method != "Alltoall"
             with takes("nccl"):
@@ -65,7 +62,7 @@ def test_the_default_for_large_messages_between_gpus(make_comm, lone_gpu, takes,
     comm, other = make_comm(node_size=node_size), "staged" if node_size else "direct"
     with takes(other):
         Case("Allreduce", 1024).prepare(comm, lone_gpu).run()
-    assert not nccl._live
+    assert not internals.live_nccl_communicators()
     with takes("nccl"):
         Case("Allreduce", LARGE).prepare(comm, lone_gpu).run()
     for op, dtype, reason in ("MAX", "f4", "drops a NaN"), ("SUM", "i2", "has no SUM"), ("BOR", "i4", "has no BOR"):
@@ -97,7 +94,7 @@ def test_between_the_nodes_where_ranks_share_a_gpu_in_each(make_comm, lone_gpu, 
 
 def test_it_does_not_load_on_one_rank(make_comm, lone_gpu, takes, monkeypatch):
     if RANK == 1:
-        monkeypatch.setattr(_device.frontend(), "nccl", mock.Mock(side_effect=ImportError("no library")))
+        monkeypatch.setattr(internals.frontend(), "nccl", mock.Mock(side_effect=ImportError("no library")))
     comm = make_comm(node_size=0)
     for _ in range(2):
         with takes("direct", "NCCL does not load on rank 1"):
@@ -116,9 +113,9 @@ def test_it_is_not_used_where_it_would_block(make_comm, lone_gpu, takes, monkeyp
 def test_it_does_not_start_while_ranks_wait_in_it(make_comm, lone_gpu, takes, monkeypatch, cause, absent):
     start = mock.Mock(side_effect=RuntimeError("made to fail") if cause == "error" else None)
     if absent == RANK:
-        monkeypatch.setattr(Communicator, "start", start)
-        monkeypatch.setattr(Communicator, "ready", lambda _: False)
-    monkeypatch.setattr(nccl, "_PATIENCE", 0.3 if cause == "silence" else 1e6)
+        internals.hook(monkeypatch, "NCCL start", start)
+        internals.hook(monkeypatch, "NCCL ready", lambda _: False)
+    internals.set_bound(monkeypatch, "seconds to wait for NCCL", 0.3 if cause == "silence" else 1e6)
     comm = make_comm(node_size=0)
     for count in LARGE, 2 * LARGE:
         with takes("direct", "NCCL did not start on rank"):
@@ -128,7 +125,7 @@ def test_it_does_not_start_while_ranks_wait_in_it(make_comm, lone_gpu, takes, mo
 
 def test_it_does_not_connect_while_ranks_wait_in_it(make_comm, lone_gpu, takes, monkeypatch):
     if RANK == 1:
-        monkeypatch.setattr(Communicator, "broadcast", mock.Mock(side_effect=RuntimeError("made to fail")))
+        internals.fail(monkeypatch, "NCCL broadcast", RuntimeError("made to fail"))
     with takes("direct", "NCCL did not connect on rank"):
         Case("Allreduce", LARGE, in_place=True).prepare(make_comm(node_size=0), lone_gpu).run()
 
@@ -142,15 +139,15 @@ def test_a_call_in_progress_that_never_takes_effect(
 ):
     number = ["start", "connect", "launch", "finalize"].index(step)
     monkeypatch.setattr(fake_nccl, "faults", {number: fault} if RANK in ranks else {})
-    monkeypatch.setattr(nccl, "_PATIENCE", 0.5 if fault == "silence" else 1e6)
+    internals.set_bound(monkeypatch, "seconds to wait for NCCL", 0.5 if fault == "silence" else 1e6)
     comm = make_comm(node_size=0)
     case = Case("Allreduce", LARGE, in_place=True).prepare(comm, lone_gpu)
     if step == "launch":
-        with pytest.raises(CollectiveError, match="NCCL failed on rank"):
+        with pytest.raises(internals.CollectiveError, match="NCCL failed on rank"):
             case.run()
     elif step == "finalize":
         case.run()
-        engine_of(comm).nccl.close()
+        internals.close_nccl(comm)
         assert "NCCL failed on rank" in caplog.text
     else:
         with takes("direct", f"NCCL did not {step} on rank"):
@@ -159,39 +156,33 @@ def test_a_call_in_progress_that_never_takes_effect(
 
 
 def test_only_the_callers_thread_enters_nccl(make_comm, lone_gpu, monkeypatch):
-    call, entered = Library.call, {}
-
-    def noting(library, name, *arguments):
-        entered.setdefault(threading.get_ident(), set()).add(name)
-        call(library, name, *arguments)
-
-    monkeypatch.setattr(Library, "call", noting)
+    calls = internals.libnccl_calls(monkeypatch)
     finished, failed = make_comm(node_size=0), make_comm(node_size=0)
     for comm in finished, failed:
         Case("Allreduce", LARGE).prepare(comm, lone_gpu).run()
-    engine_of(finished).nccl.close()
-    monkeypatch.setattr(nccl.Session, "_launch", mock.Mock(side_effect=MemoryError))
+    internals.close_nccl(finished)
+    internals.fail(monkeypatch, "launch on NCCL", MemoryError())
     Case("Allreduce", LARGE).prepare(failed, lone_gpu).run()
-    assert list(entered) == [threading.get_ident()]
-    assert entered[threading.get_ident()] >= {"ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"}
+    assert {thread for thread, _ in calls} == {threading.get_ident()}
+    assert {name for _, name in calls} >= {"ncclCommFinalize", "ncclCommDestroy", "ncclCommAbort"}
 
 
 def test_trouble_on_one_rank(make_comm, lone_gpu, takes, monkeypatch):
     comm = make_comm(node_size=0)
     case = Case("Allreduce", LARGE).prepare(comm, lone_gpu)
     case.run()
-    with nccl._launching if RANK == 1 else threading.Lock(), takes("direct", "another thread"):
+    with internals.nccl_turn() if RANK == 1 else contextlib.nullcontext(), takes("direct", "another thread"):
         case.run()
     if RANK == 1:
-        monkeypatch.setattr(nccl.Session, "_launch", mock.Mock(side_effect=RuntimeError("made to fail")))
-    with pytest.raises(CollectiveError, match="made to fail"):
+        internals.fail(monkeypatch, "launch on NCCL", RuntimeError("made to fail"))
+    with pytest.raises(internals.CollectiveError, match="made to fail"):
         case.run()
     with takes("direct", "NCCL failed on rank 1"):
         case.run()
 
 
 def test_a_first_launch_that_fails_everywhere_falls_back(make_comm, lone_gpu, takes, monkeypatch):
-    monkeypatch.setattr(nccl.Session, "_launch", mock.Mock(side_effect=MemoryError))
+    internals.fail(monkeypatch, "launch on NCCL", MemoryError())
     with takes("direct", "NCCL failed on rank"):
         Case("Allreduce", LARGE, in_place=True).prepare(make_comm(node_size=0), lone_gpu).run()
 
@@ -202,8 +193,8 @@ def test_no_fallback_hides_that_an_earlier_call_was_cancelled(make_comm, lone_gp
     first, second = (lone_gpu.put(np.ones(count, "f4")) for count in (LARGE, 2 * LARGE))
     lone_gpu.get(second)
     comm.Allreduce(MPI.IN_PLACE, first, stream=stream)
-    monkeypatch.setattr(nccl.Session, "_launch", mock.Mock(side_effect=MemoryError))
-    with pytest.raises(CollectiveError, match="Earlier stream-ordered calls may not have finished"):
+    internals.fail(monkeypatch, "launch on NCCL", MemoryError())
+    with pytest.raises(internals.CollectiveError, match="Earlier stream-ordered calls may not have finished"):
         comm.Allreduce(MPI.IN_PLACE, second, stream=stream if stream_ordered else None)
     lone_gpu.finish(stream)
 
@@ -214,25 +205,25 @@ def test_an_error_that_one_rank_sees_later_ends_the_wait_of_all(make_comm, lone_
     case.run()
     event = mock.Mock(done=False)
     record = mock.Mock(side_effect=RuntimeError("made to fail")) if RANK == 1 else lambda: event
-    monkeypatch.setattr(nccl.Session, "_launch", lambda *_: None)
-    monkeypatch.setattr(nccl._stream_of(lone_gpu.device), "record", record)
-    with pytest.raises(CollectiveError, match=r"rank 1.*made to fail"):
+    internals.hook(monkeypatch, "launch on NCCL", lambda _: None)
+    monkeypatch.setattr(internals.nccl_stream(lone_gpu.device), "record", record)
+    with pytest.raises(internals.CollectiveError, match=r"rank 1.*made to fail"):
         case.call()
 
 
 def test_a_call_in_rounds_is_never_started_again(make_comm, lone_gpu, takes, monkeypatch):
     """Another thread gets no turn between its rounds, and a failure in a later one is no reason to fall back."""
-    comm, launch, turns = make_comm(node_size=0, segment_size=1 << 19), nccl.Session._launch, []
+    comm, turns = make_comm(node_size=0, segment_size=1 << 19), []
+    times_asked, is_held = internals.nccl_turns(monkeypatch)
 
-    def failing_later(*arguments):
-        turns.append(nccl._launching.locked())
-        return launch(*arguments) if len(turns) < 3 else 1 / 0
+    def failing_later(launch):
+        turns.append(is_held())
+        return launch() if len(turns) < 3 else 1 / 0
 
-    monkeypatch.setattr(nccl.Session, "_launch", failing_later)
-    monkeypatch.setattr(nccl, "_launching", lock := mock.Mock(wraps=threading.Lock()))
-    with pytest.raises(CollectiveError, match="in the middle of the call"):
+    internals.hook(monkeypatch, "launch on NCCL", failing_later)
+    with pytest.raises(internals.CollectiveError, match="in the middle of the call"):
         Case("Allreduce", LARGE, "f2", in_place=True).prepare(comm, lone_gpu).run()
-    assert (turns, lock.acquire.call_count) == ([True] * 3, 1)
+    assert (turns, times_asked()) == ([True] * 3, 1)
 
 
 def test_a_request_on_nccl_beside_a_stream_ordered_call(make_comm, lone_gpu, monkeypatch):
@@ -241,8 +232,7 @@ def test_a_request_on_nccl_beside_a_stream_ordered_call(make_comm, lone_gpu, mon
     large, small = Case("Allreduce", LARGE).prepare(first, lone_gpu), Case("Allreduce", 9).prepare(second, lone_gpu)
     small.keywords["stream"] = stream
     large.run()
-    launch = nccl.Session._launch
-    monkeypatch.setattr(nccl.Session, "_launch", lambda *arguments: time.sleep(0.2 * bool(RANK)) or launch(*arguments))
+    internals.hook(monkeypatch, "launch on NCCL", lambda launch: time.sleep(0.2 * bool(RANK)) or launch())
     request = large.call("nonblocking")
     time.sleep(0.1)
     small.call()
@@ -263,12 +253,12 @@ def test_arrays_on_other_gpus_than_it_was_started_for(make_comm, lone_gpu, takes
 @pytest.mark.parametrize("step", ["start", "broadcast", "all_reduce", "finalize"])
 def test_mpi_moves_on_while_a_rank_waits_for_nccl(make_comm, lone_gpu, monkeypatch, step):
     """Rank 1's step needs a message that rank 0's library can finish only while rank 0 waits for that step."""
-    comm, message, method = make_comm(node_size=0), np.full(1 << 18, RANK), getattr(Communicator, step)
+    comm, message = make_comm(node_size=0), np.full(1 << 18, RANK)
     request = MPI.COMM_WORLD.Irecv(message, 1) if RANK == 0 else MPI.REQUEST_NULL
     if RANK == 1:
-        monkeypatch.setattr(Communicator, step, lambda *given: MPI.COMM_WORLD.Ssend(message, 0) or method(*given))
+        internals.hook(monkeypatch, f"NCCL {step}", lambda proceed: MPI.COMM_WORLD.Ssend(message, 0) or proceed())
     Case("Allreduce", LARGE).prepare(comm, lone_gpu).run()
-    engine_of(comm).nccl.close()
+    internals.close_nccl(comm)
     request.Wait()
     assert_array_equal(message, RANK or 1)
 
@@ -283,6 +273,6 @@ def test_stream_ordered(make_comm, lone_gpu, takes, node_size):
             lone_gpu.fill(array, RANK + 1, slowly=True)
             comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
         # The fake GPU runs first what is waited for first.
-        nccl._stream_of(lone_gpu.device).synchronize()
+        internals.nccl_stream(lone_gpu.device).synchronize()
         lone_gpu.finish(stream)
         assert_array_equal(lone_gpu.get(array), SIZE * (SIZE + 1) // 2)

@@ -10,14 +10,11 @@ from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
 import cases
+import internals
 import mpicache
 import oracle
 import places
 from cases import Case
-from mpicache._calls.call import UNEVEN
-from mpicache._control import plane
-from mpicache._errors import CollectiveError
-from mpicache._transports import levels, twolevel
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 SMALL = {"eager_limit": 256, "twolevel_threshold": 0, "gpu_combine_threshold": 0, "segment_size": 16384}
@@ -42,7 +39,7 @@ def test_two_levels_in_any_placement(make_comm, place_ranks, gpu, takes, machine
     place_ranks(machines)
     comm = make_comm("twolevel", node_size=0, **SMALL)
     place = gpu if layout == "gpu" or (layout == "mixed" and RANK % 3) else places.HOST
-    for seed, method in enumerate(twolevel.METHODS):
+    for seed, method in enumerate(internals.methods_of("twolevel")):
         for number, (op, dtype) in enumerate([("SUM", "f4"), ("MAX", "bfloat16")]):
             case = Case(method, 2500 + seed, dtype, op, (seed + number) % SIZE, (seed + number) % 2, seed)
             with takes("twolevel"):
@@ -117,10 +114,8 @@ def test_a_first_request_beside_the_making_of_a_communicator(make_comm, gpu, for
 
 @two_levels
 def test_first_requests_on_two_communicators_in_either_order(make_comm, gpu, monkeypatch):
-    merge = plane.Team.merge
     pending = [Case("Allgather", 3000).prepare(make_comm(node_size=2, **SMALL), gpu) for _ in range(2)]
-    late = pending[RANK % 2].comm._engine.context.team
-    monkeypatch.setattr(plane.Team, "merge", lambda *given: (merge(*given), time.sleep(0.02 * (given[0] is late)))[0])
+    internals.after_control_allreduce(monkeypatch, pending[RANK % 2].comm, lambda: time.sleep(0.02))
     MPI.Request.Waitall([case.call("nonblocking") for case in pending])
     for case in pending:
         case.check()
@@ -128,12 +123,14 @@ def test_first_requests_on_two_communicators_in_either_order(make_comm, gpu, mon
 
 @two_levels
 def test_a_persistent_request_plans_once(make_comm, gpu, monkeypatch):
+    plans, made = internals.spy(monkeypatch, "plan a call"), []
     request = Case("Allreduce", 3000).prepare(make_comm(node_size=2, **SMALL), gpu).call("persistent")
     for _ in range(2):
         request.Start()
         request.Wait()
-        monkeypatch.setattr("mpicache._engine.engine.Plan", None)
+        made.append(len(plans))
     request.Free()
+    assert 0 < made[0] == made[1]
 
 
 @two_levels
@@ -148,7 +145,8 @@ def test_scratch_that_the_cache_cannot_keep_is_not_held(make_comm, gpu, cause):
 
 @two_levels
 def test_past_the_bound_on_communicators_calls_are_staged(make_comm, gpu, takes, monkeypatch):
-    monkeypatch.setattr(levels, "MAX_LIVE", len(levels._live) + (RANK != 1))
+    bound = internals.communicators_with_two_levels() + (RANK != 1)
+    internals.set_bound(monkeypatch, "communicators with two levels", bound)
     with takes("staged", "had two levels already"):
         Case("Allreduce", 3000).prepare(make_comm(node_size=2, **SMALL), gpu).run()
 
@@ -158,7 +156,7 @@ def test_a_failure_inside_one_node_raises_on_all(make_comm, gpu, monkeypatch):
     comm = make_comm(node_size=2, **SMALL)
     if RANK == 0:
         monkeypatch.setattr(gpu.device, "prepare", lambda *_: mock.Mock(side_effect=RuntimeError("made to fail")))
-    with pytest.raises(CollectiveError, match="made to fail"):
+    with pytest.raises(internals.CollectiveError, match="made to fail"):
         Case("Allreduce", 3000).prepare(comm, gpu).run()
 
 
@@ -167,7 +165,7 @@ def test_every_method_with_each_rank_alone(make_comm, gpu, takes, in_place):
     comm = make_comm(node_size=1, gpu_combine_segment_size=8192, **SMALL)
     for seed, method in enumerate(cases.METHODS):
         # Without an exchange, a rank that has no data counts its part as native.
-        with contextlib.nullcontext() if method in UNEVEN else takes("staged"):
+        with contextlib.nullcontext() if method in ("Gatherv", "Scatterv", "Alltoallv") else takes("staged"):
             Case(method, 9000, "f2", root=seed % SIZE, in_place=in_place, seed=seed).prepare(comm, gpu).run()
 
 
@@ -210,7 +208,7 @@ def test_a_rank_whose_gpu_cannot_combine_uses_its_host(make_comm, gpu, takes, mo
 def test_a_gpu_that_fails_while_it_combines_raises_on_all_ranks(make_comm, gpu, monkeypatch, step):
     comm = make_comm(node_size=1, **SMALL)
     case = Case("Allreduce", 30_000).prepare(comm, gpu)
-    with monkeypatch.context() as patch, pytest.raises(CollectiveError, match=r"rank 1.*made to fail"):
+    with monkeypatch.context() as patch, pytest.raises(internals.CollectiveError, match=r"rank 1.*made to fail"):
         if RANK == 1:
             patch.setattr(gpu.device.stream, step, mock.Mock(side_effect=RuntimeError("made to fail")))
         case.call()
@@ -240,34 +238,18 @@ def test_calls_that_do_not_match_raise_on_all_nodes(make_comm, gpu, kind):
 
 def test_no_rank_hears_from_every_other(make_comm, gpu, monkeypatch):
     """In set-up, planning and repeats, messages go only along a tree, and ranks that are alike count as one."""
-    heard, kinds = set(), []
-    receive, survey, exchange = plane.Team._receive, plane.Team.survey, plane.Team.exchange
-
-    def spy_receive(self, rank):
-        heard.update([rank] if self.size == SIZE and rank != RANK else [])
-        return receive(self, rank)
-
-    def spy_survey(self, value):
-        answers = survey(self, value)
-        kinds.extend([] if self.one_node else [len(answers)])
-        return answers
-
-    def spy_exchange(self, data):
-        assert self.one_node
-        return exchange(self, data)
-
-    for name, spy in ("_receive", spy_receive), ("survey", spy_survey), ("exchange", spy_exchange):
-        monkeypatch.setattr(plane.Team, name, spy)
+    traffic = internals.control_traffic(monkeypatch)
     comm = make_comm("staged,direct,shared,twolevel", node_size=min(2, SIZE - 1), **SMALL)
     for method in ("Allreduce", "Bcast", "Reduce") * 2:
         Case(method, 3000, root=1).prepare(comm, gpu).run()
     comm.Allreduce_many([gpu.put(np.ones(3000)), gpu.put(np.ones(5))])
-    assert len(heard) <= (SIZE - 1).bit_length()
-    assert max(kinds) <= 2
+    assert 0 < len({rank for size, rank in traffic.senders if size == SIZE}) <= (SIZE - 1).bit_length()
+    assert max(traffic.surveys) <= 2
+    assert not traffic.allgathers
 
 
-def test_merge_joins_in_rank_order(make_comm):
-    ranks = make_comm(node_size=1)._engine.context.team
-    assert ranks.merge([RANK], list.__add__) == list(range(SIZE))
-    assert ranks.survey(RANK % 2) == {0: 0, 1: 1}
-    assert ranks.agree("late" if RANK else None) == "rank 1: late"
+def test_control_values_are_joined_in_rank_order(make_comm):
+    comm = make_comm(node_size=1)
+    assert internals.control_allreduce(comm, [RANK], list.__add__) == list(range(SIZE))
+    assert internals.control_survey(comm, RANK % 2) == {0: 0, 1: 1}
+    assert internals.control_first_problem(comm, "late" if RANK else None) == "rank 1: late"

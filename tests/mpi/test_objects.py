@@ -13,10 +13,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache._calls import pickling
-from mpicache._mpi import large_pickle, objects
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -29,10 +28,10 @@ def comm(request, monkeypatch):
     """With a low limit these small objects travel as those past 2 GiB do. Ranks are in the world's reverse order."""
     mpicache.wrap(mpicache.comm)
     if request.param != "short" and (RANK == 0 or "one rank" not in request.param):
-        monkeypatch.setattr(large_pickle, "LIMIT", 100)
-    monkeypatch.setattr(large_pickle, "_PIECE", 3000)
+        internals.set_bound(monkeypatch, "bytes in a short pickle", 100)
+    internals.set_bound(monkeypatch, "bytes in a piece of a long pickle", 3000)
     if "private" in request.param:
-        monkeypatch.setattr(large_pickle, "existing_engine", lambda comm: None)
+        internals.send_long_pickles_without_set_up(monkeypatch)
     reverse = mpicache.comm.Split(0, -RANK)
     yield reverse
     reverse.Free()
@@ -116,8 +115,8 @@ def test_an_intercommunicator(comm, box):
 
 
 def test_with_no_private_communicator_a_receive_with_any_tag_gets_the_claim_first(box, monkeypatch):
-    monkeypatch.setattr(large_pickle, "LIMIT", 100)
-    monkeypatch.setattr(large_pickle, "existing_engine", lambda comm: None)
+    internals.set_bound(monkeypatch, "bytes in a short pickle", 100)
+    internals.send_long_pickles_without_set_up(monkeypatch)
     request = mpicache.comm.isend(box.of(RANK), RIGHT)
     assert box.value(mpicache.comm.recv()) == LEFT
     request.wait()
@@ -135,7 +134,7 @@ def test_sendrecv_is_counted_under_its_own_name(box):
 
 
 def test_a_wildcard_receive_never_sees_a_parcel(box, monkeypatch):
-    monkeypatch.setattr(large_pickle, "LIMIT", 100)
+    internals.set_bound(monkeypatch, "bytes in a short pickle", 100)
     comm = mpicache.wrap(mpicache.comm)
     receive = comm.irecv()
     assert box.value(comm.bcast(box.of(3))) == 3
@@ -153,15 +152,15 @@ def test_the_producer_is_waited_for(gpu, takes, name):
 
 
 def test_host_objects_are_sent_once_and_not_looked_through(monkeypatch):
-    monkeypatch.setattr(objects, "_collective_again", None)
-    monkeypatch.setattr(objects, "_operand", None)
+    spies = [internals.spy(monkeypatch, step) for step in ("send an object again", "search an operand for arrays")]
     assert mpicache.comm.bcast({"a": [np.ones(2).sum(), RANK]}) == {"a": [2, 0]}
     assert mpicache.comm.allreduce(np.float64(1)) == SIZE
     assert mpicache.comm.allreduce([1.5]) == [1.5] * SIZE
+    assert not any(spies)
 
 
 def test_a_device_array_is_noticed_by_the_quick_look(gpu):
-    array = gpu.put(np.ones(1))
+    array, pickling = gpu.put(np.ones(1)), internals.unit("pickling")
     pickling.watch_libraries()
     for obj in (array, [array], {1: array}, ((array,),)):
         gc.collect()

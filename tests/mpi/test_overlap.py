@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mpi4py import MPI
 
-from mpicache._calls import overlap, views
-from mpicache._control.monitor import Monitor
+import internals
 from slicings import SLICINGS, work_of
+
+overlap, views = internals.unit("overlap"), internals.unit("views")
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 
@@ -63,9 +64,9 @@ def test_no_pair_that_shares_a_byte_is_passed_over(arrays):
 @pytest.mark.parametrize("slicing", ["columns", "tiles", "interleaved"])
 @pytest.mark.parametrize("method", ["Allreduce_many", "Bcast_many", "Bcast_sharded"])
 def test_a_whole_call_is_about_linear(make_comm, monkeypatch, method, slicing):
-    comm, wait = make_comm(), Monitor._wait_long
+    comm = make_comm()
     # How often a rank polls depends on the others, so that is counted apart.
-    monkeypatch.setattr(Monitor, "_wait_long", lambda *arguments: work_of(wait, *arguments))
+    internals.hook(monkeypatch, "wait long for peers", work_of)
 
     def work_for_each(n):
         arrays, sends = SLICINGS[slicing](n), SLICINGS[slicing](n)

@@ -8,9 +8,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import places
 from cases import Case
-from mpicache._transports import peer_access, peer_info
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 FORMS = ["blocking", "nonblocking", "persistent", "stream", "fused", "unexportable"]
@@ -21,19 +21,13 @@ on_the_fake = pytest.mark.skipif(places.REAL_GPU, reason="needs a link that lies
 
 @pytest.fixture(autouse=True)
 def _nothing_is_known(monkeypatch):
-    monkeypatch.setattr(peer_access, "_sound", {})
+    internals.forget_peer_access_tests(monkeypatch)
 
 
 @pytest.fixture
 def trials(monkeypatch):
-    """Counts the pairs that this rank has tested."""
-    monkeypatch.setattr(
-        peer_access._Trial, "_cross", cross := mock.create_autospec(peer_access._Trial._cross, side_effect=CROSS)
-    )
-    return lambda: cross.call_count
-
-
-CROSS = peer_access._Trial._cross
+    """Has an item for each pair that this rank has tested."""
+    return internals.spy(monkeypatch, "test a pair of GPUs")
 
 
 def check_sum(comm, gpu, form, count=300_000):
@@ -57,7 +51,7 @@ def check_sum(comm, gpu, form, count=300_000):
 
 @on_the_fake
 def test_the_link_that_lies_would_ruin_a_sum(make_comm, lone_gpu, monkeypatch):
-    monkeypatch.setattr(peer_access, "require", mock.Mock())
+    internals.hook(monkeypatch, "require peer access", lambda _: None)
     monkeypatch.setattr(lone_gpu.device, "loses", ("reads",))
     with pytest.raises(AssertionError):
         check_sum(make_comm("direct", node_size=0), lone_gpu, "blocking")
@@ -74,7 +68,7 @@ def test_all_ranks_leave_a_link_that_lies_on_one(make_comm, lone_gpu, takes, mon
                 check_sum(comm, lone_gpu, form, count)
     warnings = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
     assert len(warnings) == (RANK == 0) and all("NCCL_P2P_DISABLE=1" in each for each in warnings)
-    assert trials() == SIZE - 1
+    assert len(trials) == SIZE - 1
 
 
 @on_the_fake
@@ -82,7 +76,7 @@ def test_all_ranks_leave_a_link_that_lies_on_one(make_comm, lone_gpu, takes, mon
 def test_a_link_that_lies_inside_a_job_of_several_nodes(make_comm, lone_gpu, monkeypatch, node_size):
     monkeypatch.setattr(lone_gpu.device, "loses", ("writes",) * (RANK == 0))
     check_sum(make_comm(node_size=node_size), lone_gpu, "blocking")
-    assert not all(MPI.COMM_WORLD.allgather(all(peer_access._sound.values())))
+    assert not all(MPI.COMM_WORLD.allgather(all(internals.peer_access_verdicts())))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -91,7 +85,7 @@ def test_each_sound_pair_is_tested_once_and_a_shared_gpu_never(make_comm, gpu, t
     for _ in range(2):
         with takes(*["shared", "cannot export"] if form == "unexportable" else ["direct"]):
             check_sum(make_comm(node_size=0, own_gpu=own_gpu), gpu, form)
-    assert trials() == (SIZE - 1) * own_gpu and all(peer_access._sound.values())
+    assert len(trials) == (SIZE - 1) * own_gpu and all(internals.peer_access_verdicts())
 
 
 @pytest.mark.parametrize("setting", ["NCCL_P2P_DISABLE=1", "NCCL_P2P_LEVEL=LOC"])
@@ -100,9 +94,10 @@ def test_one_rank_may_turn_peer_access_off(make_comm, lone_gpu, takes, monkeypat
     name, value = setting.split("=")
     if RANK == 1:
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(lone_gpu.device, "open", None)
+    monkeypatch.setattr(lone_gpu.device, "open", opened := mock.Mock())
     with takes("staged", f"rank 1: {name} turns peer access off"):
         check_sum(make_comm("direct,shared,staged", node_size=0), lone_gpu, form)
+    assert not opened.called
 
 
 @on_the_fake
@@ -113,13 +108,14 @@ def test_nccl_serves_a_machine_on_which_peer_access_is_turned_off(make_comm, lon
         check_sum(make_comm(node_size=0), lone_gpu, "blocking")
 
 
-@pytest.mark.parametrize("step", ["_fill", "open", "prepare"])
+@pytest.mark.parametrize("step", ["fill", "open", "prepare"])
 def test_a_pair_that_cannot_be_tested_is_not_used_until_it_can(make_comm, lone_gpu, takes, monkeypatch, step):
     comm = make_comm("direct,staged", node_size=0)
     with monkeypatch.context() as patch, takes("staged", "cannot be tested on rank 1: RuntimeError: made to fail"):
-        if RANK == 1:
-            owner = peer_access._Trial if step == "_fill" else lone_gpu.device
-            patch.setattr(owner, step, mock.Mock(side_effect=RuntimeError("made to fail")))
+        if RANK == 1 and step == "fill":
+            internals.fail(patch, "fill a peer access test", RuntimeError("made to fail"))
+        elif RANK == 1:
+            patch.setattr(lone_gpu.device, step, mock.Mock(side_effect=RuntimeError("made to fail")))
         check_sum(comm, lone_gpu, "blocking")
     with takes("direct"):
         Case("Allreduce", 5000).prepare(comm, lone_gpu).run()
@@ -127,7 +123,7 @@ def test_a_pair_that_cannot_be_tested_is_not_used_until_it_can(make_comm, lone_g
 
 @pytest.mark.parametrize("form", ["blocking", "fused"])
 def test_without_peer_access_all_ranks_fall_back_together(make_comm, lone_gpu, takes, monkeypatch, form):
-    monkeypatch.setattr(peer_info, "unreachable_from", lambda _: (b"GPU of rank 0",) * (RANK == SIZE - 1))
+    internals.deny_peer_access(monkeypatch, [b"GPU of rank 0"] * (RANK == SIZE - 1))
     monkeypatch.setattr(lone_gpu.device, "open", opened := mock.Mock())
     with takes("staged", f"the GPU of rank {SIZE - 1} has no peer access to that of rank 0"):
         check_sum(make_comm("direct,shared,staged", node_size=0), lone_gpu, form)

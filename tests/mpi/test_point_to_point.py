@@ -7,9 +7,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import oracle
-from mpicache._engine import messages
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -113,11 +113,11 @@ def test_replace_waits_for_the_producer(comm, gpu, name):
 
 def test_send_and_recv_of_plain_data_need_no_mirror(comm, gpu, monkeypatch):
     """stats() says staged either way, but a mirror costs a small message a fifth of its time."""
-    monkeypatch.setattr(messages, "Staging", None)
-    array = gpu.put(np.zeros(4))
+    array, mirrors = gpu.put(np.zeros(4)), internals.spy(monkeypatch, "make a bounce buffer for a message")
     comm.Bsend(gpu.put(np.full(4, RANK + 1.0)), RIGHT)
     comm.Recv(array, LEFT)
     assert_array_equal(gpu.get(array), LEFT + 1)
+    assert not mirrors
 
 
 def test_proc_null_touches_nothing(comm, gpu):

@@ -10,10 +10,10 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
 from libraries import LEFT, MESSAGE_FORMS, RANK, RIGHT, SIZE, pass_on
-from mpicache._device.cuda import driver
 
 COUNT = 4096
 P = ctypes.c_void_p
@@ -39,7 +39,7 @@ def in_system_memory(gpu, monkeypatch):
     values = np.zeros(COUNT, "i4")
     if not places.REAL_GPU:
         pending = []
-        monkeypatch.setattr(driver, "synchronize_stream", lambda stream: pending and values.fill(pending.pop()))
+        internals.hook(monkeypatch, "wait for a foreign stream", lambda _: pending and values.fill(pending.pop()))
         yield Foreign(values.ctypes.data, 77), pending.append
         return
     stream, callbacks = gpu.new_stream(), []

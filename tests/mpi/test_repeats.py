@@ -10,14 +10,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache._calls import arrays, lists
-from mpicache._control.plan_cache import Links
-from mpicache._device import boxes
-from mpicache._engine import call_cache
-from mpicache._mpi import point_to_point
-from mpicache._transports import manifest, peer_info
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 
@@ -30,12 +25,11 @@ def count(request):
 @pytest.mark.one_node
 def test_a_repeat_looks_at_no_array_and_keeps_none_alive(make_comm, gpu, count, monkeypatch):
     comm, array = make_comm(), gpu.put(np.ones(count))
+    spies = [internals.spy(monkeypatch, step) for step in ("inspect an array", "fingerprint a call")]
     comm.Allreduce(MPI.IN_PLACE, array)
-    monkeypatch.setattr(arrays, "inspect", inspect := mock.Mock(wraps=arrays.inspect))
-    monkeypatch.setattr(peer_info, "fingerprint", fingerprint := mock.Mock(wraps=peer_info.fingerprint))
+    first = list(map(len, spies))
     comm.Allreduce(MPI.IN_PLACE, array)
-    assert not inspect.called
-    assert not fingerprint.called
+    assert first[0] and list(map(len, spies)) == first
     assert_array_equal(gpu.get(array), SIZE**2)
     alive = weakref.ref(array)
     del array
@@ -46,21 +40,21 @@ def test_a_repeated_request_forgets_the_stream_of_the_first(make_comm, gpu, monk
     comm, array = make_comm(), gpu.put(np.zeros(5000))
     with gpu.fill_slowly(array, np.ones(5000)):
         first = comm.Iallreduce(MPI.IN_PLACE, array)
-    monkeypatch.setattr(arrays, "inspect", None)
+    inspected = internals.spy(monkeypatch, "inspect an array")
     monkeypatch.setattr(gpu.device, "mark", mark := mock.Mock(wraps=gpu.device.mark))
     first.Wait()
     comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+    assert not inspected
     assert not mark.call_args.args[0]
     assert_array_equal(gpu.get(array), SIZE**2)
 
 
-def test_a_repeat_is_not_planned_again(route):
-    array = route.place.put(np.zeros(5000))
-    with mock.patch.object(Links, "introduce", autospec=True, side_effect=Links.introduce) as introduce:
-        for _ in range(20):
-            route.comm.Allreduce(MPI.IN_PLACE, array)
+def test_a_repeat_is_not_planned_again(route, monkeypatch):
+    array, exchanges = route.place.put(np.zeros(5000)), internals.spy(monkeypatch, "exchange peer info")
+    for _ in range(20):
+        route.comm.Allreduce(MPI.IN_PLACE, array)
     # Besides the first call, news of an array that an earlier test freed may make the ranks plan anew.
-    assert 0 < introduce.call_count < 10
+    assert 0 < len(exchanges) < 10
 
 
 def test_the_same_arrays_in_another_call(make_comm, gpu, count):
@@ -76,18 +70,18 @@ def test_the_same_arrays_in_another_call(make_comm, gpu, count):
 
 
 def test_a_dead_arrays_call_is_forgotten_where_no_signal_can_interrupt(make_comm, gpu, count):
-    """IpcEvent handlers run only in Python code, and a new array may get the dead one's id."""
+    """Signal handlers run only in Python code, and a new array may get the dead one's id."""
     comm, whole, events = make_comm(), gpu.put(np.ones(count + 1)), []
     part = whole[1:]
     comm.Allreduce(MPI.IN_PLACE, part)
-    assert comm._engine.repeats._entries
+    assert internals.remembered_calls(comm)
     gc.disable()
     sys.setprofile(lambda frame, event, argument: events.append(event))
     del part
     sys.setprofile(None)
     gc.enable()
     assert "call" not in events
-    assert not comm._engine.repeats._entries
+    assert not internals.remembered_calls(comm)
 
 
 def test_a_spec_that_is_changed_between_calls(make_comm, gpu, count):
@@ -112,8 +106,8 @@ def test_a_repeat_waits_for_the_stream_that_fills_the_array_now(make_comm, gpu, 
 def test_only_memory_that_cupy_owns_is_trusted_to_stay(gpu):
     cuda, array = gpu.cupy.cuda, gpu.put(np.ones(8))
     unowned = cuda.MemoryPointer(cuda.UnownedMemory(array.data.ptr, array.nbytes, None), 0)
-    assert arrays.is_fixed(array[1:])
-    assert not arrays.is_fixed(gpu.cupy.ndarray(8, float, unowned))
+    assert internals.stays_in_place(array[1:])
+    assert not internals.stays_in_place(gpu.cupy.ndarray(8, float, unowned))
 
 
 @pytest.mark.mpi(min_size=2)
@@ -131,39 +125,39 @@ def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(make
                 comm.Recv(received, 0, status=(status := MPI.Status()))
                 assert (status.Get_count(MPI.DOUBLE), received[length - 1]) == (length, value)
         key = id(array)
-        assert (key in call_cache.sent) == (comm.rank == 0)
+        assert internals.remembers_sending(key) == (comm.rank == 0)
         del array
-        assert key not in call_cache.sent
+        assert not internals.remembers_sending(key)
 
 
-def test_a_repeated_send_is_not_described_again(make_comm, gpu):
+def test_a_repeated_send_is_not_described_again(make_comm, gpu, monkeypatch):
     comm, array, received = make_comm(), gpu.put(np.ones(8)), np.zeros((2, 8))
     requests = [comm.Irecv(row, RANK) for row in received]
-    comm.Send(array, RANK)
-    with mock.patch.object(point_to_point, "describe", pytest.fail):
+    described = internals.spy(monkeypatch, "describe a message")
+    for _ in range(2):
         comm.Send(array, RANK)
+        assert len(described) == 1
     MPI.Request.Waitall(requests)
     assert_array_equal(received, 1)
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_comm, gpu, kind):
+def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_comm, gpu, monkeypatch, kind):
     comm, arrays = make_comm(shared_threshold=0), [gpu.put(np.ones(3000), kind) for _ in range(3)]
+    steps = "describe a list", "plan a list", "make a table of strided copies"
+    spies = [internals.spy(monkeypatch, step) for step in steps]
     # A plan is not remembered while there is news of freed memory.
     for _ in range(3):
         comm.Allreduce_many(arrays)
-    with (
-        mock.patch.object(lists, "Request", pytest.fail),
-        mock.patch.object(manifest, "gather", pytest.fail),
-        mock.patch.object(boxes, "table", wraps=boxes.table) as table,
-    ):
-        comm.Allreduce_many(list(arrays))
-    table.assert_not_called()
+    before = list(map(len, spies))
+    comm.Allreduce_many(list(arrays))
+    assert all(before[:2]) and list(map(len, spies)) == before
     assert_array_equal(gpu.get(arrays[2]), SIZE**4)
 
 
 def test_the_driver_is_not_asked_about_arrays_that_hold_their_memory(make_comm, gpu):
-    context, arrays = make_comm()._engine.context, [gpu.put(np.ones(8)), mpicache.empty(8)]
-    first = lists.allreduce(context, [], arrays, MPI.SUM, None)
-    with mock.patch.object(gpu.device, "identify", pytest.fail):
-        assert lists.allreduce(context, [], arrays, MPI.SUM, None) is first
+    comm, arrays = make_comm(), [gpu.put(np.ones(8)), mpicache.empty(8)]
+    first = internals.described_list(comm, arrays, MPI.SUM)
+    with mock.patch.object(gpu.device, "identify", wraps=gpu.device.identify) as identify:
+        assert internals.described_list(comm, arrays, MPI.SUM) is first
+    assert not identify.called

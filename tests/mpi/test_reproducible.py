@@ -6,6 +6,7 @@ from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
 import cases
+import internals
 import mpicache
 import oracle
 import places
@@ -74,8 +75,7 @@ def test_an_intercommunicator(make_comm, gpu, monkeypatch):
     groups = [list(range(1, SIZE)), [0]]
     side = MPI.COMM_WORLD.Split(RANK == 0, RANK)
     inter = mpicache.wrap(side.Create_intercomm(0, MPI.COMM_WORLD, groups[RANK != 0][0]))
-    context = make_comm(reproducible=True)._engine.context
-    monkeypatch.setattr(inter, "_local", lambda: context)
+    internals.give_settings(monkeypatch, inter, make_comm(reproducible=True))
     inter.Allreduce(gpu.put(oracle.inexact(RANK, 999, "f4")), result := gpu.put(np.zeros(999, "f4")))
     expected = oracle.combined("SUM", [oracle.inexact(rank, 999, "f4") for rank in groups[RANK != 0]])
     assert gpu.get(result).tobytes() == expected.tobytes()

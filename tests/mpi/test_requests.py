@@ -11,12 +11,10 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
 from cases import Case
-from mpicache._engine import persistent
-from mpicache._runtime import threads
-from mpicache._transports import library
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -104,7 +102,7 @@ def test_waiting_for_one_request_does_not_wait_for_a_later_one(make_comm, gpu, c
 
 
 def test_a_wait_that_beats_the_thread_leaves_it_the_later_requests(make_comm, gpu, monkeypatch):
-    monkeypatch.setattr(threads, "_DELAY_NS", 50_000_000)
+    internals.set_bound(monkeypatch, "nanoseconds before a thread takes a request", 50_000_000)
     comm, array = make_comm(), gpu.put(np.ones(5000))
     first, second = (comm.Iallreduce(MPI.IN_PLACE, array) for _ in range(2))
     first.Wait()
@@ -146,10 +144,7 @@ def test_persistent_requests_free_in_any_order_though_peers_have_mapped_their_sc
 
 
 def test_persistent_collectives_on_a_library_that_has_none(make_comm, gpu, monkeypatch):
-    def lacking(name):
-        return mock.Mock(side_effect=NotImplementedError) if name.endswith("_init") else getattr(MPI.Topocomm, name)
-
-    monkeypatch.setattr(library, "method", lacking)
+    internals.refuse_persistent_collectives(monkeypatch)
     comm = make_comm()
     for method in ("Allreduce", "Allgatherv"):
         Case(method, 3).prepare(comm, gpu if RANK else places.HOST).run("persistent")
@@ -161,7 +156,7 @@ def test_persistent_collectives_on_a_library_that_has_none(make_comm, gpu, monke
 
 
 def test_only_so_many_persistent_collectives_get_communicators_of_their_own(make_comm, gpu, takes, monkeypatch):
-    monkeypatch.setattr(persistent, "_MAX_PLANNED", 1 if RANK == 0 else 9)
+    internals.set_bound(monkeypatch, "persistent collectives with a communicator", 1 if RANK == 0 else 9)
     comm = make_comm()
     first = Case("Allreduce", 5000).prepare(comm, gpu).call("persistent")
     with takes("staged", "free some"):

@@ -8,18 +8,17 @@ from unittest import mock
 
 import pytest
 
+import internals
 import mpicache
-from mpicache import _device
-from mpicache._mpi import devices
 
 ADVICE = 'jax.config.update("jax_cuda_visible_devices", "2")'
 
 
 @pytest.fixture(autouse=True)
 def _third_of_four_gpus(monkeypatch):
-    monkeypatch.setattr(devices.topology, "same_machine", lambda _: mock.Mock(rank=2))
-    monkeypatch.setattr(_device.frontend(), "count", lambda: 4)
-    monkeypatch.setattr(_device.frontend(), "select", mock.Mock())
+    internals.split_machines(monkeypatch, lambda _: mock.Mock(rank=2))
+    monkeypatch.setattr(internals.frontend(), "count", lambda: 4)
+    monkeypatch.setattr(internals.frontend(), "select", mock.Mock())
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     environment = dict(os.environ)
     yield
@@ -75,5 +74,5 @@ def test_the_real_jax_has_what_is_asked_of_it(jnp, caplog):
     (device,) = jnp.zeros(1).devices()
     assert sys.modules["jax._src.xla_bridge"].backends_are_initialized()
     assert device.local_hardware_id == 0
-    devices._point_jax(jax, 0)
+    internals.point_jax(jax, 0)
     assert not caplog.text

@@ -5,10 +5,10 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
 from cases import Case
-from mpicache._memory import pools
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 METHODS = ["Allreduce", "Bcast", "Allgather", "Reduce_scatter_block"]
@@ -141,7 +141,7 @@ def test_a_stream_that_one_rank_lacks_or_misspells(make_comm, gpu, stream):
 
 def test_an_array_in_a_block_that_was_scratch(make_comm, gpu, monkeypatch):
     comm, stream = make_comm(node_size=0), gpu.new_stream()
-    monkeypatch.setattr(pools, "_default", comm.pools)
+    internals.set_default_cache(monkeypatch, comm.pools)
     for kind in "async", "cache", "async":
         array = mpicache.empty(4096, "f4") if kind == "cache" else gpu.put(np.zeros(4096, "f4"), kind)
         gpu.device.wait(None)

@@ -8,9 +8,9 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import internals
 import mpicache
 import places
-from mpicache._calls import elements
 
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
@@ -103,8 +103,7 @@ def test_the_same_array_twice_and_bare_pointers_at_any_size(make_comm, count):
 @pytest.mark.parametrize("dtype", ["f4", "f8", "u4", "u1", "i2"])
 @pytest.mark.parametrize("first_seen", ["in an op's callback", "in a spec"])
 def test_a_type_outlives_the_datatype_object_that_first_named_it(make_comm, gpu, monkeypatch, dtype, first_seen):
-    monkeypatch.setattr(elements, "_by_handle", {})
-    monkeypatch.setattr(elements, "_by_code", {})
+    internals.forget_datatypes(monkeypatch)
     comm, small = make_comm(), np.ones(8, dtype)
     if first_seen == "in a spec":
         datatype = MPI.Datatype(MPI.Datatype.fromcode(small.dtype.char))
