@@ -398,6 +398,15 @@ def close_idle_mappings():
     _get("_memory.mappings:close_all_idle")()
 
 
+def never_sweep_by_the_clock(patch):
+    """A rank then hears of a freed array only when it next exports one, as if its calls came in quick succession."""
+
+    def deaths(original, exports):
+        return original(exports) if exports._hinted else exports._deaths
+
+    _wrap(patch, "_device.exports:Exports.deaths", deaths)
+
+
 def host_view(address, nbytes, dtype):
     return _get("_device.host:view")(address, nbytes, dtype)
 

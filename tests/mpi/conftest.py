@@ -17,6 +17,7 @@ import places
 WORLD = MPI.COMM_WORLD
 NODE_SIZE = internals.parameter("node_size")
 SEVERAL_NODES = 0 < NODE_SIZE < WORLD.size
+STAGES = (" within a node", " between nodes")
 SMALL_THRESHOLDS = {"eager_limit": 2048, "twolevel_threshold": 4096, "gpu_combine_threshold": 4096}
 
 
@@ -118,31 +119,53 @@ def _counts():
     return calls, {(each["method"], each["transport"], each["reason"]): each["count"] for each in stats["fallbacks"]}
 
 
+def _check_across_nodes(calls, fallbacks, transport, fallback, node_fallback):
+    """What is left of an expectation for one node, where the job has declared several."""
+    whole = {taken for method, taken in calls if not method.endswith(STAGES)}
+    within = {taken for method, taken in calls if method.endswith(STAGES[0])}
+    # A rank that is alone in its node has no stage there, and hears of no fallback in another's.
+    alone = WORLD.rank // NODE_SIZE * NODE_SIZE + 1 == WORLD.size
+    allowed = {transport} | ({"twolevel"} if NODE_SIZE > 1 and transport != "native" else set())
+    if transport in ("direct", "shared"):
+        allowed = allowed - {transport} | {"staged", "native"}
+        if "twolevel" in whole and not alone:
+            assert transport in within if fallback or node_fallback else within == {transport}
+    assert whole and whole <= allowed
+
+    if fallback:
+        assert any(fallback in reason for _, _, reason in fallbacks) or ("twolevel" in whole and alone), fallbacks
+    elif not node_fallback:
+        unexplained = [key for key in fallbacks if key[1] != "twolevel" and "on several nodes" not in key[2]]
+        # A forced transport that cannot span the nodes leaves the call to staged, which says so too.
+        assert all("can carry" in reason for _, _, reason in unexplained), fallbacks
+        assert not unexplained or len(unexplained) < len(fallbacks), fallbacks
+
+
 @pytest.fixture
 def takes(request):
-    """`with takes(transport):` checks in stats() that the calls inside took it, and had no other fallback than
-    the one whose reason holds the given words.
+    """`with takes(transport):` checks in stats() that the calls inside took it, and had no fallback. With the words of
+    a `fallback`, one must have had such a reason.
 
-    Calls that the job, and not the test, has spread over nodes must only have kept off the transports of one node.
+    Where the job, and not the test, has spread the ranks over nodes, twolevel may carry a call, and direct and shared
+    serve only its stages. A `node_fallback` is one from those two, so there it need not happen.
     """
 
     @contextlib.contextmanager
-    def check(transport, fallback=None):
+    def check(transport, fallback=None, node_fallback=None):
         before = _counts()
         yield
         calls, fallbacks = (
             [key for key, count in now.items() if count != then.get(key)]
             for now, then in zip(_counts(), before, strict=True)
         )
-        whole = {taken for method, taken in calls if not method.endswith((" within a node", " between nodes"))}
         if SEVERAL_NODES and not hasattr(request.node, "knows_its_nodes"):
-            assert whole and not whole & {"direct", "shared"}
+            _check_across_nodes(calls, fallbacks, transport, fallback, node_fallback)
             return
-        assert whole == {transport}
-        if fallback is None:
-            assert not fallbacks
+        assert {taken for method, taken in calls if not method.endswith(STAGES)} == {transport}
+        if words := fallback or node_fallback:
+            assert any(words in reason for _, _, reason in fallbacks), fallbacks
         else:
-            assert any(fallback in reason for _, _, reason in fallbacks), fallbacks
+            assert not fallbacks
 
     return check
 

@@ -90,7 +90,7 @@ def test_small_numpy_calls_bypass_the_engine(make_comm, takes, monkeypatch, op, 
 
 @pytest.mark.parametrize(("nbytes", "transport"), [(256 * KIB, "staged"), (MIB, "shared")])
 def test_an_array_that_cannot_be_exported(gpu, takes, nbytes, transport):
-    with takes(transport, fallback="rank 1 cannot export"):
+    with takes(transport, node_fallback="rank 1 cannot export"):
         check_sum(mpicache.comm, gpu, nbytes, kind="async" if RANK == 1 else "plain")
 
 
@@ -103,7 +103,7 @@ def test_a_misaligned_device_buffer_never_reaches_a_kernel(make_comm, gpu, takes
     raw = np.zeros(4001, "u1")
     raw[1:].view("i4")[:] = 5
     array = gpu.put(raw)
-    with takes("staged", fallback="not aligned"):
+    with takes("staged", node_fallback="not aligned"):
         make_comm("direct,shared").Allreduce(MPI.IN_PLACE, [array[1:], MPI.INT])
     assert_array_equal(gpu.get(array)[1:].view("i4"), 5 * SIZE)
 
@@ -115,14 +115,14 @@ def test_a_gpu_failure_on_one_rank_moves_all_to_staged(make_comm, gpu, takes, mo
     fail(monkeypatch, int(step == "export"), gpu.device, step, RuntimeError)
     comm = make_comm()
     for _ in range(2):
-        with takes("staged", fallback="made to fail"):
+        with takes("staged", node_fallback="made to fail"):
             check_sum(comm, gpu, 7 * MIB)
 
 
 def test_a_failure_that_has_passed_is_tried_again(make_comm, gpu, takes, monkeypatch):
     comm, array = make_comm("direct,staged", eager_limit=0), gpu.put(np.zeros(8))
     fail(monkeypatch, 0, gpu.device, "open", RuntimeError)
-    with takes("staged", fallback="made to fail"):
+    with takes("staged", node_fallback="made to fail"):
         comm.Allreduce(MPI.IN_PLACE, array)
     monkeypatch.undo()
     for _ in range(200):
@@ -134,7 +134,7 @@ def test_a_failure_that_has_passed_is_tried_again(make_comm, gpu, takes, monkeyp
 @pytest.mark.parametrize("step", ["export", "open"])
 def test_a_host_handle_that_fails_on_rank_1_alone(make_comm, takes, monkeypatch, step):
     fail(monkeypatch, 1, places.HOST.device, step, OSError)
-    with takes("native", fallback="rank 1: OSError: made to fail"):
+    with takes("native", node_fallback="rank 1: OSError: made to fail"):
         check_sum(make_comm(), places.HOST, 2 * MIB)
 
 
@@ -142,7 +142,7 @@ def test_a_host_handle_that_fails_on_rank_1_alone(make_comm, takes, monkeypatch,
 def test_no_executor_starts_when_another_cannot_open_a_handle(make_comm, takes, monkeypatch):
     own = places.gpu(1)
     fail(monkeypatch, 1, own.device, "open", RuntimeError)
-    with takes("staged", fallback="rank 1: RuntimeError: made to fail"):
+    with takes("staged", node_fallback="rank 1: RuntimeError: made to fail"):
         check_sum(make_comm("direct,shared,staged"), own, 2 * MIB)
 
 

@@ -22,7 +22,7 @@ def test_every_method_takes_the_transport(route, takes, in_place):
     for seed, method in enumerate(cases.METHODS):
         knotted = in_place and method in ("Alltoall", "Alltoallv", "Reduce_scatter") and route.transport == "direct"
         case = Case(method, 2100 + seed, root=seed % SIZE, in_place=in_place, seed=seed)
-        with takes("staged", "in place") if knotted else takes(route.transport):
+        with takes("staged", node_fallback="in place") if knotted else takes(route.transport):
             case.prepare(route.comm, route.place).run()
 
 

@@ -143,7 +143,7 @@ def test_a_derived_type_with_no_gaps_goes_direct_unless_it_reorders(make_comm, g
     comm, values = make_comm(), np.arange(4000, dtype="i4")
     for datatype, expected, way in (
         (MPI.INT.Create_contiguous(2), values, ["direct"]),
-        (MPI.INT.Create_indexed([1, 1], [1, 0]), values ^ 1, ["staged", "derived"]),
+        (MPI.INT.Create_indexed([1, 1], [1, 0]), values ^ 1, ["staged", None, "derived"]),
     ):
         array = gpu.put(values * (RANK == 0))
         with takes(*way):

@@ -133,7 +133,7 @@ def test_fortran_order(reduced):
 @pytest.mark.parametrize("kind", ["async", "managed"])
 def test_memory_that_cannot_be_exported(gpu, takes, kind):
     array = gpu.put(np.ones(1 << 20, "f4"), kind)
-    with takes("shared", fallback="cannot export"):
+    with takes("shared", node_fallback="cannot export"):
         mpicache.comm.Allreduce(MPI.IN_PLACE, array)
     assert_array_equal(gpu.get(array), SIZE)
 

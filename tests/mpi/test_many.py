@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -277,10 +278,11 @@ def test_a_short_list_does_without_a_whole_bucket(make_comm, gpu, monkeypatch, t
     memory, array = gpu.device.memory, gpu.put(np.ones(1000))
     allocate = memory.allocate
     monkeypatch.setattr(memory, "allocate", nearly_full if cause == "card" else allocate)
-    monkeypatch.setattr(memory, "reclaim", pytest.fail)
+    monkeypatch.setattr(memory, "reclaim", reclaim := mock.Mock())
     for _ in range(3):
         with takes("shared"):
             comm.Allreduce_many([array])
+    assert not reclaim.called
     assert (comm.pools.stats()["device:0"]["misses"], gpu.get(array)[0]) == (1, SIZE**3)
 
 
@@ -298,16 +300,6 @@ def test_with_no_room_at_all_buckets_are_still_of_a_useful_size(make_comm, monke
     array, rounds = np.ones(KIB * KIB, "u1"), internals.spy(monkeypatch, "pack a bucket")
     make_comm(limit=0).Allreduce_many([array])
     assert (len(rounds), array.min(), array.max()) == (16, SIZE, SIZE)
-
-
-def test_a_list_that_looks_the_same_at_the_same_addresses_is_not_taken_for_the_last(make_comm, gpu):
-    comm = make_comm()
-    for step in range(6):
-        arrays = [gpu.put(np.full(1 << 18, step + RANK)) for _ in range(2)]
-        comm.Allreduce_many(arrays)
-        assert_array_equal(gpu.get(arrays[1]), sum(range(step, step + SIZE)))
-        del arrays
-        gpu.release_memory()
 
 
 def test_it_follows_the_users_kernels_and_earlier_requests(make_comm, gpu):

@@ -1,6 +1,7 @@
 """Scratch and mappings over the life of a communicator."""
 
 import contextlib
+import itertools
 import threading
 import time
 from unittest import mock
@@ -111,12 +112,24 @@ def test_a_later_call_unmaps_a_freed_array_and_no_other(make_comm, gpu, takes, m
     assert_array_equal(gpu.get(kept), SIZE**2)
 
 
-def test_a_new_array_at_an_old_address(make_comm, gpu, takes):
-    comm = make_comm("direct")
-    for _ in range(5):
-        with takes("direct"):
-            sum_ones(comm, gpu, MIB)
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_new_array_at_an_old_address(make_comm, gpu, takes, monkeypatch, fused):
+    """Only the allocation's identity tells its call from the last, whose plan points into freed memory."""
+    internals.never_sweep_by_the_clock(monkeypatch)
+    # The fake GPU's addresses are the kernel's, which is slower to reuse ranges of a huge page or more.
+    comm, count, addresses = make_comm("direct"), MIB if places.REAL_GPU else 5000, []
+    for turn in range(1, 9):
         gpu.release_memory()
+        array = gpu.put(np.full(count, turn, "f4"))
+        addresses.append(gpu.address(array))
+        # The first call may bring news of the freed array, and no plan is kept from such a call.
+        for calls in 1, 2, 3:
+            with takes("direct"):
+                comm.Allreduce_many([array]) if fused else comm.Allreduce(MPI.IN_PLACE, array)
+            assert_array_equal(gpu.get(array), turn * SIZE**calls)
+        del array
+    everyones = zip(*MPI.COMM_WORLD.allgather(addresses), strict=True)
+    assert any(old == new for old, new in itertools.pairwise(everyones)), "no turn had every rank's old address"
 
 
 def test_mappings_are_bounded(make_comm, gpu, takes):

@@ -122,12 +122,16 @@ def test_first_requests_on_two_communicators_in_either_order(make_comm, gpu, mon
 
 
 @two_levels
-def test_a_persistent_request_plans_once(make_comm, gpu, monkeypatch):
+def test_a_persistent_request_plans_once(make_comm, gpu, takes, monkeypatch):
     plans, made = internals.spy(monkeypatch, "plan a call"), []
-    request = Case("Allreduce", 3000).prepare(make_comm(node_size=2, **SMALL), gpu).call("persistent")
+    case = Case("Allreduce", 3000).prepare(make_comm(node_size=2, **SMALL), gpu)
+    request = case.call("persistent")
     for _ in range(2):
-        request.Start()
-        request.Wait()
+        with takes("twolevel"):
+            request.Start()
+            request.Wait()
+        case.check()
+        gpu.fill(case.arguments[1], cases.UNTOUCHED)
         made.append(len(plans))
     request.Free()
     assert 0 < made[0] == made[1]
