@@ -1,12 +1,15 @@
 """One collective with its inputs and the result that NumPy gives. Every rank works out all ranks' parts alike."""
 
+import contextlib
 import itertools
+import types
 from dataclasses import dataclass
 
 import numpy as np
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import mpicache
 import oracle
 
 REDUCTIONS = ["Allreduce", "Reduce", "Scan", "Exscan", "Reduce_scatter_block", "Reduce_scatter"]
@@ -14,6 +17,36 @@ COPIES = ["Bcast", *(name + v for name in ("Gather", "Scatter", "Allgather", "Al
 METHODS = REDUCTIONS + COPIES
 FORMS = ["blocking", "nonblocking", "persistent"]
 UNTOUCHED = 77
+# The other transports carry all the methods.
+CARRIED = {
+    "twolevel": ["Allreduce", "Reduce", "Bcast", "Allgather", "Allgatherv", "Reduce_scatter", "Reduce_scatter_block"],
+    "aware": ["Bcast", "Allgather", "Alltoall"],
+}
+CARRIED["nccl"] = [*CARRIED["twolevel"], "Alltoall"]
+# How the methods end under which stats() counts the stages of twolevel.
+STAGES = (" within a node", " between nodes")
+
+
+def _counts():
+    stats = mpicache.stats()
+    calls = {(name, key): tally["count"] for name, each in stats["calls"].items() for key, tally in each.items()}
+    return calls, {(each["method"], each["transport"], each["reason"]): each["count"] for each in stats["fallbacks"]}
+
+
+@contextlib.contextmanager
+def counted():
+    """Gives what stats() has gained by the block's end.
+
+    `calls` has (method, transport), `fallbacks` has (method, transport, reason), and `transports` is the set of those
+    that carried whole calls.
+    """
+    seen, before = types.SimpleNamespace(), _counts()
+    yield seen
+    seen.calls, seen.fallbacks = (
+        [key for key, count in now.items() if count != then.get(key)]
+        for now, then in zip(_counts(), before, strict=True)
+    )
+    seen.transports = {transport for method, transport in seen.calls if not method.endswith(STAGES)}
 
 
 @dataclass
@@ -25,6 +58,8 @@ class Case:
     root: int = 0
     in_place: bool = False
     seed: int = 0
+    turn: int = 0
+    """Changes the values, and not the counts."""
 
     def prepare(self, comm, place):
         """Sets `arguments`. In the v forms some blocks are empty, and they lie in reverse order with holes between."""
@@ -39,7 +74,7 @@ class Case:
             counts[0] = np.maximum(counts[0], np.eye(size, dtype=int)[0] * self.count)
 
         def block(rank, number, count):
-            return oracle.values(rank, count, self.dtype, self.seed * size + number)
+            return oracle.values(rank, count, self.dtype, (self.seed + 1000 * self.turn) * size + number)
 
         # Each of these is a list of blocks, or None where the rank has no such buffer.
         own = 0

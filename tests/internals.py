@@ -174,11 +174,6 @@ def transports():
     return tuple(_get("_params.kinds:TRANSPORTS"))
 
 
-def methods_of(transport):
-    """The collectives that nccl, aware or twolevel is written for."""
-    return _get(f"_transports.{transport}:METHODS")
-
-
 def launch_rank():
     """This process's rank, before MPI has started."""
     return _get("_runtime.log:launch_rank")()

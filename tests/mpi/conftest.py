@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 from mpi4py import MPI
 
+import cases
+import fake_nccl
 import internals
-import mpicache
 import places
 
 WORLD = MPI.COMM_WORLD
 NODE_SIZE = internals.parameter("node_size")
 SEVERAL_NODES = 0 < NODE_SIZE < WORLD.size
-STAGES = (" within a node", " between nodes")
 SMALL_THRESHOLDS = {"eager_limit": 2048, "twolevel_threshold": 4096, "gpu_combine_threshold": 4096}
 
 
@@ -70,7 +70,8 @@ def make_comm(request):
 
     yield make
     for comm in made:
-        comm.Free()
+        if comm:
+            comm.Free()
         comm.pools.empty()
         assert not any(pool["live_bytes"] or pool["cached_bytes"] for pool in comm.pools.stats().values())
 
@@ -113,16 +114,10 @@ def _no_earlier_fallbacks():
     internals.forget_fallbacks()
 
 
-def _counts():
-    stats = mpicache.stats()
-    calls = {(name, key): tally["count"] for name, each in stats["calls"].items() for key, tally in each.items()}
-    return calls, {(each["method"], each["transport"], each["reason"]): each["count"] for each in stats["fallbacks"]}
-
-
-def _check_across_nodes(calls, fallbacks, transport, fallback, node_fallback):
+def _check_across_nodes(seen, transport, fallback, node_fallback):
     """What is left of an expectation for one node, where the job has declared several."""
-    whole = {taken for method, taken in calls if not method.endswith(STAGES)}
-    within = {taken for method, taken in calls if method.endswith(STAGES[0])}
+    whole, fallbacks = seen.transports, seen.fallbacks
+    within = {taken for method, taken in seen.calls if method.endswith(" within a node")}
     # A rank that is alone in its node has no stage there, and hears of no fallback in another's.
     alone = WORLD.rank // NODE_SIZE * NODE_SIZE + 1 == WORLD.size
     allowed = {transport} | ({"twolevel"} if NODE_SIZE > 1 and transport != "native" else set())
@@ -152,20 +147,16 @@ def takes(request):
 
     @contextlib.contextmanager
     def check(transport, fallback=None, node_fallback=None):
-        before = _counts()
-        yield
-        calls, fallbacks = (
-            [key for key, count in now.items() if count != then.get(key)]
-            for now, then in zip(_counts(), before, strict=True)
-        )
+        with cases.counted() as seen:
+            yield
         if SEVERAL_NODES and not hasattr(request.node, "knows_its_nodes"):
-            _check_across_nodes(calls, fallbacks, transport, fallback, node_fallback)
+            _check_across_nodes(seen, transport, fallback, node_fallback)
             return
-        assert {taken for method, taken in calls if not method.endswith(STAGES)} == {transport}
+        assert seen.transports == {transport}
         if words := fallback or node_fallback:
-            assert any(words in reason for _, _, reason in fallbacks), fallbacks
+            assert any(words in reason for _, _, reason in seen.fallbacks), seen.fallbacks
         else:
-            assert not fallbacks
+            assert not seen.fallbacks
 
     return check
 
@@ -188,6 +179,30 @@ def lone_gpu(gpu, monkeypatch):
     for name, value in {"HOSTID": f"rank-{WORLD.rank}", "SOCKET_IFNAME": "lo", "IB_DISABLE": "1"}.items():
         monkeypatch.setenv(f"NCCL_{name}", value)
     return gpu
+
+
+@pytest.fixture
+def nccl_library(gpu):
+    """NCCL or its fake. Ask for it before make_comm: it checks that those communicators leave nothing of NCCL's."""
+    try:
+        internals.frontend().nccl()
+    except ImportError:
+        pytest.skip("needs NCCL")
+    yield
+    assert not internals.live_nccl_communicators()
+    assert not fake_nccl.live
+    assert not fake_nccl.broken_rules
+
+
+@pytest.fixture
+def aware_library(monkeypatch):
+    """A CUDA-aware MPI library. The fake GPU makes any library one."""
+    internals.forget_library_gpu(monkeypatch)
+    internals.set_aware_threshold(monkeypatch, 1 << 20)
+    if not places.REAL_GPU:
+        internals.pretend_aware(monkeypatch)
+    elif reason := internals.why_not_aware():
+        pytest.skip(reason)
 
 
 @pytest.fixture

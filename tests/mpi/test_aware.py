@@ -7,23 +7,13 @@ from numpy.testing import assert_array_equal
 
 import internals
 import places
-from cases import Case
+from cases import CARRIED, Case
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 COUNT = 1 << 18
 
 pytestmark = pytest.mark.mpi(min_size=2)
-
-
-@pytest.fixture
-def support(monkeypatch):
-    internals.forget_library_gpu(monkeypatch)
-    internals.set_aware_threshold(monkeypatch, 1 << 20)
-    if not places.REAL_GPU:
-        internals.pretend_aware(monkeypatch)
-    elif reason := internals.why_not_aware():
-        pytest.skip(reason)
 
 
 def ring(comm, send, recv, form):
@@ -44,7 +34,7 @@ def ring(comm, send, recv, form):
 
 
 @pytest.mark.parametrize("form", ["blocking", "Sendrecv", "nonblocking", "persistent"])
-def test_large_messages_need_no_scratch_and_follow_their_producer(support, make_comm, gpu, takes, form):
+def test_large_messages_need_no_scratch_and_follow_their_producer(aware_library, make_comm, gpu, takes, form):
     comm, send, recv = make_comm(node_size=0), gpu.put(np.zeros(COUNT)), gpu.put(np.full(COUNT + 1, -1.0))
     gpu.get(recv)
     if form in ("blocking", "Sendrecv"):
@@ -58,7 +48,7 @@ def test_large_messages_need_no_scratch_and_follow_their_producer(support, make_
     assert not any(pool["peak_bytes"] for pool in comm.pools.stats().values())
 
 
-def test_a_receive_does_not_overtake_earlier_work_on_its_buffer(support, make_comm, gpu):
+def test_a_receive_does_not_overtake_earlier_work_on_its_buffer(aware_library, make_comm, gpu):
     comm, send, recv = make_comm(node_size=0), gpu.put(np.full(COUNT, 1.0)), gpu.put(np.zeros(COUNT))
     with gpu.fill_slowly(recv, np.full(COUNT, -1.0)):
         ring(comm, send, recv, "nonblocking")
@@ -69,29 +59,29 @@ def test_a_receive_does_not_overtake_earlier_work_on_its_buffer(support, make_co
     ("count", "kind", "transport", "reason"),
     [(64, "plain", None, None), (COUNT, "async", None, "cudaMalloc"), (COUNT, "plain", "staged", None)],
 )
-def test_other_messages_are_staged(support, make_comm, gpu, takes, count, kind, transport, reason):
+def test_other_messages_are_staged(aware_library, make_comm, gpu, takes, count, kind, transport, reason):
     send, recv = gpu.put(np.full(count, RANK + 1.0), kind), gpu.put(np.zeros(count), kind)
     with takes("staged", reason):
         ring(make_comm(transport, node_size=0), send, recv, "blocking")
     assert_array_equal(gpu.get(recv), LEFT + 1)
 
 
-def test_the_other_end_may_be_staged_or_on_the_host(support, make_comm, gpu):
+def test_the_other_end_may_be_staged_or_on_the_host(aware_library, make_comm, gpu):
     place = [gpu, places.HOST, places.OfKind(gpu, "async")][RANK % 3]
     send, recv = place.put(np.full(COUNT, RANK + 1.0)), place.put(np.zeros(COUNT))
     ring(make_comm(), send, recv, "Sendrecv")
     assert_array_equal(place.get(recv), LEFT + 1)
 
 
-def test_one_buffer_for_both_directions(support, make_comm, gpu):
+def test_one_buffer_for_both_directions(aware_library, make_comm, gpu):
     make_comm().Sendrecv_replace(array := gpu.put(np.full(COUNT, RANK + 1.0)), RIGHT, source=LEFT)
     assert_array_equal(gpu.get(array), LEFT + 1)
 
 
 @pytest.mark.parametrize("form", ["blocking", "nonblocking"])
-def test_copies_between_nodes(support, make_comm, gpu, takes, form):
+def test_copies_between_nodes(aware_library, make_comm, gpu, takes, form):
     comm = make_comm(node_size=1)
-    for method in internals.methods_of("aware"):
+    for method in CARRIED["aware"]:
         with takes("aware"):
             Case(method, COUNT, root=1).prepare(comm, gpu).run(form)
     assert internals.library_gpu() is gpu.device
@@ -99,7 +89,7 @@ def test_copies_between_nodes(support, make_comm, gpu, takes, form):
         Case("Allreduce", COUNT).prepare(comm, gpu).run(form)
 
 
-def test_a_library_without_support_on_one_rank_gets_no_device_address(support, make_comm, gpu, takes, monkeypatch):
+def test_a_library_unaware_on_one_rank_gets_no_device_address(aware_library, make_comm, gpu, takes, monkeypatch):
     if RANK == 1:
         internals.pretend_not_aware(monkeypatch, "no support here")
     with takes("staged", "no support here"):

@@ -1,4 +1,4 @@
-"""Every collective, in each form, on each transport."""
+"""Every collective in each form, and its corner cases. test_conformance.py has what each transport must do."""
 
 import contextlib
 
@@ -15,15 +15,6 @@ import places
 from cases import Case
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-def test_every_method_takes_the_transport(route, takes, in_place):
-    for seed, method in enumerate(cases.METHODS):
-        knotted = in_place and method in ("Alltoall", "Alltoallv", "Reduce_scatter") and route.transport == "direct"
-        case = Case(method, 2100 + seed, root=seed % SIZE, in_place=in_place, seed=seed)
-        with takes("staged", node_fallback="in place") if knotted else takes(route.transport):
-            case.prepare(route.comm, route.place).run()
 
 
 @pytest.mark.parametrize("form", cases.FORMS)

@@ -7,7 +7,6 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
-import cases
 import internals
 import mpicache
 import places
@@ -80,14 +79,6 @@ def test_ranks_with_a_gpu_of_their_own_split_the_range(make_comm, gpu, takes, la
         comm.Allreduce_many([array]) if fused else comm.Allreduce(MPI.IN_PLACE, array)
     assert_array_equal(gpu.get(array), SIZE)
     assert launches() == (1 if own_gpu else SIZE * (RANK == 0)) << 19
-
-
-@pytest.mark.parametrize("transport", ["direct", "shared"])
-def test_every_method_with_a_gpu_declared_for_each_rank(make_comm, gpu, takes, transport):
-    comm = make_comm(transport, node_size=0, own_gpu=True, segment_size=8192)
-    for seed, method in enumerate(cases.METHODS):
-        with takes(transport):
-            Case(method, 2100, root=seed % SIZE, seed=seed).prepare(comm, gpu).run()
 
 
 @several_ranks

@@ -13,7 +13,6 @@ import internals
 import mpicache
 import places
 from cases import Case
-from test_aware import support  # noqa: F401
 
 WORLD = MPI.COMM_WORLD
 pytestmark = pytest.mark.mpi(min_size=2)
@@ -192,7 +191,7 @@ def test_nccl(make_comm, lone_gpu, trouble, takes):
     assert {"allocate", "nccl"} <= trouble.sweep(comm, prepare)[0]
 
 
-def test_aware_needs_nothing_that_can_fail(support, make_comm, gpu, trouble, takes):  # noqa: F811
+def test_aware_needs_nothing_that_can_fail(aware_library, make_comm, gpu, trouble, takes):
     comm = make_comm("aware", node_size=1, eager_limit=0)
     with takes("aware"):
         assert trouble.sweep(comm, of_case(comm, gpu, "Bcast", 1 << 18)) == (set(), set())

@@ -20,35 +20,17 @@ from cases import Case
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
 LARGE = 1 << 19
 
-pytestmark = pytest.mark.mpi(min_size=2)
+pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.usefixtures("nccl_library")]
 fake_only = pytest.mark.skipif(places.REAL_GPU, reason="makes the fake NCCL misbehave")
 
 
-@pytest.fixture
-def binding(gpu):
-    try:
-        return internals.frontend().nccl()
-    except ImportError:
-        pytest.skip("needs NCCL")
-
-
-@pytest.fixture(autouse=True)
-def _none_is_left(binding):
-    yield
-    assert not internals.live_nccl_communicators()
-    assert not fake_nccl.live
-    assert not fake_nccl.broken_rules
-
-
-def test_every_method_type_and_form(make_comm, lone_gpu, takes):
+def test_other_ops_and_types_and_fused_calls(make_comm, lone_gpu, takes):
     comm = make_comm("nccl", node_size=0, segment_size=1 << 16)
-    pairs = [("SUM", "f4"), ("SUM", "c16"), ("PROD", "i1"), ("MAX", "u8"), ("MIN", "i4"), ("SUM", "f2")]
-    for seed, method in enumerate(internals.methods_of("nccl")):
-        for number, (op, dtype) in enumerate(pairs if "educe" in method else pairs[:2]):
-            in_place = number % 2 and method != "Alltoall"
+    pairs = [("PROD", "i1"), ("MAX", "u8"), ("MIN", "i4"), ("SUM", "f2")]
+    for seed, method in enumerate(["Allreduce", "Reduce", "Reduce_scatter", "Reduce_scatter_block"]):
+        for number, (op, dtype) in enumerate(pairs):
             with takes("nccl"):
-                case = Case(method, 7000, dtype, op, seed % SIZE, in_place, seed)
-                case.prepare(comm, lone_gpu).run("blocking" if number else "nonblocking")
+                Case(method, 7000, dtype, op, seed % SIZE, number % 2, seed).prepare(comm, lone_gpu).run()
     arrays = [lone_gpu.put(np.full(count, RANK, dtype)) for count, dtype in [(30_001, "f4"), (5, "f4"), (9, "f2")]]
     with takes("nccl"):
         comm.Bcast_many(arrays, 1)

@@ -39,7 +39,7 @@ def test_two_levels_in_any_placement(make_comm, place_ranks, gpu, takes, machine
     place_ranks(machines)
     comm = make_comm("twolevel", node_size=0, **SMALL)
     place = gpu if layout == "gpu" or (layout == "mixed" and RANK % 3) else places.HOST
-    for seed, method in enumerate(internals.methods_of("twolevel")):
+    for seed, method in enumerate(cases.CARRIED["twolevel"]):
         for number, (op, dtype) in enumerate([("SUM", "f4"), ("MAX", "bfloat16")]):
             case = Case(method, 2500 + seed, dtype, op, (seed + number) % SIZE, (seed + number) % 2, seed)
             with takes("twolevel"):

@@ -100,15 +100,6 @@ def test_slices_leave_their_neighbours_alone(route, takes, dtype, same_offset):
         assert_array_equal(route.place.get(array), expected)
 
 
-def test_repeated_calls_see_new_data(route, takes):
-    """From the second call on, a remembered plan runs."""
-    array = route.place.put(np.full(5000, RANK + 1, "i8"))
-    with takes(route.transport):
-        for _ in range(4):
-            route.comm.Allreduce(MPI.IN_PLACE, array)
-    assert_array_equal(route.place.get(array), sum(range(1, SIZE + 1)) * SIZE**3)
-
-
 def test_a_plan_is_not_reused_for_another_op_type_root_or_count(route):
     comm, place = route.comm, route.place
     data = inputs(3000, "i4")
