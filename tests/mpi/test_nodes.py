@@ -127,11 +127,11 @@ def test_a_persistent_request_plans_once(make_comm, gpu, takes, monkeypatch):
     case = Case("Allreduce", 3000).prepare(make_comm(node_size=2, **SMALL), gpu)
     request = case.call("persistent")
     for _ in range(2):
+        gpu.fill(case.arguments[1], cases.UNTOUCHED)
         with takes("twolevel"):
             request.Start()
             request.Wait()
         case.check()
-        gpu.fill(case.arguments[1], cases.UNTOUCHED)
         made.append(len(plans))
     request.Free()
     assert 0 < made[0] == made[1]
