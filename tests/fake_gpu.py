@@ -18,8 +18,9 @@ import numpy as np
 
 from mpicache import _device
 from mpicache._device import HOST
-from mpicache._device.base import AddressRange, Allocation, Device, Memory, ReduceCopy, Stream
+from mpicache._device.base import AddressRange, Device, Memory, ReduceCopy, Stream
 from mpicache._device.cuda import kernels
+from mpicache._device.exports import Allocation
 from mpicache._device.host import view
 from mpicache._device.host.shared_memory import SharedMemory
 from mpicache._runtime.log import launch_rank

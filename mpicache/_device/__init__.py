@@ -20,8 +20,10 @@ _gpus: dict[int, Device] = {}
 _lock = threading.Lock()
 
 
+@functools.cache
 def gpu(ordinal: int) -> Device:
     """The back end for one GPU. CuPy is imported when the first is asked for."""
+    # Two threads can miss the cache at once, and must get one object.
     if ordinal not in _gpus:
         try:
             from .cuda.device import Cuda
@@ -63,7 +65,7 @@ def frontend() -> "Frontend":
         raise UnsupportedError(f'this memory needs a GPU: {reason}. Only memory="host" works without one.')
     from .cuda.frontend import Frontend
 
-    return Frontend()
+    return Frontend(gpu)
 
 
 def locate(address: int, pinned_too: bool = False) -> Device:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from .exports import Exports
+from .exports import Allocation, Exports
 from .reduction import Reduction
 
 _T = TypeVar("_T")
@@ -140,13 +140,6 @@ class Memory(ABC):
     def reserve(self) -> AddressRange:
         """More addresses than there is memory of this kind. Raises RuntimeError or OSError if that cannot be done."""
         raise NotImplementedError(f"pool {self.pool} cannot reserve addresses")
-
-
-class Allocation(NamedTuple):
-    base: int
-    size: int
-    handle: bytes
-    """With this another process maps the whole allocation."""
 
 
 class Device(ABC):

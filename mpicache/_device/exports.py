@@ -2,13 +2,19 @@
 
 import threading
 import time
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from .base import Allocation, Device
+from typing import NamedTuple, Protocol
 
 _SWEEP_INTERVAL = 0.05
 _SWEEP_INTERVAL_PER_ALLOCATION = 2e-4  # A look costs about 2 microseconds: sweeping takes 1% of the time at most.
+
+
+class Allocation(NamedTuple):
+    """One allocation of this process, as the driver or the operating system made it."""
+
+    base: int
+    size: int
+    handle: bytes
+    """With this another process maps the whole allocation."""
 
 
 class AllocationId(NamedTuple):
@@ -27,10 +33,23 @@ class IpcHandle(NamedTuple):
     handle: bytes
 
 
-class Exports:
-    """A peer's mapping keeps a freed allocation's memory, and only the owner can see that it was freed."""
+class _Exporter(Protocol):
+    """What `Exports` needs of a Device."""
 
-    def __init__(self, device: "Device") -> None:
+    uuid: bytes
+
+    def identify(self, address: int) -> int: ...
+
+    def export(self, address: int) -> Allocation: ...
+
+
+class Exports:
+    """A device's exported allocations.
+
+    A peer's mapping keeps a freed allocation's memory, and only the owner can see that it was freed.
+    """
+
+    def __init__(self, device: _Exporter) -> None:
         self._device = device
         self._known: dict[int, Allocation] = {}
         self._lock = threading.Lock()
@@ -39,7 +58,7 @@ class Exports:
         self._hinted = False
 
     def ipc_handle(self, address: int) -> IpcHandle:
-        """Raises RuntimeError or OSError if the memory cannot be shared."""
+        """Export the memory at `address`. Raises RuntimeError or OSError if it cannot be shared."""
         identity = self._device.identify(address)
         allocation = self._known.get(identity)
         if allocation is None:
@@ -48,11 +67,11 @@ class Exports:
                 self._known[identity] = allocation
             # It may have the addresses of one that was freed.
             self.sweep_soon()
-        origin = AllocationId(self._device.uuid, identity)
-        return IpcHandle(origin, address - allocation.base, allocation.size, allocation.handle)
+        allocation_id = AllocationId(self._device.uuid, identity)
+        return IpcHandle(allocation_id, address - allocation.base, allocation.size, allocation.handle)
 
-    def is_dead(self, origin: AllocationId) -> bool:
-        return origin.identity not in self._known
+    def is_dead(self, allocation_id: AllocationId) -> bool:
+        return allocation_id.identity not in self._known
 
     def deaths(self) -> int:
         """How many exported allocations are known to have been freed."""

@@ -8,7 +8,8 @@ import cupy
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from ..base import Allocation, Device, Event, IpcEvent, ReduceCopy
+from ..base import Device, Event, IpcEvent, ReduceCopy
+from ..exports import Allocation
 from ..reduction import Reduction
 from . import kernels
 from .context import checked, context_of, on_its_gpu

@@ -11,13 +11,11 @@ import cupy
 import numpy as np
 
 from ... import _errors
-from .. import gpu
 from ..base import Device
 from . import libnccl
 
 _PER_THREAD = cupy.cuda.runtime.streamPerThread  # Another stream in every thread.
 _ordinal, _stream, _pointer = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream, cupy.cuda.MemoryPointer
-_gpu = functools.cache(gpu)
 
 
 class Leased(cupy.cuda.UnownedMemory):  # type: ignore[misc]
@@ -39,11 +37,14 @@ class Frontend:
 
         __init__, __reduce__ = MemoryError.__init__, MemoryError.__reduce__
 
+    def __init__(self, gpu: Callable[[int], Device]) -> None:
+        self._gpu = gpu
+
     def current(self) -> tuple[Device, int]:
         """This thread's GPU, and the key of its stream."""
         ordinal = _ordinal()
         handle = _stream(ordinal).ptr
-        return _gpu(ordinal), _key(handle) if handle else 0
+        return self._gpu(ordinal), _key(handle) if handle else 0
 
     def identify(self, stream: Any) -> tuple[Device, int]:
         """The same for a stream of CuPy's, or of any library that has the CUDA stream protocol."""
@@ -52,7 +53,7 @@ class Frontend:
         if not hasattr(stream, "__cuda_stream__"):
             raise TypeError(f"stream must be a CUDA stream, such as cupy.cuda.Stream(), not {type(stream).__name__}")
         ordinal = getattr(stream, "device_id", getattr(stream, "device_index", -1))
-        return gpu(_ordinal() if ordinal < 0 else ordinal), _key(stream.__cuda_stream__()[1])
+        return self._gpu(_ordinal() if ordinal < 0 else ordinal), _key(stream.__cuda_stream__()[1])
 
     def count(self) -> int:
         """How many GPUs this process can see."""

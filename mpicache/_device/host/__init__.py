@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..base import Allocation, Device, Event, ReduceCopy, Stream
+from ..base import Device, Event, ReduceCopy, Stream
 from ..cuda import driver
+from ..exports import Allocation
 from ..reduction import Reduction
 from .shared_memory import SharedMemory
 

@@ -17,7 +17,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..base import AddressRange, Allocation, Memory
+from ..base import AddressRange, Memory
+from ..exports import Allocation
 
 _HANDLE = struct.Struct("<5Q")
 _identities = itertools.count(1)
