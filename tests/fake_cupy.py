@@ -17,29 +17,82 @@ from mpicache._device.cuda import libnccl
 from mpicache._device.host import view
 
 
-class FakeArray:
-    """Shows the product the CUDA array interface, and can be pickled and added."""
+class BaseMemory:
+    """An allocation, and the object that keeps it alive. As in CuPy, the subclass says who owns it."""
 
-    def __init__(self, layout, address, owner, stream):
-        self.layout, self.address, self.owner, self.stream = layout, address, owner, stream
+    def __init__(self, ptr, size, owner, device_id=0):
+        self.ptr, self.size, self.owner, self.device_id = ptr, size, owner, device_id
+
+
+class Memory(BaseMemory):
+    """Memory that CuPy got straight from the driver."""
+
+
+class PooledMemory(BaseMemory):
+    """Memory from CuPy's pool."""
+
+
+class UnownedMemory(BaseMemory):
+    """Memory that someone else may free."""
+
+
+class Leased(UnownedMemory):
+    """Memory from mpicache's cache."""
+
+    leased = True
+
+
+class MemoryPointer:
+    """An address inside an allocation."""
+
+    def __init__(self, mem, offset):
+        self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
+
+
+class Device(contextlib.nullcontext):
+    """An array's GPU."""
+
+    def __init__(self, ordinal):
+        super().__init__(self)
+        self.ordinal = ordinal
+
+    def synchronize(self):
+        _device.gpu(self.ordinal).wait(None)
+
+
+cuda = types.SimpleNamespace(
+    Memory=Memory,
+    MemoryPointer=MemoryPointer,
+    UnownedMemory=UnownedMemory,
+    memory=types.SimpleNamespace(PooledMemory=PooledMemory),
+    get_current_stream=lambda ordinal: types.SimpleNamespace(ptr=_device.frontend().stream),
+)
+
+
+class FakeArray:
+    """Has the attributes of CuPy's array that the product reads, and can be pickled and added."""
+
+    def __init__(self, layout, data, stream):
+        self.layout, self.data, self.stream = layout, data, stream
 
     @classmethod
     def like(cls, host, ordinal, stream, exportable=True):
         if not host.size:
-            return cls(host, 0, None, stream)
+            return cls(host, MemoryPointer(Memory(0, 0, None, ordinal), 0), stream)
         base = _allocate(host.nbytes, ordinal, exportable)
         order = "F" if host.flags.fnc else "C"
         layout = view(_reach(base, host.nbytes), host.nbytes, host.dtype).reshape(host.shape, order=order)
-        array = cls(layout, base, None, stream)
-        weakref.finalize(array, lambda: _storage.free(_remove_region(base))).atexit = False
-        return array
+        memory = PooledMemory(base, host.nbytes, None, ordinal)
+        weakref.finalize(memory, lambda: _storage.free(_remove_region(base))).atexit = False
+        return cls(layout, MemoryPointer(memory, 0), stream)
 
     nbytes = property(lambda self: self.layout.nbytes)
     dtype = property(lambda self: self.layout.dtype)
     shape = property(lambda self: self.layout.shape)
     flags = property(lambda self: self.layout.flags)
     strides = property(lambda self: self.layout.strides)
-    data = property(lambda self: types.SimpleNamespace(ptr=self.address))
+    address = property(lambda self: self.data.ptr)
+    device = property(lambda self: Device(self.data.device_id))
 
     def values(self):
         _device.gpu(0).wait(None)
@@ -61,14 +114,18 @@ class FakeArray:
         part = self.layout[index]
         if not isinstance(part, np.ndarray):
             return self.values()[index]
-        return FakeArray(part, self.address + part.ctypes.data - self.layout.ctypes.data, self, self.stream)
+        offset = self.address - self.data.mem.ptr + part.ctypes.data - self.layout.ctypes.data
+        return FakeArray(part, MemoryPointer(self.data.mem, offset), self.stream)
 
     def transpose(self, *axes):
-        return FakeArray(self.layout.transpose(*axes), self.address, self, self.stream)
+        return FakeArray(self.layout.transpose(*axes), self.data, self.stream)
 
     @property
     def __cuda_array_interface__(self):
         return {**self.layout.__array_interface__, "data": (self.address, False), "stream": self.stream}
+
+
+ndarray = FakeArray
 
 
 def filled(values):
@@ -78,7 +135,7 @@ def filled(values):
 
 
 class Frontend(threading.local):
-    """In CuPy's place. A stream is its number in `user_streams`."""
+    """Stands in for the CuPy front end. A stream is its number in `user_streams`."""
 
     ordinal, stream, chosen, OutOfMemoryError = 0, 7, None, mpicache.OutOfMemoryError
 
@@ -107,8 +164,7 @@ class Frontend(threading.local):
         return self.chosen or self._own_memory
 
     def _own_memory(self, nbytes):
-        array = FakeArray.like(np.empty(nbytes, BYTE), 0, self.stream)
-        return array.address, array
+        return FakeArray.like(np.empty(nbytes, BYTE), 0, self.stream).data
 
     @contextlib.contextmanager
     def using(self, allocator):
@@ -118,7 +174,7 @@ class Frontend(threading.local):
 
     def pointer(self, owner, lease, nbytes):
         _held_arrays.add(owner.identify(lease[0]))
-        return lease
+        return MemoryPointer(Leased(lease[0], nbytes, lease[1], owner.ordinal), 0)
 
     def check_type(self, dtype):
         if dtype.kind in "SUM":
@@ -126,9 +182,9 @@ class Frontend(threading.local):
 
     def array(self, shape, dtype, pointer, order):
         nbytes = math.prod(shape) * dtype.itemsize
-        address, owner = pointer or self.allocator()(nbytes)
-        values = view(_reach(address, nbytes), nbytes, dtype) if nbytes else np.empty(0, dtype)
-        return FakeArray(values.reshape(shape, order=order), address, owner, self.stream)
+        pointer = pointer or self.allocator()(nbytes)
+        values = view(_reach(pointer.ptr, nbytes), nbytes, dtype) if nbytes else np.empty(0, dtype)
+        return FakeArray(values.reshape(shape, order=order), pointer, self.stream)
 
     def is_array(self, data):
         return isinstance(data, np.ndarray | FakeArray)
@@ -144,16 +200,21 @@ def install():
     """GPU 0 is shared by all ranks, and each rank has a GPU 1 of its own."""
     # This starts MPI, which pytest's first process must not: Open MPI 4 then leaves variables for xdist's workers that
     # make their mpiexec fail.
-    from mpicache._calls import arrays, pickling
+    from mpicache._calls import adapters, pickling
+
+    class Adapter(adapters.CuPy):
+        """CuPy's adapter, on this module. Each fake array has its own stream, which only its interface names."""
+
+        module, name = pickled_type = __name__, "ndarray"
+        inspect, sketch, on_device = adapters.Adapter.inspect, adapters.Adapter.sketch, adapters.Adapter.on_device
 
     pinned = PinnedMemory()
     _device._gpus.update({0: FakeGpu(0, b"shared", pinned), 1: FakeGpu(1, b"%d" % os.getpid(), pinned)})
     frontend = Frontend()
     _device.gpus_possible = _device.has_gpu = lambda: True
     _device.frontend = lambda: frontend
-    arrays.is_fixed = lambda array: type(array) is FakeArray
     _device.driver.ordinal_of = lambda address, pinned_too: getattr(
         _region(address), "ordinal", 0 if pinned_too and PinnedMemory.holds(address) else None
     )
-    pickling.LIBRARIES.append(pickling._Library(__name__, "FakeArray", lambda array: (filled, (array.values(),))))
+    adapters.ADAPTERS.append(Adapter)
     pickling.watch_libraries()

@@ -11,7 +11,9 @@ _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
 _FLOAT, _BFLOAT = 2, 4
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
+    """DLPack's DLTensor."""
+
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device", ctypes.c_int32 * 2),
@@ -25,12 +27,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensor(ctypes.Structure):
+    """DLPack's DLManagedTensorVersioned."""
+
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("manager", ctypes.c_void_p * 2),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -40,7 +44,9 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 )
 
 
-class View(NamedTuple):
+class Tensor(NamedTuple):
+    """What a DLPack capsule says of its array."""
+
     address: int
     shape: list[int]
     strides: list[int] | None
@@ -61,19 +67,19 @@ def _export(array: Any, ordering: dict[str, int | None]) -> object:
         return array.__dlpack__(**ordering)
 
 
-def read(array: Any, stream: int | None = -1) -> View:
-    """With -1 the producer orders nothing, so the caller must wait for the whole device."""
+def read(array: Any, stream: int | None = -1) -> Tensor:
+    """Describe an array by its capsule. With a `stream` of -1 the caller must wait for the whole device."""
     kind, ordinal = array.__dlpack_device__()
     ordering = {} if kind == _CPU else {"stream": stream}
     # PyTorch exports only from the current GPU.
-    place = _device.gpu(ordinal) if kind == _CUDA else _device.HOST
-    capsule = place.within(_export, array, ordering)
+    device = _device.gpu(ordinal) if kind == _CUDA else _device.HOST
+    capsule = device.within(_export, array, ordering)
     name = _name_of(capsule)
     if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_pointer_in(capsule, name))
+        managed = _DLManagedTensor.from_address(_pointer_in(capsule, name))
         tensor, readonly = managed.tensor, bool(managed.flags & _READ_ONLY)
     elif name == b"dltensor":
-        tensor, readonly = _Tensor.from_address(_pointer_in(capsule, name)), False
+        tensor, readonly = _DLTensor.from_address(_pointer_in(capsule, name)), False
     else:
         raise BufferError("dlpack: invalid capsule object")
 
@@ -87,4 +93,4 @@ def read(array: Any, stream: int | None = -1) -> View:
     else:
         code = "V"
     strides = [stride * itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
-    return View(tensor.data + tensor.byte_offset, tensor.shape[: tensor.ndim], strides, itemsize, code, readonly)
+    return Tensor(tensor.data + tensor.byte_offset, tensor.shape[: tensor.ndim], strides, itemsize, code, readonly)

@@ -1,5 +1,6 @@
 """mpi4py's simple buffer specs: an array, alone or with a count, a displacement and a datatype."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -169,7 +170,7 @@ def likely_size(spec: Any, blocks: int = 1) -> int | None:
 
 def _size_without_nbytes(array: Any) -> int:
     if interface := getattr(array, "__cuda_array_interface__", None):
-        return arrays.interface_size(interface)[0]
+        return int(math.prod(interface["shape"])) * int(interface["typestr"][2:])
     return memoryview(array).nbytes
 
 

@@ -3,30 +3,22 @@
 import contextlib
 import functools
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _device
-from .._device import HOST, Device
 from .._device.host import strided
-from . import dlpack, overlap
-from .arrays import home_of, interface_code, is_instance, packed, settled_home, torch_codes
-
-Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Device]
-"""Address, shape, strides (None for C order), their unit in bytes, type code, and where it lives. A plain tuple of
-what is quickest to read: a call makes one for each of hundreds of arrays, and mostly has seen them before."""
+from . import overlap
+from .adapters import Sketch as Sketch
+from .adapters import adapter_of, by_type, is_instance, packed, torch_codes
 
 _OVERLAP_EFFORT = 100_000
-_HINTS = {
-    tuple: ". Pass pairs of a name and an array as dict(pairs)",
-    type(None): ". Leave out gradients that are None",
-}
 
 
 class View(NamedTuple):
+    """A strided array, described in the same way whichever library it is from."""
+
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -38,7 +30,7 @@ class View(NamedTuple):
 
     @property
     def items(self) -> tuple[Any, ...]:
-        """Equal for the same array. Not by its place: a slice of Numba's mapped array counts as on the host."""
+        """A key that is equal for the same array. It omits `place`: a slice of Numba's mapped array is the host's."""
         return self[:-1]
 
     @property
@@ -65,6 +57,7 @@ class View(NamedTuple):
         return False
 
     def extent(self) -> tuple[int, int]:
+        """The lowest address, and the one behind the highest."""
         spans = [stride * (length - 1) for length, stride in self._axes()]
         low = self.address + sum(span for span in spans if span < 0)
         return low, low + sum(map(abs, spans)) + self.itemsize
@@ -76,7 +69,7 @@ class View(NamedTuple):
         length = self.shape[axis] // count
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         address = self.address + number * length * self.strides[axis]
-        return self._replace(address=address, shape=shape, strides=_plain(shape, self.strides))
+        return self._replace(address=address, shape=shape, strides=_canonical(shape, self.strides))
 
     def _axes(self) -> list[tuple[int, int]]:
         return [(length, stride) for length, stride in zip(self.shape, self.strides, strict=True) if length > 1]
@@ -86,78 +79,24 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
-def _plain(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+def _canonical(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     return tuple(stride * (length > 1) for length, stride in zip(shape, strides, strict=True))
 
 
 def sketch(array: Any, writable: bool) -> Sketch:
-    if type(array) is getattr(sys.modules.get("cupy"), "ndarray", None):
-        data = array.data
-        return data.ptr, array.shape, array.strides, 1, array.dtype, _device.gpu(data.device_id)
-    if is_instance(array, "torch", "Tensor"):
-        return _of_tensor(array)
-    if is_instance(array, "jax", "Array"):
-        return _of_dlpack(dlpack.read(array.block_until_ready(), stream=None)._replace(readonly=True), writable)
-    if isinstance(array, np.ndarray):
-        if array.dtype.hasobject or np.ma.isMaskedArray(array):
-            raise TypeError("it holds Python objects or has a mask")
-        _check_writable(writable and not array.flags.writeable)
-        return array.__array_interface__["data"][0], array.shape, array.strides, 1, array.dtype, home_of(array)
-    if interface := getattr(array, "__cuda_array_interface__", None):
-        if interface.get("mask") is not None:
-            raise TypeError("it has a mask")
-        address, readonly = interface["data"]
-        _check_writable(writable and readonly)
-        code = interface_code(array, interface)
-        strides = tuple(interface.get("strides") or ()) or None
-        return (
-            address or 0,
-            tuple(interface["shape"]),
-            strides,
-            1,
-            code,
-            settled_home(address or 0, interface.get("stream"), pinned_too=True),
-        )
-    if hasattr(array, "__dlpack__"):
-        return _of_dlpack(dlpack.read(array), writable)
-    raise TypeError(f"it is no array, but of type {type(array).__name__}{_HINTS.get(type(array), '')}")
-
-
-def _of_tensor(tensor: Any) -> Sketch:
-    ordinal = tensor.get_device()
-    readable = (tensor.is_cuda or tensor.is_cpu) and tensor.layout is sys.modules["torch"].strided
-    if not readable or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
-        raise TypeError("it is sparse, quantized, a conjugated or negated view, or on neither a CPU nor a CUDA device")
-    place = HOST if ordinal < 0 else _device.gpu(ordinal)
-    address, itemsize = tensor.data_ptr(), tensor.itemsize
-    # A view of storage that has been resized to nothing, as FSDP's are, has only its offset.
-    address *= address != tensor.storage_offset() * itemsize
-    return address, tensor.shape, tensor.stride(), itemsize, tensor.dtype, place
-
-
-def _of_dlpack(view: dlpack.View, writable: bool) -> Sketch:
-    _check_writable(writable and view.readonly)
-    code = f"V{view.itemsize}" if view.code == "V" else view.code
-    return (
-        view.address,
-        tuple(view.shape),
-        tuple(view.strides or ()) or None,
-        1,
-        code,
-        settled_home(view.address, None, pinned_too=False),
-    )
-
-
-def _check_writable(forbidden: bool) -> None:
-    if forbidden:
-        raise BufferError("it is read-only, so it cannot be a destination")
+    """The quick description of an array, by which a fused call recognizes one that it has seen."""
+    try:
+        adapter = by_type[type(array)]
+    except KeyError:
+        adapter = adapter_of(array)
+    return adapter.sketch(array, writable)
 
 
 def view_of(sketch: Sketch) -> View:
     address, shape, strides, unit, code, device = sketch
     name, itemsize = _type_of(code)
     strides = c_strides(shape, itemsize) if strides is None else tuple(stride * unit for stride in strides)
-    view = View(address, tuple(shape), _plain(shape, strides), itemsize, name, device.uuid)
+    view = View(address, tuple(shape), _canonical(shape, strides), itemsize, name, device.uuid)
     if view.nbytes and not address:
         raise TypeError("it has no memory of its own")
     return view
