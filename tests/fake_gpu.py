@@ -45,6 +45,8 @@ _identities = itertools.count(1)
 
 
 class Region(NamedTuple):
+    """Addresses of the fake GPU, and the shared host memory that holds their bytes."""
+
     base: int
     size: int
     storage: int
@@ -95,6 +97,8 @@ def _words(addresses, word):
 
 
 class LateStream(Stream):
+    """A stream that runs its work only when something waits for it."""
+
     def __init__(self):
         self.pending = deque()
         self.queued = self.finished = 0
@@ -140,7 +144,7 @@ class LateStream(Stream):
         self.user_streams.get(stream, stream).queue(self.record().synchronize)
 
     def follower(self, handle):
-        counts = _opened_signal(handle)
+        counts = _opened_event(handle)
 
         def wait(mark):
             while counts[1] < mark:
@@ -168,6 +172,8 @@ class LateStream(Stream):
 
 
 class LateEvent(NamedTuple):
+    """A position in a LateStream."""
+
     stream: LateStream
     mark: int
 
@@ -183,7 +189,7 @@ class LateEvent(NamedTuple):
 
 
 class IpcEvent:
-    """Counts of the records made and of those reached. Peers cannot run this stream, so a thread does, late."""
+    """An event in shared memory: the counts of records made and reached. A thread runs the stream for peers."""
 
     def __init__(self, stream):
         address = _storage.allocate(16)
@@ -199,11 +205,13 @@ class IpcEvent:
 
 
 @functools.cache
-def _opened_signal(handle):
+def _opened_event(handle):
     return view(_storage.open(handle), 16, np.dtype("i8"))
 
 
 class AllOf(tuple):
+    """An event that stands for several."""
+
     @property
     def done(self):
         return all(event.done for event in self)
@@ -214,6 +222,8 @@ class AllOf(tuple):
 
 
 class DeviceMemory(Memory):
+    """The fake GPU's own or managed memory."""
+
     def __init__(self, gpu, kind="device"):
         self.gpu, self.exportable = gpu, kind == "device"
         self.pool = f"{kind}:{gpu.ordinal}"
@@ -232,6 +242,8 @@ class DeviceMemory(Memory):
 
 
 class Reserved(AddressRange):
+    """Reserved addresses on the fake GPU."""
+
     page, size = 2 << 20, 1 << 30
 
     def __init__(self, ordinal):
@@ -250,6 +262,8 @@ class Reserved(AddressRange):
 
 
 class PinnedMemory(SharedMemory):
+    """Host memory that the fake GPU's kernels may use."""
+
     pool = "pinned"
 
     @staticmethod
@@ -258,6 +272,8 @@ class PinnedMemory(SharedMemory):
 
 
 class FakeGpu(Device):
+    """A device whose kernels are the host's, run late."""
+
     def __init__(self, ordinal, uuid, staging):
         super().__init__()
         self.ordinal, self.uuid = ordinal, uuid
@@ -280,13 +296,13 @@ class FakeGpu(Device):
         streams = list(self.user_streams.values()) if whole_device or stream is None else [self.user_streams[stream]]
         return AllOf(each.record() for each in streams)
 
-    def prepare(self, works, reduction):
-        list(kernels.combine(works, reduction))
-        # Works come in no particular order.
-        works = list(works)[::-1]
+    def prepare(self, copies, reduction):
+        list(kernels.combine(copies, reduction))
+        # Copies come in no particular order.
+        copies = list(copies)[::-1]
 
         def kernel():
-            for *sides, nbytes in works:
+            for *sides, nbytes in copies:
                 assert all(map(self.reaches, itertools.chain(*sides))), (
                     "a kernel was given an address that is not mapped"
                 )

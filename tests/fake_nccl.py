@@ -50,6 +50,8 @@ def _array(address, count, kind):
 
 
 class _Communicator:
+    """One rank's state in a fake NCCL communicator."""
+
     def __init__(self, size, rank):
         self.size, self.rank, self.links = size, rank, []
         self.status, self.aborted, self.finalized = SUCCESS, False, False

@@ -12,7 +12,8 @@ from .buffer import Blocks, Buffer, Part
 
 
 def describe_v(spec: Any, writable: bool, blocks: int) -> Blocks:
-    array, counts, displacements, datatype = _split_v(spec)
+    """Describe the buffer spec of a v form, such as Alltoallv's."""
+    array, counts, displacements, datatype = _split(spec)
     whole = specs.whole_array(array, datatype, writable, infers=counts is None)
     element = whole.element
     if counts is None:
@@ -28,6 +29,7 @@ def describe_v(spec: Any, writable: bool, blocks: int) -> Blocks:
 
 
 def describe_w(spec: Any, writable: bool, blocks: int) -> Blocks:
+    """Describe the buffer spec of a w form, in which each block has its own datatype."""
     if not 2 <= len(spec) <= 4:
         raise ValueError("message: expecting 2 to 4 items")
     array, datatypes = spec[0], spec[-1]
@@ -46,6 +48,7 @@ def describe_w(spec: Any, writable: bool, blocks: int) -> Blocks:
 
 
 def integers(values: Any, length: int) -> list[int]:
+    """A list of exactly `length` integers, from a sequence or an array."""
     if len(values) != length:
         raise ValueError(f"expecting {length} items, got {len(values)}")
     # Counts that are in a device array come over in one copy.
@@ -56,22 +59,13 @@ def _is_integer(value: Any) -> bool:
     return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
 
-def _split_v(spec: Any) -> Sequence[Any]:
-    if not isinstance(spec, list | tuple):
-        return spec, None, None, None
-    if not 2 <= len(spec) <= 4:
-        raise ValueError("message: expecting 2 to 4 items")
-    if len(spec) == 4:
-        return spec
-    if len(spec) == 2 and isinstance(spec[1], MPI.Datatype | str):
-        return spec[0], None, None, spec[1]
+def _split(spec: Any) -> Sequence[Any]:
     # A tuple is the counts and the displacements, and a list the counts alone.
-    counts, displacements = spec[1] if isinstance(spec[1], tuple) else (spec[1], None)
-    return spec[0], counts, displacements, spec[2] if len(spec) == 3 else None
+    return specs.split(spec, pair=tuple) if isinstance(spec, list | tuple) else (spec, None, None, None)
 
 
 def _checked(array: Any, whole: Buffer, parts: list[Part], typed: bool) -> Blocks:
     if any(part.length < 0 for part in parts):
         raise MPI.Exception(MPI.ERR_COUNT)
-    specs.settle(array, whole, parts)
+    specs.check_bounds(array, whole, parts)
     return Blocks(whole, parts, typed)

@@ -13,7 +13,7 @@ _at = MPI.buffer.fromaddress
 
 
 class Part(NamedTuple):
-    """`length` elements, `offset` bytes into a buffer."""
+    """One block of a buffer: `length` elements, `offset` bytes into it."""
 
     offset: int
     length: int
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
 
 class Buffer:
-    """`blocks` times `count` elements at `address`, which reach `span` bytes from it."""
+    """A message's memory: `blocks` times `count` elements at `address`, which reach `span` bytes from it."""
 
     __slots__ = ("address", "blocks", "count", "device", "element", "nbytes", "span", "stream")
 
@@ -48,7 +48,7 @@ class Buffer:
         """The handle of the stream that the array names, if it names one."""
         self.blocks = blocks
         self.nbytes = blocks * count * element.size
-        """The data alone, without gaps."""
+        """The size of the data alone, without gaps."""
 
     @property
     def plain(self) -> bool:
@@ -56,7 +56,7 @@ class Buffer:
         return self.element.plain
 
     def parts(self) -> Sequence[Part]:
-        """One for each block."""
+        """One part for each block."""
         step = self.count * self.element.extent
         return [Part(block * step, self.count, self.element) for block in range(self.blocks)]
 
@@ -66,17 +66,18 @@ class Buffer:
         return self.device.is_host
 
     def in_parts(self, parts: Sequence[Part]) -> "Buffer":
+        """The same memory, divided into these parts."""
         return Blocks(self, parts)
 
     def read(self, copy: Callable[[int, int, int], None], target: int, offset: int, nbytes: int, /) -> None:
-        """Queue a copy of some of its bytes, with this method of its device's stream."""
+        """Queue a copy of some of its bytes to `target`. `copy` is a method of its device's stream."""
         copy(target, self.address + offset, nbytes)
 
     def write(self, copy: Callable[[int, int, int], None], source: int, offset: int, nbytes: int, /) -> None:
         copy(self.address + offset, source, nbytes)
 
     def spec(self) -> list[Any]:
-        """For mpi4py, which can take it only if it is on the host."""
+        """A buffer spec for mpi4py, which can take it only if the buffer is on the host."""
         # Open MPI's Reduce_init refuses two buffers at one address, even empty ones.
         return [_at(self.address or (0 if self.nbytes else id(self)), 0), self.count, self.element.datatype]
 

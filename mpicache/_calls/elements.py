@@ -23,7 +23,7 @@ _MPI_HALVES = {"float16": getattr(MPI, "FLOAT16_T", None), "bfloat16": getattr(M
 
 
 class TypeInfo:
-    """One item of a message."""
+    """The type of a message's elements: its MPI datatype, its layout, and the reductions that we can do on it."""
 
     owned = False
 
@@ -35,11 +35,11 @@ class TypeInfo:
         self.extent: int = datatype.extent
         self.predefined: bool = dtype is not None or datatype.is_predefined
         self.name = str(dtype) if dtype is not None else datatype.name if self.predefined else "a derived datatype"
-        """The same on all ranks, however each spelled the type."""
+        """A name that is the same on all ranks, however each spelled the type."""
         self.plain: bool = self.size == self.extent and (self.predefined or runs.is_contiguous(datatype))
-        """Any number of them are known to be one run of bytes."""
+        """Whether any number of elements are known to be one run of bytes."""
         self.reductions: dict[int, Reduction] = {}
-        """By the handle of the op. Other ops are left to the library, which runs or refuses them."""
+        """Our own reductions, by the op's handle. Other ops are left to the library, which runs or refuses them."""
         for op, (_, kinds) in OPS.items():
             # MPI allows only the bitwise ops on BYTE.
             if dtype is not None and kind_of(dtype) in kinds and (datatype != MPI.BYTE or kinds == "iu"):
@@ -51,7 +51,7 @@ class TypeInfo:
 
     @property
     def packed(self) -> "TypeInfo":
-        """The same bytes with no gaps. Libraries cut a message by its element size, so that stays."""
+        """A type of the same size with no gaps. Libraries cut a message by its element size, so that stays."""
         return self if self.plain else self._without_gaps
 
     @property
@@ -69,27 +69,28 @@ class TypeInfo:
 
 
 def owning(datatype: MPI.Datatype) -> TypeInfo:
-    element = TypeInfo(datatype)
-    element.owned = True
+    """The TypeInfo of a datatype that we made. It frees the datatype when it dies."""
+    info = TypeInfo(datatype)
+    info.owned = True
     # Unlike Free, this does nothing once MPI has been finalized.
-    weakref.finalize(element, datatype.free).atexit = False
-    return element
+    weakref.finalize(info, datatype.free).atexit = False
+    return info
 
 
 _by_handle: dict[int, TypeInfo] = {}
 _by_code: dict[object, TypeInfo] = {}
-_derived_elements: dict[int, TypeInfo] = {}
+_by_serial: dict[int, TypeInfo] = {}
 _serials = itertools.count(1)
 _MAX_DERIVED = 256
 
 
 def of_datatype(datatype: object) -> TypeInfo:
-    """For the datatype in a buffer spec: an MPI.Datatype, or a type code such as "f"."""
+    """The TypeInfo of the datatype in a buffer spec: an MPI.Datatype, or a type code such as "f"."""
     if not isinstance(datatype, MPI.Datatype):
         return of_code(datatype)
-    element = _by_handle.get(datatype.handle)
-    if element is not None:
-        return element
+    info = _by_handle.get(datatype.handle)
+    if info is not None:
+        return info
     for name, half in _MPI_HALVES.items():
         if datatype is half:
             return _half(name)
@@ -98,22 +99,22 @@ def of_datatype(datatype: object) -> TypeInfo:
     if not datatype.is_predefined:
         return _derived(datatype)
     numeric = datatype == MPI.BYTE or any(datatype == getattr(MPI, name, None) for name in _NUMERIC)
-    # A copy, because the element is kept: mpi4py nulls the object that it gives to an op's callback.
-    element = TypeInfo(MPI.Datatype(datatype), np.dtype(datatype.typestr) if numeric else None)
-    _by_handle[datatype.handle] = element
-    return element
+    # A copy, because it is kept: mpi4py nulls the object that it gives to an op's callback.
+    info = TypeInfo(MPI.Datatype(datatype), np.dtype(datatype.typestr) if numeric else None)
+    _by_handle[datatype.handle] = info
+    return info
 
 
 def _derived(datatype: MPI.Datatype) -> TypeInfo:
-    """Finding a type's runs takes long, so elements are kept. A handle is reused after a free; an attribute is not."""
-    element = _derived_elements.get(datatype.Get_attr(_keyval()) or 0)
-    if element is None:
-        if len(_derived_elements) >= _MAX_DERIVED:
-            _derived_elements.clear()
-        element, serial = TypeInfo(MPI.Datatype(datatype)), next(_serials)
-        _derived_elements[serial] = element
+    """A derived type's TypeInfo, kept as its runs take long to find. A handle is reused; an attribute is not."""
+    info = _by_serial.get(datatype.Get_attr(_keyval()) or 0)
+    if info is None:
+        if len(_by_serial) >= _MAX_DERIVED:
+            _by_serial.clear()
+        info, serial = TypeInfo(MPI.Datatype(datatype)), next(_serials)
+        _by_serial[serial] = info
         datatype.Set_attr(_keyval(), serial)
-    return element
+    return info
 
 
 @functools.cache
@@ -122,11 +123,11 @@ def _keyval() -> int:
 
 
 def of_code(code: object) -> TypeInfo:
-    """For a NumPy dtype or its name, a buffer format or an array interface's typestr. Fails as mpi4py does."""
-    element = _by_code.get(code)
-    if element is None:
-        element = _by_code[code] = _look_up(code)
-    return element
+    """The TypeInfo of a NumPy dtype or its name, a buffer format or an interface's typestr. Fails as mpi4py does."""
+    info = _by_code.get(code)
+    if info is None:
+        info = _by_code[code] = _look_up(code)
+    return info
 
 
 def _look_up(code: object) -> TypeInfo:

@@ -33,7 +33,7 @@ _Group = list[Footprint]
 
 
 def footprint(name: str, written: bool, low: int, itemsize: int, axes: Iterable[tuple[int, int]]) -> Footprint:
-    """For an array with this lowest address, and these lengths and strides."""
+    """The footprint of an array with this lowest address, and these lengths and strides."""
     run, outer = itemsize, []
     for stride, length in sorted((abs(stride), length) for length, stride in axes):
         if stride <= run:
@@ -44,7 +44,7 @@ def footprint(name: str, written: bool, low: int, itemsize: int, axes: Iterable[
 
 
 def suspects(arrays: _Group) -> Iterator[tuple[str, str]]:
-    """Pairs of names, the lower array first. Among them is every pair that shares a byte which one of them writes."""
+    """Pairs of names, the lower array first, that include every pair which shares a byte that one of them writes."""
     pending = [arrays]
     while pending:
         group = pending.pop()
@@ -59,6 +59,7 @@ def suspects(arrays: _Group) -> Iterator[tuple[str, str]]:
 
 
 def _pairs(group: _Group) -> int:
+    """How many pairs of the group have an array that is written."""
     written = sum(array.written for array in group)
     return written * (written - 1) // 2 + written * (len(group) - written)
 
@@ -111,6 +112,7 @@ def _width(run: int, axes: _Axes) -> int:
 
 
 def _at_gaps(spans: list[_Span]) -> list[set[int]]:
+    """Divide the arrays wherever their spans leave a gap."""
     parts: list[set[int]] = []
     reach = spans[0][0]
     for start, end, at in spans:
@@ -122,6 +124,6 @@ def _at_gaps(spans: list[_Span]) -> list[set[int]]:
 
 
 def _in_halves(spans: list[_Span]) -> list[set[int]]:
-    """For layouts without a gap from edge to edge. What crosses the middle is in both."""
+    """Divide arrays whose spans leave no gap at the middle one. What crosses the middle is in both halves."""
     middle = spans[len(spans) // 2][0]
     return [{at for start, _, at in spans if start < middle}, {at for _, end, at in spans if end > middle}]

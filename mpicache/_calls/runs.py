@@ -13,7 +13,7 @@ Runs = NDArray[np.int64]
 
 
 def of_datatype(datatype: MPI.Datatype) -> Runs:
-    """For one element."""
+    """The runs of one element."""
     if not datatype.size:
         return np.empty((0, 2), np.int64)
     if datatype.is_predefined:
@@ -27,7 +27,7 @@ def of_datatype(datatype: MPI.Datatype) -> Runs:
 
 
 def is_contiguous(datatype: MPI.Datatype) -> bool:
-    """Whether it merely repeats a predefined type. Finding the runs of any other could take as long as the call."""
+    """Whether a type merely repeats a predefined one. Finding any other's runs could take as long as the call."""
     if datatype.size != datatype.extent or datatype.is_predefined:
         return datatype.size == datatype.extent
     if datatype.combiner not in (MPI.COMBINER_DUP, MPI.COMBINER_CONTIGUOUS):
@@ -40,6 +40,7 @@ def is_contiguous(datatype: MPI.Datatype) -> bool:
 
 
 def repeated(runs: Runs, count: int, stride: int) -> Runs:
+    """`count` copies of the runs, `stride` bytes apart."""
     if len(runs) == 1 and runs[0, 1] == stride and count:
         return np.array([[runs[0, 0], count * stride]])
     return runs if count == 1 else _placed(runs, np.arange(count) * stride)
@@ -81,7 +82,7 @@ def _placed(runs: Runs, offsets: ArrayLike) -> Runs:
 
 
 def joined(pieces: list[Runs]) -> Runs:
-    """End to end, with empty runs dropped and touching ones merged."""
+    """The runs of all pieces end to end, with empty runs dropped and touching ones merged."""
     runs = np.concatenate(pieces)
     starts, lengths = runs[runs[:, 1] > 0].T
     if not len(starts):
@@ -91,7 +92,7 @@ def joined(pieces: list[Runs]) -> Runs:
 
 
 def _by_packing(datatype: MPI.Datatype) -> Runs:
-    """Has the library pack memory in which each byte holds one digit of its own offset. Slow, but for any type."""
+    """Find any type's runs, slowly: the library packs memory in which each byte is a digit of its own offset."""
     first, length = datatype.Get_true_extent()
     shifted = datatype.Create_hindexed([1], [-first])
     probe = shifted.Create_resized(0, length).Commit()

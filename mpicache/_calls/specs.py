@@ -16,9 +16,9 @@ from .elements import TypeInfo
 
 
 def describe(spec: Any, writable: bool, blocks: int = 1) -> Buffer:
-    """A count in the spec is that of each of the `blocks`."""
+    """Describe a buffer spec. A count in it is that of each of the `blocks`."""
     if isinstance(spec, (list, tuple)):
-        return _describe_parts(*_split(spec), writable, blocks)
+        return _describe_parts(*split(spec), writable, blocks)
     if blocks != 1 and spec is not None:
         return _describe_parts(spec, None, None, None, writable, blocks)
     address, length, code, device, stream = arrays.inspect(spec, writable)
@@ -38,13 +38,13 @@ def _describe_parts(array: Any, count: Any, displacement: Any, datatype: Any, wr
             raise ValueError(f"message: cannot infer count, the buffer does not divide into {blocks} blocks")
     else:
         count = _natural(count, "count")
-    settle(array, whole, [Part(offset, count * blocks, element)])
+    check_bounds(array, whole, [Part(offset, count * blocks, element)])
     span = max(0, whole.span - offset)
     return Buffer(whole.address + offset, count, span, element, whole.device, whole.stream, blocks)
 
 
 def whole_array(array: Any, datatype: Any, writable: bool, infers: bool = False) -> Buffer:
-    """The address, span and type of an array, with no elements yet. The caller `infers` their count, or has one."""
+    """A buffer with an array's address, span and type, and no elements yet. With `infers` the spec has no count."""
     if infers and isinstance(datatype, MPI.Datatype) and not datatype:
         raise ValueError("message: cannot infer count, the datatype is null")
     if array is None or array is MPI.BOTTOM:
@@ -60,7 +60,7 @@ def inferred_count(length: int, element: TypeInfo) -> int:
     return length and length // element.extent
 
 
-def settle(array: Any, whole: Buffer, parts: Sequence[Part]) -> None:
+def check_bounds(array: Any, whole: Buffer, parts: Sequence[Part]) -> None:
     """Check that the parts are inside the array, and cut the span of `whole` to where the last one ends."""
     reaches = [(part, *_reach(part)) for part in parts if part.length]
     if array is MPI.BOTTOM and reaches and all(start > 0 for _, start, _ in reaches):
@@ -76,6 +76,7 @@ def settle(array: Any, whole: Buffer, parts: Sequence[Part]) -> None:
 
 
 def _reach(part: Part) -> tuple[int, int]:
+    """The offsets at which a part's bytes start and stop."""
     offset, count, element = part
     if element.predefined:
         return offset, offset + count * element.extent
@@ -85,6 +86,7 @@ def _reach(part: Part) -> tuple[int, int]:
 
 
 def _check_outside(array: Any, whole: Buffer, part: Part, start: int, stop: int) -> None:
+    """Raise for a part that lies outside its array, unless that is a raw pointer which allows it."""
     if array is None or (array is MPI.BOTTOM and part.element.predefined):
         raise ValueError(f"message: there is no buffer but count is {part.length}")
     if type(array) is MPI.buffer and array.obj is None and _in_allocation(whole, start, stop):
@@ -99,7 +101,7 @@ def _check_outside(array: Any, whole: Buffer, part: Part, start: int, stop: int)
 
 
 def _in_allocation(whole: Buffer, start: int, stop: int) -> bool:
-    """For a raw device pointer, whose stated length may be 0, or leave out the gaps of a strided view."""
+    """Whether a range is in a raw device pointer's allocation. Its stated length may be 0, or leave out gaps."""
     device, ends = whole.device, (whole.address + start, whole.address + stop - 1)
     if device.is_host or min(ends) < 0:
         return False
@@ -117,12 +119,15 @@ def for_mpi4py(spec: Any, writable: bool, blocks: int = 1) -> Any:
     # DLPack knows more of JAX's types than NumPy does, but takes no array that is spread over several CPU devices.
     by_view = view is not spec and not writable and (_names_type(spec) or len(arrays.array_of(spec).devices()) > 1)
     datatype = describe(view if by_view else spec, writable, blocks).element.datatype
-    return [*_split(view)[:3], datatype] if isinstance(view, (list, tuple)) else [view, datatype]
+    return [*split(view)[:3], datatype] if isinstance(view, (list, tuple)) else [view, datatype]
 
 
 def is_misread(spec: Any, blocks: int = 1) -> bool:
-    """mpi4py takes the memory of a negated tensor for its value, and a count of PyTorch's bfloat16 for one of bytes.
-    It infers no type for JAX's arrays, NumPy's bfloat16, or float16 where the library has none, as in Open MPI 4.1."""
+    """Whether mpi4py would read this host buffer's spec wrongly, or refuse it.
+
+    It takes the memory of a negated tensor for its value, and a count of PyTorch's bfloat16 for one of bytes.
+    It infers no type for JAX's arrays, NumPy's bfloat16, or float16 where the library has none, as in Open MPI 4.1.
+    """
     array = arrays.array_of(spec)
     is_tensor = arrays.is_instance(array, "torch", "Tensor")
     if arrays.is_instance(array, "jax", "Array") or (is_tensor and array.is_neg()):
@@ -145,8 +150,8 @@ def _names_type(spec: Any) -> bool:
 
 
 def _is_all_bytes(spec: Any, blocks: int) -> bool:
-    """A count that cannot be one of elements, and with which programs for mpi4py mean the whole array."""
-    array, count, displacement, _ = _split(spec)
+    """Whether the count is the array's size in bytes, with which programs for mpi4py mean the whole array."""
+    array, count, displacement, _ = split(spec)
     return count is not None and not displacement and operator.index(count) * blocks == array.nbytes
 
 
@@ -174,14 +179,15 @@ def _size_without_nbytes(array: Any) -> int:
     return memoryview(array).nbytes
 
 
-def _split(spec: list[Any] | tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:
+def split(spec: Sequence[Any], pair: Any = (list, tuple)) -> tuple[Any, Any, Any, Any]:
+    """A spec's array, count, displacement and datatype. An item of the type `pair` holds the middle two."""
     if not 2 <= len(spec) <= 4:
         raise ValueError("message: expecting 2 to 4 items")
     if len(spec) == 4:
         return spec[0], spec[1], spec[2], spec[3]
     if len(spec) == 2 and isinstance(spec[1], (MPI.Datatype, str)):
         return spec[0], None, None, spec[1]
-    count, displacement = spec[1] if isinstance(spec[1], (list, tuple)) else (spec[1], None)
+    count, displacement = spec[1] if isinstance(spec[1], pair) else (spec[1], None)
     return spec[0], count, displacement, spec[2] if len(spec) == 3 else None
 
 

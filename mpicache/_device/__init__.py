@@ -61,6 +61,7 @@ def has_gpu() -> bool:
 
 @functools.cache
 def frontend() -> "Frontend":
+    """The process's CuPy front end. Raises UnsupportedError if there is no GPU."""
     if reason := _why_no_gpu():
         raise UnsupportedError(f'this memory needs a GPU: {reason}. Only memory="host" works without one.')
     from .cuda.frontend import Frontend
@@ -71,7 +72,7 @@ def frontend() -> "Frontend":
 def locate(address: int, pinned_too: bool = False) -> Device:
     """The back end whose memory holds `address`.
 
-    With `pinned_too` that memory counts as a GPU's. It is for arrays that kernels work on, such as spilled ones.
+    With `pinned_too` pinned memory counts as a GPU's. That is for arrays that kernels work on, such as spilled ones.
     """
     ordinal = driver.ordinal_of(address, pinned_too)
     return HOST if ordinal is None else gpu(ordinal)

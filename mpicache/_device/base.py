@@ -21,6 +21,8 @@ DRIVER_PAGE = 2 << 20
 
 
 class Event(Protocol):
+    """A point in a stream's work, which the host can test or wait for."""
+
     @property
     def done(self) -> bool: ...
 
@@ -28,7 +30,10 @@ class Event(Protocol):
 
 
 class ReduceCopy(NamedTuple):
-    """Combine the sources in order and write every target. A target may equal a source, but not overlap it."""
+    """One job of a kernel: combine the sources in order, and write the result to every target.
+
+    A target may equal a source, but not overlap it.
+    """
 
     sources: Sequence[int]
     targets: Sequence[int]
@@ -41,10 +46,12 @@ class IpcEvent(Protocol):
     handle: bytes
 
     def record(self) -> None:
-        """From now on it stands for the work queued so far on its device's `stream`."""
+        """Make the event stand for the work queued so far on its device's `stream`."""
 
 
 class Stream(ABC):
+    """An ordered queue of copies and kernels on one device."""
+
     handle: int
     """On a GPU, what a library takes to queue work on it."""
 
@@ -76,11 +83,11 @@ class Stream(ABC):
         raise NotImplementedError
 
     def precede(self, stream: int, /) -> None:
-        """The other way round."""
+        """On a GPU, make later work on the stream with this handle follow all that has been queued on this one."""
         raise NotImplementedError
 
     def follower(self, handle: bytes, /) -> Callable[[], None]:
-        """A function that makes later work follow what another process's signal stands for at that time."""
+        """Return a function that makes later work wait for the latest record of another process's IpcEvent."""
         raise NotImplementedError
 
     @abstractmethod
@@ -103,7 +110,7 @@ class AddressRange(ABC):
 
     @abstractmethod
     def map(self, address: int, nbytes: int) -> None:
-        """Raises MemoryError when there is none. After any error the caller must try to `unmap`."""
+        """Put memory behind these addresses, or raise MemoryError. After any error the caller must try to `unmap`."""
 
     @abstractmethod
     def unmap(self, address: int, nbytes: int) -> None:
@@ -117,11 +124,11 @@ class Memory(ABC):
     """One kind of memory, straight from the driver or the operating system."""
 
     pool: str
-    """Its name in ``stats()``."""
+    """The pool's name in ``stats()``."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
-        """Raises MemoryError when there is none."""
+        """Return a new block's address. Raises MemoryError when there is no room."""
 
     @abstractmethod
     def free(self, address: int) -> None: ...
@@ -130,15 +137,15 @@ class Memory(ABC):
         """Make other libraries give back their idle memory of this kind."""
 
     def crowded(self) -> bool:
-        """Whether there are so many blocks that the next would be a worse one."""
+        """Whether there are so many blocks that the next would be inferior, such as one that peers cannot map."""
         return False
 
     def worth_keeping(self, address: int) -> bool:
-        """False for such a worse block."""
+        """Whether to cache this block: False if it is inferior because the memory was `crowded`."""
         return True
 
     def reserve(self) -> AddressRange:
-        """More addresses than there is memory of this kind. Raises RuntimeError or OSError if that cannot be done."""
+        """Reserve more addresses than there is memory of this kind. Raises RuntimeError or OSError if it cannot."""
         raise NotImplementedError(f"pool {self.pool} cannot reserve addresses")
 
 
@@ -149,13 +156,13 @@ class Device(ABC):
     ordinal = -1
     """The GPU's number in this process."""
     uuid: bytes
-    """Equal in the processes that share it."""
+    """Equal in the processes that share the device."""
     memory: Memory
-    """Its own memory, which can be exported."""
+    """The device's own memory, which can be exported."""
     staging: Memory
-    """Host memory that it copies to and from quickly."""
+    """Host memory that the device copies to and from quickly."""
     managed: Memory
-    """On a GPU, memory whose pages move between it and the host."""
+    """On a GPU, memory whose pages move between the GPU and the host."""
     stream: Stream
     """The stream that collectives use."""
 
@@ -174,8 +181,10 @@ class Device(ABC):
         """
 
     def wait_for_outsiders(self, address: int, stream: int | None, /) -> None:  # noqa: B027
-        """Block for the work that `wait(None)` does not cover: that of the stream which an array names, if it is in
-        another context, and that of the context which allocated the array."""
+        """Block for an array's work in other CUDA contexts, which `wait(None)` does not cover.
+
+        That is the stream which the array names, and the context which allocated it.
+        """
 
     def follow_all(self, stream: int, /) -> bool:
         """Make later work on the user's stream with this key follow all the work queued so far. May block instead.
@@ -186,11 +195,11 @@ class Device(ABC):
         return True
 
     def free_and_total(self) -> tuple[int, int]:
-        """A GPU's memory in bytes, as the driver sees it."""
+        """A GPU's free and total memory in bytes, as the driver sees it."""
         raise NotImplementedError
 
     def advise(self, address: int, nbytes: int, read_mostly: bool, /) -> None:
-        """For managed memory."""
+        """Tell the driver whether managed memory is mostly read."""
         raise NotImplementedError
 
     def prefetch(self, address: int, nbytes: int, /) -> None:
@@ -198,8 +207,8 @@ class Device(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def prepare(self, works: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
-        """Return a function that queues the works on `stream`, in no particular order.
+    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
+        """Return a function that queues the copies on `stream`, in no particular order.
 
         With no reduction each has one source. Raises if this back end cannot do it; nothing has been written then.
         """
@@ -209,11 +218,11 @@ class Device(ABC):
         return None
 
     def new_stream(self) -> Stream:
-        """On a GPU, one beside `stream`."""
+        """On a GPU, create another stream like `stream`."""
         raise NotImplementedError
 
     def ipc_event(self) -> IpcEvent:
-        """On a GPU, a new one."""
+        """On a GPU, create an event on `stream` that other processes can wait for."""
         raise NotImplementedError
 
     def unreachable(self) -> tuple[bytes, ...]:

@@ -1,4 +1,4 @@
-"""A box is a copy between two strided arrays of one shape. Everything is counted in bytes."""
+"""Strided copies, called boxes, and the table from which a kernel makes them. Everything is counted in bytes."""
 
 import ctypes
 import functools
@@ -17,12 +17,16 @@ _HEAD = 5  # A row of the table starts with target, source, first, count and wor
 
 
 class Axis(NamedTuple):
+    """One axis of a box: its length, and its stride in the target and in the source."""
+
     length: int
     target: int
     source: int
 
 
 class Box(NamedTuple):
+    """A copy between two strided arrays of one shape."""
+
     target: int
     source: int
     axes: Sequence[Axis]
@@ -33,7 +37,7 @@ class Box(NamedTuple):
         return math.prod(axis.length for axis in self.axes[1:])
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
-        """Target, source and length."""
+        """The target, source and length of each contiguous run."""
         run, *outer = self.axes
         for indices in itertools.product(*(range(axis.length) for axis in outer)):
             steps = list(zip(indices, outer, strict=True))
@@ -41,13 +45,13 @@ class Box(NamedTuple):
             yield target, self.source + sum(index * axis.source for index, axis in steps), run.length
 
     def in_words(self, widest: int) -> tuple[int, list[Axis]]:
-        """The widest word that suits it, and its axes counted in those."""
+        """The widest word that the box's alignment allows, and its axes counted in such words."""
         run, *outer = self.axes
         word = math.gcd(widest, self.target, self.source, run.length, *(step for axis in outer for step in axis[1:]))
         return word, outer if outer and run.length == word else [Axis(run.length // word, word, word), *outer]
 
     def on_host(self) -> Callable[[], object]:
-        """The copy, ready to be made any number of times."""
+        """Return a function that makes the copy on the host."""
         if len(self.axes) == 1:
             return functools.partial(ctypes.memmove, self.target, self.source, self.axes[0].length)
         word, axes = self.in_words(8)
@@ -91,4 +95,5 @@ def table(boxes: Sequence[Box]) -> NDArray[np.int64]:
 
 
 def axes_in(rows: NDArray[np.int64]) -> int:
+    """How many axes a `table` has room for."""
     return (int(rows.shape[1]) - _HEAD) // 3

@@ -22,7 +22,7 @@ OPS: dict[str, tuple[np.ufunc, str]] = {
 
 
 def kind_of(dtype: np.dtype[Any]) -> str:
-    """To NumPy, bfloat16 is of kind V."""
+    """NumPy's kind of a type, but "f" for bfloat16, which NumPy takes for "V"."""
     return "f" if dtype.name == "bfloat16" else dtype.kind
 
 
@@ -39,5 +39,5 @@ class Reduction:
 
     @cached_property
     def accumulator(self) -> np.dtype[Any]:
-        """Half types are combined in float32 and rounded once."""
+        """The type of partial results. Half types are combined in float32 and rounded once."""
         return np.dtype(np.float32) if self.dtype.itemsize == 2 and kind_of(self.dtype) == "f" else self.dtype

@@ -18,8 +18,8 @@ from .ledger import Ledger
 _ALIGNMENT = 256
 
 
-class _Claim(weakref.ref[object]):
-    """On a piece, for as long as its token lives."""
+class _Piece(weakref.ref[object]):
+    """A piece of an arena that is in use, as a weak reference to its lease's token."""
 
     __slots__ = ("address", "size")
     address: int
@@ -27,7 +27,10 @@ class _Claim(weakref.ref[object]):
 
 
 class Arena:
-    """Its chunks are ordinary blocks, which peers can map. It takes the idle ones of its `siblings` before new ones."""
+    """An allocator for one stream, whose chunks are ordinary blocks that peers can map.
+
+    It takes the idle chunks of its `siblings` before it asks the driver for new ones.
+    """
 
     def __init__(self, ledger: Ledger, device: Device, stream: int) -> None:
         self.ledger = ledger
@@ -35,13 +38,13 @@ class Arena:
         self._device = device
         self._stream = stream
         self._chunks: dict[int, int] = {}
-        self._claims: dict[int, _Claim] = {}
-        # These follow from the chunks and claims. After a Ctrl-C in the middle of a change they are rebuilt.
-        self._gaps, self._live, self._changing = FreeList(), 0, False
-        self._dead: list[_Claim] = []
+        self._pieces: dict[int, _Piece] = {}
+        # These follow from the chunks and pieces. After a Ctrl-C in the middle of a change they are rebuilt.
+        self._free, self._live, self._changing = FreeList(), 0, False
+        self._dead: list[_Piece] = []
         # No Python code: that would be slow, and would swallow a Ctrl-C.
-        self._on_death: Callable[[_Claim], None] = self._dead.append
-        self._tolerance: int | None = None
+        self._on_death: Callable[[_Piece], None] = self._dead.append
+        self._idle_limit: int | None = None
 
     def allocate(self, nbytes: int) -> Lease:
         return self.ledger.guard.run(self._take, nbytes + -nbytes % _ALIGNMENT)
@@ -54,7 +57,7 @@ class Arena:
                 last = self._dead.pop()
             except IndexError:
                 return self.allocate(nbytes)
-            if last.size == size and self._claims.get(last.address) is last:
+            if last.size == size and self._pieces.get(last.address) is last:
                 self.ledger.hits += 1
                 return self._lease(last.address, size)
             self._dead.append(last)
@@ -62,30 +65,31 @@ class Arena:
 
     # The rest runs under the ledger's guard.
 
-    def tolerate(self, idle_bytes: int | None) -> None:
-        """From now on give chunks back, as soon as they are idle, while the pool has more than this. None is never."""
-        self._tolerance = idle_bytes
+    def limit_idle(self, idle_bytes: int | None) -> None:
+        """Give chunks back, as soon as they are idle, while the pool has more idle bytes than this. None: never."""
+        self._idle_limit = idle_bytes
         self._on_death = self._dead.append if idle_bytes is None else self._trim_after
-        for claim in list(self._claims.values()) if idle_bytes is not None else ():
-            if (token := claim()) is not None and claim.__callback__ != self._on_death:
-                self._lease(claim.address, claim.size, token)
+        for piece in list(self._pieces.values()) if idle_bytes is not None else ():
+            if (token := piece()) is not None and piece.__callback__ != self._on_death:
+                self._lease(piece.address, piece.size, token)
         self._trim()
 
     def settle(self) -> None:
+        """Put the pieces that have died on the free list."""
         if self._changing:
             self._rebuild()
         self._changing = True
         while self._dead:
             try:
-                claim = self._dead.pop()
+                piece = self._dead.pop()
             except IndexError:
                 break
-            # One that `tolerate` has replaced may have lived to see the death too.
-            if self._claims.get(claim.address) is claim:
-                del self._claims[claim.address]
-                self._gaps.add(claim.address, claim.size)
-                self._live -= claim.size
-                self.ledger.live -= claim.size
+            # One that `limit_idle` has replaced may have lived to see the death too.
+            if self._pieces.get(piece.address) is piece:
+                del self._pieces[piece.address]
+                self._free.add(piece.address, piece.size)
+                self._live -= piece.size
+                self.ledger.live -= piece.size
         self._changing = False
 
     def evict(self, enough: int | None = None) -> bool:
@@ -105,19 +109,19 @@ class Arena:
                 break
         return bool(idle)
 
-    def _trim_after(self, claim: _Claim) -> None:
-        self._dead.append(claim)
+    def _trim_after(self, piece: _Piece) -> None:
+        self._dead.append(piece)
         self.ledger.guard.soon(self._trim)
 
     def _trim(self) -> None:
-        if self._tolerance is not None and (excess := self.ledger.idle() - self._tolerance) > 0:
+        if self._idle_limit is not None and (excess := self.ledger.idle() - self._idle_limit) > 0:
             self.evict(excess)
 
     def _lease(self, address: int, size: int, token: object = None) -> Lease:
         token = new_token() if token is None else token
-        claim = _Claim(token, self._on_death)
-        claim.address, claim.size = address, size
-        self._claims[address] = claim
+        piece = _Piece(token, self._on_death)
+        piece.address, piece.size = address, size
+        self._pieces[address] = piece
         return address, token
 
     def _take(self, size: int) -> Lease:
@@ -125,7 +129,7 @@ class Arena:
             self.settle()
         grew = False
         self._changing = True
-        while not (address := self._gaps.take(size)):
+        while not (address := self._free.take(size)):
             self._changing = False
             self.ledger.settle()
             grew = not self._borrow(size) and self._grow(size)
@@ -138,17 +142,18 @@ class Arena:
         return lease
 
     def _rebuild(self) -> None:
-        gaps, claims = FreeList(), list(self._claims.values())
-        gaps.walls = self._gaps.walls
+        free, pieces = FreeList(), list(self._pieces.values())
+        free.boundaries = self._free.boundaries
         for chunk in self._chunks.items():
-            gaps.add(*chunk)
-        for claim in claims:
-            gaps.cut(claim.address, claim.size)
-        live = sum(claim.size for claim in claims)
+            free.add(*chunk)
+        for piece in pieces:
+            free.cut(piece.address, piece.size)
+        live = sum(piece.size for piece in pieces)
         self.ledger.live += live - self._live
-        self._gaps, self._live = gaps, live
+        self._free, self._live = free, live
 
     def _borrow(self, size: int) -> bool:
+        """Take over an idle chunk of at least this size from a sibling. Returns whether there was one to take."""
         idle = [
             (length, start, sibling)
             for sibling in self.siblings
@@ -166,7 +171,7 @@ class Arena:
         return True
 
     def _grow(self, size: int) -> bool:
-        """Make progress towards a gap of this size. Returns whether that took memory from the driver."""
+        """Make progress towards a free range of this size. Returns whether that took memory from the driver."""
         ledger, roomy = self.ledger, size + -size % DRIVER_PAGE
         if roomy > size:
             with contextlib.suppress(OutOfMemoryError):
@@ -176,13 +181,13 @@ class Arena:
         return True
 
     def _is_idle(self, start: int, size: int) -> bool:
-        return self._gaps.lengths.get(start) == size
+        return self._free.lengths.get(start) == size
 
     def _release(self, start: int, size: int) -> None:
         self.ledger.memory.free(start)
 
     def _add_block(self, start: int, size: int) -> None:
-        self._gaps.walls.add(start)
+        self._free.boundaries.add(start)
         self._add_chunk(start, size)
 
     def _add_chunk(self, start: int, size: int) -> None:
@@ -190,14 +195,14 @@ class Arena:
             self.ledger.holders.append(self)
         self._changing = True
         self._chunks[start] = size
-        self._gaps.add(start, size)
+        self._free.add(start, size)
         self._changing = False
 
     def _remove_chunk(self, start: int, size: int) -> None:
         self._changing = True
-        self._gaps.cut(start, size)
+        self._free.cut(start, size)
         del self._chunks[start]
-        self._gaps.walls.discard(start)
+        self._free.boundaries.discard(start)
         self._changing = False
         if not self._chunks:
             self.ledger.holders.remove(self)

@@ -19,6 +19,8 @@ _MAX_DIMENSIONS = 64
 
 
 class Layout(NamedTuple):
+    """The checked shape, type, size and order of an array that is to be made."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     nbytes: int
@@ -47,18 +49,22 @@ def check_kind(memory: object, kinds: tuple[str, ...]) -> None:
 
 
 class _Exposed:
+    """Shows a lease's bytes to NumPy, and keeps the lease for as long as an array is based on it."""
+
     def __init__(self, lease: Lease, nbytes: int) -> None:
         self._lease = lease
         self.__array_interface__ = {"data": (lease[0], False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
 def on_host(layout: Layout, allocate: Callable[[int], Lease]) -> Any:
+    """A NumPy array on memory from `allocate`."""
     if not layout.nbytes:
         return np.empty(layout.shape, layout.dtype)
     return np.ndarray(layout.shape, layout.dtype, np.asarray(_Exposed(allocate(layout.nbytes), layout.nbytes)))
 
 
 def on_gpu(layout: Layout, stream: UserStream, allocate: Callable[[int], Lease]) -> Any:
+    """A CuPy array on memory from `allocate`."""
     frontend = _device.frontend()
     frontend.check_type(layout.dtype)
     pointer = frontend.pointer(stream.gpu, allocate(layout.nbytes), layout.nbytes) if layout.nbytes else None
@@ -66,11 +72,12 @@ def on_gpu(layout: Layout, stream: UserStream, allocate: Callable[[int], Lease])
 
 
 def spilling(stream: UserStream, allocate: Callable[[int], Lease], nbytes: int) -> Lease:
+    """Call `allocate`, and spill if the GPU's memory has run out."""
     try:
         return allocate(nbytes)
     except OutOfMemoryError as error:
         shortage = str(error)
-    return leases.instead(pools.default(), nbytes, stream, shortage, allocate)
+    return leases.spill(pools.default(), nbytes, stream, shortage, allocate)
 
 
 def current_stream() -> UserStream:

@@ -22,14 +22,16 @@ OVERSIZE = "oversize"
 _FIGURES = ("hits", "misses", "evictions", "overflows", "requested_bytes", "block_bytes", "peak_blocks")
 
 
-class Pending(Protocol):
+class LastUse(Protocol):
+    """What the cache needs of an event: a way to wait for the work that last used a block."""
+
     def synchronize(self) -> None: ...
 
 
-class User(Protocol):
+class CacheStream(Protocol):
     """What the cache needs of a stream. Equal ones are the same stream."""
 
-    def record(self) -> Pending: ...
+    def record(self) -> LastUse: ...
 
 
 @dataclass(slots=True)
@@ -52,12 +54,14 @@ class _Bucket:
 
 @dataclass(slots=True)
 class _Block:
+    """One allocation from the driver, and the work that may still be using it."""
+
     address: int
     size: int
     bucket: _Bucket
     live: bool = True
-    stream: User | None = None
-    last_use: Pending | None = None
+    stream: CacheStream | None = None
+    last_use: LastUse | None = None
     holds: int = 0
 
     def wait(self) -> None:
@@ -67,7 +71,10 @@ class _Block:
 
 
 class BucketCache:
-    """Thread-safe. A block is live, idle (in a bucket), or condemned (evicted, but still held)."""
+    """A thread-safe cache of freed blocks, by size class.
+
+    A block is live, idle (in a bucket), or condemned (evicted, but still held).
+    """
 
     def __init__(self, memory: Memory, settings: Settings) -> None:
         self.memory = memory
@@ -102,8 +109,8 @@ class BucketCache:
         """Whether a block for this request stays in the cache when it is freed."""
         return self.size_class(nbytes) <= self._largest_kept
 
-    def allocate(self, nbytes: int, stream: User | None = None, insist: bool = True) -> int:
-        """Without `insist`, nothing is evicted to make room."""
+    def allocate(self, nbytes: int, stream: CacheStream | None = None, insist: bool = True) -> int:
+        """Return a block's address. Without `insist`, nothing is evicted to make room."""
         if nbytes <= 0:
             raise ValueError(f"cannot allocate {nbytes} bytes")
         block = self._run(self._take, nbytes, stream, insist)
@@ -111,15 +118,15 @@ class BucketCache:
             block.wait()
         return block.address
 
-    def free(self, address: int, stream: User | None = None) -> None:
+    def free(self, address: int, stream: CacheStream | None = None) -> None:
         self._run(self._free, address, stream)
 
-    def drop(self, address: int, stream: User | None) -> None:
-        """`free`, for a finalizer."""
+    def drop(self, address: int, stream: CacheStream | None) -> None:
+        """Free a block from a finalizer, which may have interrupted the cache."""
         self.ledger.guard.soon(self._free, address, stream)
 
     def free_or_drop(self, address: int) -> None:
-        """For a caller that may or may not be a finalizer."""
+        """Free a block, from a caller that may or may not be a finalizer."""
         self.ledger.guard.run_or_leave(self._free, address, None)
 
     def hold(self, address: int) -> None:
@@ -131,11 +138,11 @@ class BucketCache:
         self._run(self._add_holds, address, -1)
 
     def condemnations(self) -> int:
-        """Rises whenever a hold is all that keeps a block. Holders watch it."""
+        """A count that rises whenever a hold is all that keeps a block. Holders watch it."""
         return self._condemnations
 
     def empty(self) -> None:
-        """The pool's arenas too."""
+        """Give the pool's idle memory back to the driver, that of its arenas too."""
         self._run(self.ledger.empty)
 
     def stats(self) -> dict[str, int]:
@@ -144,15 +151,15 @@ class BucketCache:
         return self.ledger.stats()
 
     def buckets(self) -> dict[str, dict[str, int]]:
-        """Needs no guard."""
+        """The figures of each size class that has been used. Needs no guard."""
         named = [*sorted(self._buckets.copy().items()), (OVERSIZE, self._oversize)]
         return {str(name): bucket.stats() for name, bucket in named if bucket.misses}
 
     def settle(self) -> None:
-        """Its frees are counted at once."""
+        """Nothing to do: a bucket cache counts its frees at once."""
 
     def evict(self) -> bool:
-        """Under the guard. The least recently used block goes."""
+        """Under the guard, give back the least recently used idle block. False if there is none."""
         if not self._idle:
             return False
         block = next(iter(self._idle.values()))
@@ -162,7 +169,7 @@ class BucketCache:
         self._discard(block)
         return True
 
-    def _take(self, nbytes: int, stream: User | None, insist: bool) -> _Block:
+    def _take(self, nbytes: int, stream: CacheStream | None, insist: bool) -> _Block:
         size = self.size_class(nbytes)
         bucket = self._buckets.get(size) or self._new_bucket(size)
         if bucket.idle:
@@ -188,7 +195,7 @@ class BucketCache:
     def _new_bucket(self, size: int) -> _Bucket:
         return self._oversize if size > self._settings.max_cache_size else self._buckets.setdefault(size, _Bucket())
 
-    def _free(self, address: int, stream: User | None) -> None:
+    def _free(self, address: int, stream: CacheStream | None) -> None:
         settings = self._settings
         block = self._index.get(address)
         if block is None or not block.live:

@@ -1,20 +1,22 @@
-"""The free ranges of an arena: best fit, and merged with their neighbours."""
+"""The free ranges of an arena."""
 
 from bisect import bisect_left, insort
 
 
 class FreeList:
+    """Free address ranges, handed out by best fit and merged with their neighbours."""
+
     def __init__(self) -> None:
-        self.walls: set[int] = set()
+        self.boundaries: set[int] = set()
         """Addresses that no range is merged across."""
         self.lengths: dict[int, int] = {}
-        """By start."""
+        """Each range's length, by its start."""
         self.starts: dict[int, int] = {}
-        """By end."""
+        """Each range's start, by its end."""
         self._sorted: list[tuple[int, int]] = []
 
     def take(self, size: int) -> int:
-        """The start of the shortest range that is long enough, which loses that much. 0 if there is none."""
+        """Cut `size` bytes from the shortest range that has them, and return their address. 0 if none has."""
         index = bisect_left(self._sorted, (size,))
         if index == len(self._sorted):
             return 0
@@ -26,9 +28,9 @@ class FreeList:
 
     def add(self, start: int, size: int) -> None:
         end = start + size
-        if end in self.lengths and end not in self.walls:
+        if end in self.lengths and end not in self.boundaries:
             size += self._remove(end)
-        if start in self.starts and start not in self.walls:
+        if start in self.starts and start not in self.boundaries:
             start = self.starts[start]
             size += self._remove(start)
         self._insert(start, size)

@@ -14,13 +14,13 @@ _LONGEST_MAPPING = 32 << 20
 
 
 class GrowingArena(Arena):
-    """Its chunks are mapped side by side into reserved addresses, so free ranges merge across them."""
+    """An arena whose chunks are mapped side by side into reserved addresses, so free ranges merge across them."""
 
     def __init__(self, ledger: Ledger, device: Device, stream: int) -> None:
         super().__init__(ledger, device, stream)
         self._range: AddressRange | None = None
         self._mappings: dict[int, int] = {}
-        """Entered before the driver is asked, so that after a failure or a Ctrl-C none is left in the way."""
+        """Lengths by start. Entered before the driver is asked, so that a failure or a Ctrl-C leaves none behind."""
 
     def _grow(self, size: int) -> bool:
         try:
@@ -43,7 +43,7 @@ class GrowingArena(Arena):
         except (OSError, RuntimeError) as error:
             return f"none can be had ({error_text(error)})"
         end = max((start + length for start, length in self._chunks.items() if space.holds(start)), default=space.base)
-        tail = end - self._gaps.starts.get(end, end) if end > space.base else 0
+        tail = end - self._free.starts.get(end, end) if end > space.base else 0
         lacking = max(1, size - tail)
         lacking += -lacking % space.page
         # Not even the last address: a block could lie right behind it.
@@ -59,14 +59,14 @@ class GrowingArena(Arena):
                 space.map(start, length)
             return end
 
-        self._gaps.walls.add(space.base)
+        self._free.boundaries.add(space.base)
         self.ledger.obtain(lacking, map_all, spare=self)
         for chunk in chunks.items():
             self._add_chunk(*chunk)
         return None
 
     def _is_idle(self, start: int, size: int) -> bool:
-        return self._gaps.around(start, size) is not None
+        return self._free.around(start, size) is not None
 
     def _release(self, start: int, size: int) -> None:
         if start in self._mappings:
@@ -75,11 +75,12 @@ class GrowingArena(Arena):
             super()._release(start, size)
 
     def _tidy(self) -> None:
+        """Unmap what is not a chunk, and give up the addresses if nothing is left."""
         if space := self._range:
             self._unmap_unused(space)
             if not self._mappings:
                 self._range = None
-                self._gaps.walls.discard(space.base)
+                self._free.boundaries.discard(space.base)
                 space.close()
 
     def _unmap_unused(self, space: AddressRange) -> None:

@@ -10,15 +10,17 @@ from .._errors import ReentryError
 from .._runtime.shutdown import Step, at_exit
 
 _T = TypeVar("_T")
-_life = 0
+_generation = 0
 
 
 class Guard:
+    """A lock that a finalizer can use while its own thread holds it, by leaving its action to the holder."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._busy = False
         self._pending: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self._life = _life
+        self._generation = _generation
 
     def run(self, action: Callable[..., _T], *arguments: Any) -> _T:
         try:
@@ -36,7 +38,7 @@ class Guard:
 
     def soon(self, action: Callable[..., object], *arguments: Any) -> None:
         """For a finalizer: run `action` now, or leave it to whoever holds the lock."""
-        if self._life == _life:
+        if self._generation == _generation:
             self._pending.append((action, arguments))
             self._catch_up()
 
@@ -58,9 +60,9 @@ class Guard:
 
 
 def _silence_finalizers() -> None:
-    """A forked child would free memory that it shares with its parent. At exit CUDA may have gone."""
-    global _life
-    _life += 1
+    """Make every guard drop its finalizers: a forked child would free shared memory, and at exit CUDA may be gone."""
+    global _generation
+    _generation += 1
 
 
 os.register_at_fork(after_in_child=_silence_finalizers)

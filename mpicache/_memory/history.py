@@ -19,6 +19,8 @@ def now() -> float:
 
 
 class History:
+    """The bytes that one pool has held over time."""
+
     def __init__(self) -> None:
         self.points: list[Point] = []
         """Only appended to or replaced, so it can be copied without a lock."""

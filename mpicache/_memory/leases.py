@@ -22,8 +22,10 @@ new_token: Callable[[], object] = np.empty(0).view
 
 
 class UserStream(NamedTuple):
-    """One of the user's streams, as a cache sees it. An event at every free would cost more than the allocation does,
-    so a block that changes streams waits for the whole device instead."""
+    """One of the user's streams, as a cache sees it. It is its own event.
+
+    An event at every free would cost more than the allocation, so a block that changes streams waits for the device.
+    """
 
     gpu: Device
     key: object
@@ -36,13 +38,14 @@ class UserStream(NamedTuple):
 
 
 def block(cache: BucketCache, nbytes: int, stream: UserStream | None) -> Lease:
-    """A whole block of a cache."""
+    """Lease a whole block of a cache."""
     address, token = cache.allocate(nbytes, stream), new_token()
     weakref.finalize(token, cache.drop, address, stream).atexit = False
     return address, token
 
 
 def managed(pools: Pools, nbytes: int, stream: UserStream) -> Lease:
+    """Lease a block of managed memory."""
     cache = pools.managed(stream.gpu)
     lease = block(cache, nbytes, stream)
     # Advice outlives the array that asked for it.
@@ -50,21 +53,21 @@ def managed(pools: Pools, nbytes: int, stream: UserStream) -> Lease:
     return lease
 
 
-def instead(pools: Pools, nbytes: int, stream: UserStream, shortage: str, retry: Callable[[int], Lease]) -> Lease:
-    """For a request that `retry` has just failed to meet from device memory."""
-    spill = pools.settings.spill
-    if spill == "raise":
+def spill(pools: Pools, nbytes: int, stream: UserStream, shortage: str, retry: Callable[[int], Lease]) -> Lease:
+    """Meet a request for which `retry` has just found no device memory, as the spill parameter says."""
+    kind = pools.settings.spill
+    if kind == "raise":
         # Dead arrays may be waiting in reference cycles.
         gc.collect()
         return retry(nbytes)
     lease = None
-    if spill == "managed":
+    if kind == "managed":
         try:
             lease = managed(pools, nbytes, stream)
         except OutOfMemoryError as error:
-            spill, shortage = "pinned", f"{shortage}; and {error}"
+            kind, shortage = "pinned", f"{shortage}; and {error}"
     lease = lease or block(pools.unlimited(stream.gpu.staging), nbytes, stream)
     ledger = pools.of(stream.gpu.memory).ledger
     if ledger.guard.run(ledger.count_spill) == 1:
-        log(WARNING, f"arrays spill to {spill} memory, which is slower: {shortage}. stats() counts the spills")
+        log(WARNING, f"arrays spill to {kind} memory, which is slower: {shortage}. stats() counts the spills")
     return lease

@@ -16,6 +16,8 @@ _STEP = 128 << 20
 
 
 class Pools:
+    """A process's bucket caches, each made when its kind of memory is first used."""
+
     def __init__(self, settings: _params.Settings) -> None:
         self.settings = settings
         self._caches: dict[str, BucketCache] = {}
@@ -27,21 +29,21 @@ class Pools:
         return cache or self._caches.setdefault(memory.pool, BucketCache(memory, self.settings))
 
     def unlimited(self, memory: Memory) -> BucketCache:
-        """For memory that stands in where the limit has run out."""
+        """The cache with no limit, for memory that stands in where the limit has run out."""
         cache = self._unlimited.get(memory.pool)
         return cache or self._unlimited.setdefault(
             memory.pool, BucketCache(memory, dataclasses.replace(self.settings, limit=None))
         )
 
     def managed(self, gpu: Device) -> BucketCache:
-        return self.unlimited(gpu.managed if self.settings.oversubscribe else _WithinTheCard(gpu))
+        return self.unlimited(gpu.managed if self.settings.oversubscribe else _BoundedManagedMemory(gpu))
 
     def empty(self) -> None:
         for cache in self._all():
             cache.empty()
 
     def stats(self, settle: bool = True) -> dict[str, dict[str, int]]:
-        """Without `settle` it waits for no lock, and an arena's dead arrays may still count as live."""
+        """Each pool's figures. Without `settle` it takes no lock, and an arena's dead arrays may count as live."""
         pools: dict[str, dict[str, int]] = {}
         for cache in self._all():
             _add(pools.setdefault(cache.memory.pool, {}), cache.stats() if settle else cache.ledger.stats())
@@ -72,7 +74,7 @@ def _add(total: dict[str, int], figures: dict[str, int]) -> None:
     total.update({name: total.get(name, 0) + value for name, value in figures.items()})
 
 
-class _WithinTheCard(Memory):
+class _BoundedManagedMemory(Memory):
     """Managed memory, but no more than the card has free: more can hang the GPU."""
 
     def __init__(self, gpu: Device) -> None:

@@ -18,17 +18,19 @@ _Allocator = Callable[[int], Any]
 _Arenas = dict[tuple[Device, int, bool], Arena]
 
 _unowned: list[_Arenas] = []
-"""Those of scopes that were dropped without being closed. The next scope takes them over."""
+"""The arenas of scopes that were dropped without being closed. The next scope takes them over."""
 
 
 class _Thread(threading.local):
+    """The scopes that a thread has entered, innermost last."""
+
     def __init__(self) -> None:
         self.entered: list[contextlib.AbstractContextManager[None]] = []
         self.outside: _Allocator
         """What CuPy used when the outermost scope was entered."""
 
     def enter(self, allocator: _Allocator | None) -> None:
-        """None stands for `outside`."""
+        """Switch CuPy to this allocator, or to `outside` for None."""
         switch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if _device.has_gpu():
             frontend = _device.frontend()
@@ -46,7 +48,7 @@ _thread = _Thread()
 
 
 class Scope:
-    """Has an arena for each stream, for small arrays and for large ones."""
+    """What `cached` returns: a CuPy allocator with two arenas for each stream, for small and for large arrays."""
 
     def __init__(self) -> None:
         self._arenas: _Arenas = {}
@@ -73,13 +75,13 @@ class Scope:
             self._closed = True
             arenas, self._arenas = self._arenas, {}
         for arena in arenas.values():
-            arena.ledger.guard.run_or_leave(arena.tolerate, 0)
+            arena.ledger.guard.run_or_leave(arena.limit_idle, 0)
 
     def __del__(self) -> None:
         # Watching the small arrays too would slow a loop that makes a scope, and keeps a loss, in every step.
         for (_, _, small), arena in self._arenas.items():
             if not small:
-                arena.ledger.guard.soon(arena.tolerate, self._pools.settings.max_idle_size)
+                arena.ledger.guard.soon(arena.limit_idle, self._pools.settings.max_idle_size)
         if self._arenas:
             _unowned.append(self._arenas)
 
@@ -96,7 +98,7 @@ class Scope:
         except OutOfMemoryError as error:
             shortage = str(error)
         try:
-            lease = leases.instead(self._pools, nbytes, leases.UserStream(gpu, stream), shortage, arena.allocate)
+            lease = leases.spill(self._pools, nbytes, leases.UserStream(gpu, stream), shortage, arena.allocate)
         except OutOfMemoryError as error:
             raise self._frontend.OutOfMemoryError(error) from None
         return self._frontend.pointer(gpu, lease, nbytes)
@@ -110,7 +112,7 @@ class Scope:
                 with contextlib.suppress(IndexError):
                     self._arenas = _unowned.pop()
                 for arena in self._arenas.values():
-                    arena.ledger.guard.soon(arena.tolerate, None)
+                    arena.ledger.guard.soon(arena.limit_idle, None)
             if key not in self._arenas:
                 arena = Arena(self._pools.of(gpu.memory).ledger, gpu, stream)
                 for (other_gpu, _, other_small), other in self._arenas.items():

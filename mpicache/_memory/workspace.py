@@ -15,6 +15,8 @@ _arenas: dict[tuple[Ledger, int], GrowingArena] = {}
 
 
 class Workspace:
+    """What `workspace` returns: a source of temporary arrays for one stream."""
+
     def __init__(self, stream: Any, memory: str | None) -> None:
         if isinstance(stream, str):
             raise TypeError(f"stream must be a CUDA stream, not {stream!r}. The kind of memory is a keyword")
@@ -50,7 +52,7 @@ class Workspace:
         self.close()
 
     def _where(self) -> tuple[Device, int]:
-        """With no stream of its own, a workspace follows the current one."""
+        """The device and the stream's key. With no stream of its own, a workspace follows the current one."""
         return (HOST, 0) if self._on_host else _device.frontend().identify(self._stream)
 
     def _check_open(self) -> None:

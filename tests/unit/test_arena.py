@@ -60,6 +60,8 @@ class Card(Memory):
 
 
 class Range(AddressRange):
+    """Reserved addresses on the simulated card."""
+
     page = 2 * MIB
 
     def __init__(self, card):
@@ -247,7 +249,7 @@ def test_a_piece_is_freed_once_though_something_holds_an_old_claim():
     _, arena = make(Arena)
     lease = arena.allocate(256)
     held = weakref.getweakrefs(lease[1])
-    arena.tolerate(1 << 40)
+    arena.limit_idle(1 << 40)
     del lease
     first, second = arena.recycle(256), arena.recycle(256)
     assert held and first[0] != second[0]

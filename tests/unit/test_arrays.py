@@ -163,6 +163,8 @@ def test_dead_cycles_are_collected_before_memory_is_refused(configure):
 
 def test_an_array_in_a_dead_cycle_outlasts_the_finalizers_that_use_it(source):
     class Saver:
+        """Notes how much memory is live when it is finalized."""
+
         def __del__(self):
             seen.append(figure("live_bytes"))
 

@@ -48,6 +48,8 @@ def make(capacity=1 << 40, **changes):
 
 
 class CacheMachine(RuleBasedStateMachine):
+    """Drives a cache at random, and checks its invariants after each step."""
+
     @initialize(
         idle=st.sampled_from([0, 20 * KIB, 1 << 30]),
         limit=st.sampled_from([None, 50 * KIB]),

@@ -98,20 +98,20 @@ def test_bfloat16_rounds_as_numpy_does(run):
 
 
 @pytest.mark.parametrize(("count", "launches"), [(16, 1), (150, 2)])
-def test_many_works_of_any_length_share_a_launch(launch, count, launches):
+def test_many_copies_of_any_length_share_a_launch(launch, count, launches):
     lengths = np.random.default_rng(0).integers(0, 3000, count) * 2 + 1
     source = oracle.values(0, count * 6000, "u1").reshape(count, -1)
     target = np.zeros_like(source)
-    works = [
+    copies = [
         ReduceCopy([a.ctypes.data], [b.ctypes.data], int(n)) for a, b, n in zip(source, target, lengths, strict=True)
     ]
-    assert len(list(map(launch, kernels.combine(works, None)))) == launches
+    assert len(list(map(launch, kernels.combine(copies, None)))) == launches
     assert_array_equal(target, source * (np.arange(6000) < lengths[:, None]))
 
 
 def test_a_long_work_does_not_lend_its_blocks_to_short_ones():
-    works = [ReduceCopy([0], [0], nbytes) for nbytes in (64, 1 << 28, 64, 1 << 28)]
-    assert [each.rows for each in kernels.combine(works, None)] == [2, 2]
+    copies = [ReduceCopy([0], [0], nbytes) for nbytes in (64, 1 << 28, 64, 1 << 28)]
+    assert [each.rows for each in kernels.combine(copies, None)] == [2, 2]
 
 
 @pytest.mark.parametrize("unit", [1, 4, 8])

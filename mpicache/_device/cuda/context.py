@@ -11,6 +11,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def checked(result: tuple[Any, ...]) -> Any:
+    """The last value of a cuda-bindings call's result. Raises RuntimeError if the call failed."""
     if result[0]:
         raise RuntimeError(f"the CUDA driver failed with {result[0].name}")
     return result[-1]
@@ -18,7 +19,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 @functools.cache
 def context_of(ordinal: int) -> int:
-    """The primary context, which CuPy and the other array libraries use too."""
+    """A GPU's primary context, which CuPy and the other array libraries use too."""
     checked(driver.cuInit(0))
     return int(checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(ordinal)))))
 

@@ -14,7 +14,7 @@ from ..reduction import Reduction
 from . import kernels
 from .context import checked, context_of, on_its_gpu
 from .memory import DeviceMemory, ManagedMemory, PinnedMemory
-from .stream import CudaEvent, CudaSignal, CudaStream, Launcher
+from .stream import CudaEvent, CudaIpcEvent, CudaStream, Launcher
 
 _T = TypeVar("_T")
 _ATTRIBUTE = driver.CUpointer_attribute
@@ -30,6 +30,8 @@ def _uuid_of(ordinal: int) -> bytes:
 
 
 class Cuda(Device):
+    """One NVIDIA GPU, used through its primary context."""
+
     stream: CudaStream
 
     def __init__(self, ordinal: int) -> None:
@@ -41,7 +43,7 @@ class Cuda(Device):
         self.stream = CudaStream(ordinal)
         device = checked(driver.cuDeviceGet(ordinal))
         self.uuid = _uuid_of(ordinal)
-        # Under WSL and on Jetson they do not, and a prefetch is an error.
+        # Under WSL and on Jetson managed pages do not move on demand, and a prefetch is an error.
         on_demand = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS
         self._pages_move = bool(checked(driver.cuDeviceGetAttribute(on_demand, device)))
 
@@ -79,7 +81,7 @@ class Cuda(Device):
                 driver.cuCtxPopCurrent()
 
     def _foreign_context(self, address: int) -> int:
-        """The one that allocated this memory, as PyCUDA's may have. 0 if that is ours, or the memory has none."""
+        """The context that allocated this memory, such as PyCUDA's. 0 if that is ours, or the memory has none."""
         status, context = driver.cuPointerGetAttribute(_ATTRIBUTE.CU_POINTER_ATTRIBUTE_CONTEXT, address)
         return 0 if status or int(context) == context_of(self.ordinal) else int(context)
 
@@ -95,6 +97,7 @@ class Cuda(Device):
         return True
 
     def _record_all(self, event: CudaEvent) -> bool:
+        """Make the event stand for the work of every stream. False if the driver cannot."""
         # Drivers before CUDA 12.5 lack this call, and cuda-bindings then raises.
         with contextlib.suppress(RuntimeError):
             checked(driver.cuCtxRecordEvent(context_of(self.ordinal), event.handle))
@@ -117,8 +120,8 @@ class Cuda(Device):
             runtime.memPrefetchAsync(address, nbytes, self.ordinal, self.stream.handle)
             self.stream.synchronize()
 
-    def prepare(self, works: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
-        return Launcher(kernels.combine(works, reduction), self.stream).queue
+    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
+        return Launcher(kernels.combine(copies, reduction), self.stream).queue
 
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.ordinal).ptr)
@@ -128,7 +131,7 @@ class Cuda(Device):
 
     @on_its_gpu
     def ipc_event(self) -> IpcEvent:
-        return CudaSignal(self.stream)
+        return CudaIpcEvent(self.stream)
 
     def unreachable(self) -> tuple[bytes, ...]:
         others = (other for other in range(runtime.getDeviceCount()) if other != self.ordinal)

@@ -17,7 +17,7 @@ _Mode = ctypes.c_int * 1
 
 @functools.cache
 def _driver() -> ctypes.CDLL | None:
-    """Loading it does not start CUDA."""
+    """The driver's library, or None if there is none. Loading it does not start CUDA."""
     try:
         return ctypes.CDLL(_LIBRARY)
     except OSError:
@@ -44,12 +44,12 @@ class beside_captures:
 
 @functools.cache
 def _exchange_capture_mode() -> Callable[[object], int] | None:
-    """It keeps the interpreter's lock, which another thread would take for milliseconds."""
+    """The driver's function, loaded so that it keeps the GIL, which another thread would take for milliseconds."""
     return ctypes.PyDLL(_LIBRARY).cuThreadExchangeStreamCaptureMode if installed() else None
 
 
 def synchronize_stream(stream: int) -> None:
-    """In whichever context it belongs to. The default streams are those of the current one, if there is one."""
+    """Wait for a stream of any context. The default streams are those of the current one, if there is one."""
     if driver := _driver():
         status = driver.cuStreamSynchronize(ctypes.c_void_p(stream))
         if status and status not in _NO_CONTEXT:
@@ -61,7 +61,7 @@ def installed() -> bool:
 
 
 def listed_models() -> list[str]:
-    """Those of all the machine's GPUs, also of any that this process cannot use. Some containers hide the list."""
+    """The models of all the machine's GPUs, even those that this process cannot use. Some containers hide them."""
     try:
         texts = [path.read_text() for path in Path("/proc/driver/nvidia/gpus").glob("*/information")]
     except OSError:

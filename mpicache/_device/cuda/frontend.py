@@ -19,7 +19,7 @@ _ordinal, _stream, _pointer = cupy.cuda.runtime.getDevice, cupy.cuda.get_current
 
 
 class Leased(cupy.cuda.UnownedMemory):  # type: ignore[misc]
-    """Unlike other memory that CuPy does not own, it cannot be freed under an array."""
+    """Memory of ours under a CuPy array. Unlike other unowned memory, it cannot be freed under the array."""
 
     __slots__ = ()
     leased = True
@@ -30,10 +30,13 @@ def _key(handle: int) -> int:
 
 
 class Frontend:
-    """A stream's key is its handle, or a negative number for a thread's own default stream."""
+    """All that the layers above ask of CuPy.
+
+    A stream's key is its handle, or a negative number for a thread's own default stream.
+    """
 
     class OutOfMemoryError(_errors.OutOfMemoryError, cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
-        """For an allocator to raise: programs, and CuPy itself, catch CuPy's."""
+        """The error that our allocator raises. It is CuPy's too, which programs and CuPy itself catch."""
 
         __init__, __reduce__ = MemoryError.__init__, MemoryError.__reduce__
 
@@ -47,7 +50,7 @@ class Frontend:
         return self._gpu(ordinal), _key(handle) if handle else 0
 
     def identify(self, stream: Any) -> tuple[Device, int]:
-        """The same for a stream of CuPy's, or of any library that has the CUDA stream protocol."""
+        """The GPU and key of a stream that has the CUDA stream protocol, or of the current one for None."""
         if stream is None:
             return self.current()
         if not hasattr(stream, "__cuda_stream__"):
@@ -70,7 +73,7 @@ class Frontend:
         return device, _PER_THREAD if key < 0 else key
 
     def nccl(self) -> libnccl.Library:
-        """The library that CuPy loads. Raises ImportError if it finds none, or one that is too old."""
+        """The NCCL that CuPy loads. Raises ImportError if it finds none, or one that is too old."""
         from cupy.cuda import nccl
 
         if not nccl.available:
@@ -79,7 +82,7 @@ class Frontend:
         return libnccl.Library(ctypes.CDLL("libnccl.so.2"))
 
     def nvtx(self) -> Any:
-        """CuPy's binding. Raises ImportError if it has none."""
+        """CuPy's NVTX binding. Raises ImportError if it has none."""
         from cupy.cuda import nvtx
 
         if not nvtx.available:
@@ -91,12 +94,12 @@ class Frontend:
         return allocator
 
     def using(self, allocator: Callable[[int], Any]) -> contextlib.AbstractContextManager[None]:
-        """For this thread alone."""
+        """A context in which this thread's CuPy arrays come from `allocator`."""
         switch: contextlib.AbstractContextManager[None] = cupy.cuda.using_allocator(allocator)
         return switch
 
     def pointer(self, owner: Device, lease: tuple[int, object], nbytes: int) -> Any:
-        """What an allocator returns, for an address and an object that it keeps alive."""
+        """A CuPy pointer, as an allocator returns, to a lease: an address and an object that must stay alive."""
         return _pointer(Leased(lease[0], nbytes, lease[1], owner.ordinal), 0)
 
     @staticmethod
@@ -112,7 +115,7 @@ class Frontend:
         return isinstance(data, np.ndarray | cupy.ndarray) and not np.ma.isMaskedArray(data)
 
     def fill(self, target: Any, source: Any) -> None:
-        """Follows all work on the source's GPU, and is complete when it returns."""
+        """Copy `source` into `target`, after all work on the source's GPU, and wait for the copy."""
         if isinstance(source, np.ndarray):
             target.set(np.asarray(source, target.dtype, order="C" if target.flags.c_contiguous else "F"))
         else:

@@ -45,7 +45,7 @@ _C_TYPES = {
 
 
 class Variant(NamedTuple):
-    """What is fixed when a kernel is compiled."""
+    """One compiled form of a kernel: its source file, its name and its macros."""
 
     file: str
     name: bytes
@@ -56,6 +56,8 @@ class Variant(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel: a grid of `blocks` by `rows`, and `job`, which is its packed argument."""
+
     variant: Variant
     blocks: int
     rows: int
@@ -63,7 +65,7 @@ class Launch(NamedTuple):
 
 
 class _Shape(NamedTuple):
-    """What the works of one launch have in common."""
+    """What the copies of one launch have in common."""
 
     c_type: str
     op: str
@@ -85,11 +87,11 @@ def convert(target: int, source: int, count: int, half: np.dtype[Any], widen: bo
     return Launch(Variant("combine.cu", b"convert", defines), -(-count // BLOCK), 1, job)
 
 
-def combine(works: Sequence[ReduceCopy], reduction: Reduction | None) -> Iterator[Launch]:
-    """As few launches as can do the works."""
+def combine(copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Iterator[Launch]:
+    """Group the copies into few launches."""
     groups: dict[_Shape, list[tuple[int, list[int]]]] = defaultdict(list)
-    for work in works:
-        shape, blocks, words = _row(work, reduction)
+    for copy in copies:
+        shape, blocks, words = _row(copy, reduction)
         groups[shape].append((blocks, words))
     for shape, rows in groups.items():
         rows.sort()
@@ -106,8 +108,9 @@ def combine(works: Sequence[ReduceCopy], reduction: Reduction | None) -> Iterato
             yield Launch(Variant("combine.cu", b"combine", defines), blocks, count, job)
 
 
-def _row(work: ReduceCopy, reduction: Reduction | None) -> tuple[_Shape, int, list[int]]:
-    sources, targets, nbytes = work
+def _row(copy: ReduceCopy, reduction: Reduction | None) -> tuple[_Shape, int, list[int]]:
+    """A copy's shape, its number of blocks, and its words in the job."""
+    sources, targets, nbytes = copy
     pointers = [*sources, *targets]
     if reduction is None or len(sources) == 1:
         # With one source the op is never applied. Take the widest word that every pointer allows.

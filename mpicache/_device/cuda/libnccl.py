@@ -24,6 +24,8 @@ _BYTE = TYPES[np.dtype("u1")]
 
 
 class _UniqueId(ctypes.Structure):
+    """NCCL's ncclUniqueId."""
+
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
@@ -86,7 +88,7 @@ class Library:
 
 
 class Communicator:
-    """For one thread at a time, with its GPU current.
+    """A nonblocking NCCL communicator, for one thread at a time, with its GPU current.
 
     `start`, `group` and `finalize` return at once, and a thread of NCCL's does the work. Until `ready` returns True a
     kernel may not be on its stream yet, and only `abort` is allowed. Counts are in bytes where no type is given.
@@ -97,7 +99,7 @@ class Communicator:
         self._handle = c_void_p()
 
     def start(self, size: int, identity: bytes, rank: int) -> None:
-        """Needs an `abort` even if it raises."""
+        """Begin to join the communicator. Needs an `abort` even if it raises."""
         config = _Config(ctypes.sizeof(_Config), _CONFIG_MAGIC, _OLDEST, 0, _UNDEFINED)
         unique = _UniqueId.from_buffer_copy(identity)
         self._call("ncclCommInitRankConfig", ctypes.pointer(self._handle), size, unique, rank, ctypes.pointer(config))
@@ -147,7 +149,7 @@ class Communicator:
         self._call("ncclCommFinalize", self._handle)
 
     def destroy(self) -> None:
-        """Once `finalize` has taken effect, it waits for no peer."""
+        """Free the communicator. Once `finalize` has taken effect, this waits for no peer."""
         self._call("ncclCommDestroy", self._handle)
 
     def abort(self) -> None:

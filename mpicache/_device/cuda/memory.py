@@ -23,6 +23,8 @@ def _allocated(allocate: Callable[..., int], *arguments: int) -> int:
 
 
 class DeviceMemory(Memory):
+    """A GPU's memory from cudaMalloc. Calls `freed` after each free."""
+
     def __init__(self, ordinal: int, freed: Callable[[], None]) -> None:
         self.ordinal = ordinal
         self.pool = f"device:{ordinal}"
@@ -50,6 +52,8 @@ class DeviceMemory(Memory):
 
 
 class _DeviceRange(AddressRange):
+    """Reserved GPU addresses, mapped with the driver's virtual memory calls."""
+
     def __init__(self, ordinal: int, capacity: int) -> None:
         self.ordinal = ordinal
         self._kind = driver.CUmemAllocationProp()
@@ -90,6 +94,8 @@ def _unless_full(result: tuple[Any, ...]) -> Any:
 
 
 class ManagedMemory(Memory):
+    """Memory from cudaMallocManaged, whose pages move between the GPU and the host."""
+
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.pool = f"managed:{ordinal}"
@@ -104,7 +110,7 @@ class ManagedMemory(Memory):
 
 
 class PinnedMemory(Memory):
-    """Page-locked and mapped for every GPU, so one pool serves them all. `ordinal` only lends its context."""
+    """Page-locked host memory. Every GPU maps it, so one pool serves them all: `ordinal` only lends a context."""
 
     pool = "pinned"
 

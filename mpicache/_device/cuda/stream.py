@@ -22,7 +22,7 @@ _HANDLE_SIZE = 64
 
 
 class CudaEvent:
-    """Made with its GPU current. A thread that asks about it may have none, and must not come to use GPU 0."""
+    """A CUDA event, made with its GPU current. A thread that tests it may have none, and must not use GPU 0."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -45,12 +45,14 @@ class CudaEvent:
 
 
 class CudaStream(Stream):
+    """A nonblocking CUDA stream of the highest priority, and the kernels that have been compiled for it."""
+
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = self._create()
         self._functions: dict[kernels.Variant, int] = {}
-        self._signals: dict[bytes, int] = {}
-        self._batons = threading.local()
+        self._opened_events: dict[bytes, int] = {}
+        self._ordering = threading.local()
 
     @on_its_gpu
     def _create(self) -> int:
@@ -101,18 +103,18 @@ class CudaStream(Stream):
     @on_its_gpu
     def _order(self, first: int, second: int) -> None:
         # A wait is for what the event stands for when the wait is queued, so each thread needs only one.
-        if (baton := getattr(self._batons, "event", None)) is None:
-            baton = self._batons.event = CudaEvent(self.ordinal)
-        runtime.eventRecord(baton.handle, first)
-        runtime.streamWaitEvent(second, baton.handle)
+        if (event := getattr(self._ordering, "event", None)) is None:
+            event = self._ordering.event = CudaEvent(self.ordinal)
+        runtime.eventRecord(event.handle, first)
+        runtime.streamWaitEvent(second, event.handle)
 
     @on_its_gpu
     def follower(self, handle: bytes) -> Callable[[], None]:
-        if handle not in self._signals:
+        if handle not in self._opened_events:
             theirs = driver.CUipcEventHandle()
             ctypes.memmove(theirs.getPtr(), handle, _HANDLE_SIZE)
-            self._signals[handle] = int(checked(driver.cuIpcOpenEventHandle(theirs)))
-        return functools.partial(self._wait_for, self._signals[handle])
+            self._opened_events[handle] = int(checked(driver.cuIpcOpenEventHandle(theirs)))
+        return functools.partial(self._wait_for, self._opened_events[handle])
 
     @on_its_gpu
     def _wait_for(self, event: int) -> None:
@@ -149,8 +151,8 @@ class Launcher:
             cupy.cuda.driver.launchKernel(*arguments)
 
 
-class CudaSignal:
-    """Made with its GPU current."""
+class CudaIpcEvent:
+    """A CUDA event that other processes can open. It must be made with its GPU current."""
 
     def __init__(self, stream: CudaStream) -> None:
         self.ordinal, self._stream = stream.ordinal, stream.handle

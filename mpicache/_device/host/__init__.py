@@ -66,6 +66,8 @@ def _combine(sources: Sequence[int], targets: Sequence[int], nbytes: int, reduct
 
 
 class HostStream(Stream):
+    """The host's stream. It runs work at once, so it is also its own event, which is always done."""
+
     done = True
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
@@ -88,6 +90,8 @@ class HostStream(Stream):
 
 
 class Host(Device):
+    """The host as a device."""
+
     is_host = True
     uuid = b"host"
     memory: SharedMemory
@@ -101,16 +105,16 @@ class Host(Device):
         """Host arrays are always ready."""
 
     def mark(self, stream: int | None, whole_device: bool) -> None:
-        """Likewise."""
+        """Host arrays have no unfinished work."""
 
     def wait_for_outsiders(self, address: int, stream: int | None) -> None:
-        """On Grace-Hopper, and with HMM, kernels work on ordinary memory."""
+        """Wait for the named stream: on Grace-Hopper, and with HMM, kernels work on ordinary memory."""
         if stream:
             driver.synchronize_stream(stream)
 
-    def prepare(self, works: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
+    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
         def run() -> None:
-            for sources, targets, nbytes in works:
+            for sources, targets, nbytes in copies:
                 if reduction is not None and len(sources) > 1:
                     _combine(sources, targets, nbytes, reduction)
                     continue

@@ -35,6 +35,7 @@ _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
 def unavailable() -> str | None:
+    """Why this system cannot share host memory, or None if it can."""
     if not os.path.isdir("/proc/self/fd"):
         return "sharing host memory needs Linux's /proc"
     if not (hasattr(_libc, "memfd_create") or platform.machine() in _SYS_MEMFD_CREATE):
@@ -43,7 +44,7 @@ def unavailable() -> str | None:
 
 
 def _anonymous_file() -> int:
-    """A Python that was built for glibc before 2.27, as conda-forge's is, has no os.memfd_create on any system."""
+    """Call memfd_create. A Python built for glibc before 2.27, as conda-forge's is, has none in `os`."""
     if hasattr(_libc, "memfd_create"):
         descriptor = _libc.memfd_create(b"mpicache", _MFD_CLOEXEC)
     else:
@@ -68,6 +69,8 @@ def _map(size: int, protection: int, flags: int, descriptor: int = -1) -> int:
 
 
 class _Block(NamedTuple):
+    """One allocation. If it has no file descriptor, peers cannot map it, and `why_private` says why."""
+
     size: int
     descriptor: int | None
     identity: int
@@ -75,6 +78,8 @@ class _Block(NamedTuple):
 
 
 class SharedMemory(Memory):
+    """Allocates, exports and maps blocks of shared host memory. Calls `freed` after each free."""
+
     pool = "host"
 
     def __init__(self, freed: Callable[[], None] = lambda: None) -> None:
@@ -127,7 +132,7 @@ class SharedMemory(Memory):
         self._freed()
 
     def crowded(self) -> bool:
-        """The program needs descriptors too."""
+        """Whether the blocks hold half of the allowed file descriptors. The program needs the rest."""
         return len(self._blocks) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
     def worth_keeping(self, address: int) -> bool:
@@ -172,6 +177,8 @@ class SharedMemory(Memory):
 
 
 class _PrivateRange(AddressRange):
+    """Reserved host addresses, which only this process can use."""
+
     page = max(64 << 10, mmap.PAGESIZE)
 
     def __init__(self) -> None:
