@@ -72,26 +72,28 @@ cuda = types.SimpleNamespace(
 class FakeArray:
     """Has the attributes of CuPy's array that the product reads, and can be pickled and added."""
 
-    def __init__(self, layout, data, stream):
-        self.layout, self.data, self.stream = layout, data, stream
+    def __init__(self, layout, address, owner, stream):
+        """`owner` is the allocation, or another array in it."""
+        memory = owner.data.mem if isinstance(owner, FakeArray) else owner
+        self.layout, self.address, self.stream = layout, address, stream
+        self.data = MemoryPointer(memory, address - memory.ptr)
 
     @classmethod
     def like(cls, host, ordinal, stream, exportable=True):
         if not host.size:
-            return cls(host, MemoryPointer(Memory(0, 0, None, ordinal), 0), stream)
+            return cls(host, 0, Memory(0, 0, None, ordinal), stream)
         base = _allocate(host.nbytes, ordinal, exportable)
         order = "F" if host.flags.fnc else "C"
         layout = view(_reach(base, host.nbytes), host.nbytes, host.dtype).reshape(host.shape, order=order)
         memory = PooledMemory(base, host.nbytes, None, ordinal)
         weakref.finalize(memory, lambda: _storage.free(_remove_region(base))).atexit = False
-        return cls(layout, MemoryPointer(memory, 0), stream)
+        return cls(layout, base, memory, stream)
 
     nbytes = property(lambda self: self.layout.nbytes)
     dtype = property(lambda self: self.layout.dtype)
     shape = property(lambda self: self.layout.shape)
     flags = property(lambda self: self.layout.flags)
     strides = property(lambda self: self.layout.strides)
-    address = property(lambda self: self.data.ptr)
     device = property(lambda self: Device(self.data.device_id))
 
     def values(self):
@@ -114,11 +116,10 @@ class FakeArray:
         part = self.layout[index]
         if not isinstance(part, np.ndarray):
             return self.values()[index]
-        offset = self.address - self.data.mem.ptr + part.ctypes.data - self.layout.ctypes.data
-        return FakeArray(part, MemoryPointer(self.data.mem, offset), self.stream)
+        return FakeArray(part, self.address + part.ctypes.data - self.layout.ctypes.data, self, self.stream)
 
     def transpose(self, *axes):
-        return FakeArray(self.layout.transpose(*axes), self.data, self.stream)
+        return FakeArray(self.layout.transpose(*axes), self.address, self, self.stream)
 
     @property
     def __cuda_array_interface__(self):
@@ -184,7 +185,7 @@ class Frontend(threading.local):
         nbytes = math.prod(shape) * dtype.itemsize
         pointer = pointer or self.allocator()(nbytes)
         values = view(_reach(pointer.ptr, nbytes), nbytes, dtype) if nbytes else np.empty(0, dtype)
-        return FakeArray(values.reshape(shape, order=order), pointer, self.stream)
+        return FakeArray(values.reshape(shape, order=order), pointer.ptr, pointer.mem, self.stream)
 
     def is_array(self, data):
         return isinstance(data, np.ndarray | FakeArray)
