@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ._diagnostics import figures
-from ._memory import mappings, pools
+from ._memory import figures, mappings, pools
 
 
 def stats() -> dict[str, Any]:

@@ -1,8 +1,10 @@
-"""Reading a text file that a person has saved, for parameters and for statistics."""
+"""Reading and writing the text files of parameters and statistics, which a person may have edited."""
 
+import contextlib
 import json
 import os
 import stat
+import threading
 from pathlib import Path
 
 UNDECODED = "\ufffd"
@@ -10,7 +12,7 @@ UNDECODED = "\ufffd"
 
 
 class Unreadable(Exception):
-    """Its message is the cause."""
+    """A file cannot be read, or is not what it should be. The message is the cause, without the path."""
 
 
 def read(path: Path, max_mib: int) -> str:
@@ -27,3 +29,15 @@ def read(path: Path, max_mib: int) -> str:
     if len(data) > max_mib << 20:
         raise Unreadable(f"it is too large, at over {max_mib} MiB")
     return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_atomically(path: Path, content: str) -> None:
+    """Replace a file in one step, so that no reader sees half of it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        draft.write_text(content)
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise

@@ -26,12 +26,12 @@ assert "mpi4py.MPI" not in sys.modules
 WORKERS = """
 import multiprocessing, os, sys
 import mpicache
-from mpicache import _statistics
+from mpicache._diagnostics import statistics
 
 mpicache.empty(1, memory="host")
 if __name__ == "__main__":
     if not os.fork():
-        _statistics.save()
+        statistics.save()
         sys.exit()
     os.wait()
     worker = multiprocessing.get_context("spawn").Process()

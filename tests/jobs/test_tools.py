@@ -155,7 +155,7 @@ def test_the_installed_package_runs_the_example(launch, tmp_path, form):
         what = f"git+file://{source}"
     run(*pip, "install", *offline, "--target", site, what)
 
-    assert all((site / name).exists() for name in ("mpicache/py.typed", "mpicache/_device/combine.cu"))
+    assert all((site / name).exists() for name in ("mpicache/py.typed", "mpicache/_device/cuda/combine.cu"))
     assert launch("-c", "import mpicache; print(mpicache.__file__)", path=site).stdout.startswith(str(site))
     assert launch(site / "bin/mpicache", "--version", path=site).stdout.startswith("mpicache ")
     assert "test accuracy 0.9" in launch(EXAMPLE, "--epochs", "3", ranks=2, path=site).stdout

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import mpicache
 from mpicache._diagnostics import counters
-from mpicache._diagnostics.recorder import Recorder
+from mpicache._diagnostics.statistics import Recorder
+from mpicache._memory import figures, history
 from mpicache._params import PARAMETERS
 from mpicache._params.sources import resolve
 from mpicache._tools import report as tool
@@ -146,7 +147,7 @@ def test_advice_is_accepted_and_cures_what_it_names(configure, monkeypatch, tmp_
         configure(**vars(settings))
         for nbytes in sizes * 10:
             mpicache.empty(nbytes, "u1", memory="host")
-        Recorder(settings).finish()
+        Recorder(settings, figures.collect, history.now).finish()
         mpicache.empty_cache()
         return advice(report(tmp_path))
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import mpicache
 from mpicache._device import HOST
 from mpicache._diagnostics import counters, wording
-from mpicache._diagnostics.recorder import Recorder
-from mpicache._memory import history, pools
+from mpicache._diagnostics.statistics import Recorder
+from mpicache._memory import figures, history, pools
 from mpicache._params import Settings
 from mpicache._tools.report.load import load
 
@@ -20,6 +20,10 @@ KIB = 1024
 def use(*sizes):
     for nbytes in sizes:
         mpicache.empty(nbytes, "u1", memory="host")
+
+
+def recorder_in(folder):
+    return Recorder(Settings(stats_dir=str(folder)), figures.collect, history.now)
 
 
 def test_the_released_keys_keep_their_shapes(configure):
@@ -81,7 +85,7 @@ def test_waiting_leaves_out_the_ranks_own_kernels(configure, monkeypatch):
 
 def test_another_thread_saves_while_the_cache_is_locked(configure, tmp_path):
     use(4 * KIB)
-    saver = threading.Thread(target=Recorder(Settings(stats_dir=str(tmp_path))).write, args=[False])
+    saver = threading.Thread(target=recorder_in(tmp_path).write, args=[False])
     pools.default().of(HOST.memory).ledger.guard.run(lambda: (saver.start(), saver.join(20)))
     assert not saver.is_alive()
     (path,) = tmp_path.iterdir()
@@ -93,7 +97,7 @@ def test_another_thread_saves_while_the_cache_is_locked(configure, tmp_path):
 def test_a_bad_folder_gives_one_early_warning(configure, tmp_path, caplog, name):
     (tmp_path / "file").touch()
     with caplog.at_level(logging.WARNING, "mpicache"):
-        recorder = Recorder(Settings(stats_dir=f"{tmp_path}/{name}"))
+        recorder = recorder_in(f"{tmp_path}/{name}")
         assert "cannot write statistics to mpicache_stats_dir" in caplog.text
         recorder.finish()
     assert len(caplog.records) == 1

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._diagnostics.recorder import FILE_PREFIX
+from ..._diagnostics.statistics import FILE_PREFIX
 from ..._diagnostics.wording import counted, name_ranks, name_spans
 from .load import Rank, ReportError, load
 

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..._diagnostics.figures import VERSION
-from ..._diagnostics.recorder import FORMAT
+from ..._diagnostics.statistics import FORMAT, VERSION
 from ..._diagnostics.wording import printable
 from ..._errors import Error
 from ..._params import text

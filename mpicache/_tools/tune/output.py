@@ -12,7 +12,7 @@ from ... import __version__
 from ..._errors import Error
 from ..._params import files
 from ..._params.registry import BY_KEY, Parameter
-from ..._params.text import Unreadable, read
+from ..._params.text import Unreadable, read, write_atomically
 
 _SEAL = "\n# mpicache tune replaces this file only while it has this checksum: "
 
@@ -66,12 +66,8 @@ def write(path: Path, content: str) -> str | None:
     """All of it or nothing. Returns the problem, if there is one."""
     if problem := problem_with(path):
         return f"{problem}. It would have held:\n{content}"
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        draft.write_text(content)
-        draft.replace(target)
+        write_atomically(path.resolve(), content)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         return f"cannot write {path}: {error.strerror}. It would have held:\n{content}"
     return None
