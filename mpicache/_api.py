@@ -9,9 +9,10 @@ def stats() -> dict[str, Any]:
     """Return this rank's counters as a plain dict, ready for JSON.
 
     ``pools`` has the cache's figures for each pool, ``calls`` the count and bytes of each method on each
-    transport, and ``fallbacks`` each reason why a call left the transport it would have taken. ``buckets`` divides
-    a pool's figures by size class, and ``history`` has the bytes that it held over time. ``seconds`` and
-    ``waited_seconds`` are filled if calls are timed, and ``last_calls`` lists the latest collectives.
+    transport, and ``fallbacks`` each reason why a call left the transport it would have taken. ``refusals`` has the
+    largest need that each pool's limit refused. ``buckets`` divides a pool's figures by size class, and ``history``
+    has the bytes that it held over time. ``seconds`` and ``waited_seconds`` are filled if calls are timed, and
+    ``last_calls`` lists the latest collectives.
     """
     return figures.collect()
 

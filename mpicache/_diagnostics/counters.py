@@ -1,17 +1,20 @@
-"""Counters of calls and fallbacks, for the whole process."""
+"""Counters of calls, fallbacks and refused allocations, for the whole process."""
 
 from collections import Counter
 from typing import Any
 
 from .._runtime.log import INFO, WARNING, launch_rank, log
 
+NOT_ALLOWED = "no transport in coll_mpicache_transport can carry this call, so it is staged"
+"""The reason of a fallback that the report knows. Statistics files store it, so its text must not change."""
+
 # Reasons quote error messages, which can hold sizes and addresses, so their number needs a bound.
 _MAX_REASONS = 256
 
 
 class Tally:
-    """Calls of one method on one transport. The small-message paths add to the fields themselves: a function
-    call would cost more than they may."""
+    """The count, bytes and seconds of the calls of one method on one transport. The small-message paths add to the
+    fields themselves, as a function call would slow them."""
 
     __slots__ = ("bytes", "count", "seconds")
 
@@ -34,6 +37,7 @@ class Clocks:
 clocks = Clocks()
 _tallies: dict[tuple[str, str], Tally] = {}
 _fallbacks: Counter[tuple[str, str, str]] = Counter()
+_refusals: dict[str, tuple[int, int, int]] = {}
 
 
 def tally(method: str, transport: str) -> Tally:
@@ -60,7 +64,14 @@ def count_fallback(method: str, transport: str, reason: str, trouble: bool) -> N
     _fallbacks[key] += 1
 
 
+def note_refusal(pool: str, requested: int, live: int, limit: int) -> None:
+    """Record that a pool's limit refused a block. Of each pool, only the refusal that needed most room is kept."""
+    if requested + live > sum(_refusals.get(pool, ())[:2]):
+        _refusals[pool] = requested, live, limit
+
+
 def calls() -> dict[str, dict[str, dict[str, int]]]:
+    """The count and bytes of the calls so far, by method and transport."""
     result: dict[str, dict[str, dict[str, int]]] = {}
     for (method, transport), entry in list(_tallies.items()):
         if entry.count:
@@ -69,7 +80,7 @@ def calls() -> dict[str, dict[str, dict[str, int]]]:
 
 
 def seconds() -> dict[str, dict[str, float]]:
-    """As `calls`, for those that were timed."""
+    """The time of the calls that were timed, by method and transport."""
     result: dict[str, dict[str, float]] = {}
     for (method, transport), entry in list(_tallies.items()):
         if entry.seconds:
@@ -81,4 +92,11 @@ def fallbacks() -> list[dict[str, Any]]:
     return [
         {"method": method, "transport": transport, "reason": reason, "count": count}
         for (method, transport, reason), count in list(_fallbacks.items())
+    ]
+
+
+def refusals() -> list[dict[str, Any]]:
+    return [
+        {"pool": pool, "requested_bytes": requested, "live_bytes": live, "limit_bytes": limit}
+        for pool, (requested, live, limit) in list(_refusals.items())
     ]

@@ -20,6 +20,7 @@ def collect(settle: bool = True) -> dict[str, Any]:
         "pools": cache.stats(settle),
         "calls": counters.calls(),
         "fallbacks": counters.fallbacks(),
+        "refusals": counters.refusals(),
         "buckets": cache.buckets(),
         "history": cache.history(),
         "seconds": counters.seconds(),

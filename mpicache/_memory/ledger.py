@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._device.base import Memory
+from .._diagnostics.counters import note_refusal
 from .._errors import OutOfMemoryError
 from .._runtime.log import DEBUG, log
 from .guard import Guard
@@ -12,15 +13,17 @@ from .history import History
 
 
 class Holder(Protocol):
+    """A bucket cache or an arena, as the ledger of its pool sees it."""
+
     def settle(self) -> None:
-        """Bring `live` up to date."""
+        """Bring the ledger's count of live bytes up to date."""
 
     def evict(self) -> bool:
         """Give some idle memory back to the driver. False if there was none."""
 
 
 class Ledger:
-    """Everything here, and in the holders, runs under `guard`."""
+    """The account of one pool's memory, which enforces its limit. It and its holders run under `guard`."""
 
     def __init__(self, memory: Memory, limit: int | None) -> None:
         self.memory = memory
@@ -40,7 +43,7 @@ class Ledger:
         return self.total - self.live
 
     def could_fit(self, size: int) -> bool:
-        """Whether the limit would allow it with all idle memory gone."""
+        """Whether the limit would allow `size` more bytes, with all idle memory gone."""
         return self._limit is None or self.live + size <= self._limit
 
     def obtain(
@@ -57,6 +60,8 @@ class Ledger:
                 reason = f"allocator_devicebucket_limit is {limit} and {self.live} are in use"
                 if self.could_fit(size):
                     reason += f", and {self.total - self.live} share a block with a live array or are mapped by a peer"
+                elif insist:
+                    note_refusal(self.memory.pool, size, self.live, limit)
                 raise self._no_memory(size, reason)
         address = self._ask_driver(size, allocate, holders) if insist else allocate(size)
         self._misses += 1
@@ -79,7 +84,7 @@ class Ledger:
         _evict(list(self.holders))
 
     def stats(self) -> dict[str, int]:
-        """Needs no guard."""
+        """The pool's counters. Reading them needs no guard."""
         return {
             "hits": self.hits,
             "misses": self._misses,

@@ -19,7 +19,7 @@ from mpicache._memory import figures, history
 from mpicache._params import PARAMETERS
 from mpicache._params.sources import resolve
 from mpicache._tools import report as tool
-from mpicache._tools.report.load import MAX_MIB, load
+from mpicache._tools.report.load import MAX_MIB, Refusal, load
 
 RANK = Path(__file__).with_name("stats-v1-rank.json")
 PLAIN = Path(__file__).with_name("stats-v1-plain.json")
@@ -72,6 +72,26 @@ def test_plain_stats_of_the_first_release(tmp_path):
     assert "Allreduce shared 3 rank 0 rank 0: segments shrink" in text
     assert advice(text) == {"MPICACHE_MCA_allocator_devicebucket_limit": "2M"}
     assert "segments shrink" in Page(tmp_path / "page.html").text
+
+
+@pytest.mark.parametrize("file", [RANK, PLAIN])
+def test_a_file_without_refusals_gets_them_from_its_reasons(file):
+    assert load(file).refusals == [Refusal(2 * MIB, 0, MIB, method="Allreduce")]
+    assert "# Allreduce wanted 2 MiB of scratch with 0 B in use, and the limit is 1 MiB.\n" in report(file)
+
+
+def test_a_file_with_refusals_is_advised_from_them_alone(tmp_path):
+    assert not advice(report(write(tmp_path, {"refusals": []})))
+    refusal = {"pool": "pinned", "requested_bytes": 4 * MIB, "live_bytes": MIB, "limit_bytes": 2 * MIB}
+    text = report(write(tmp_path, {"refusals": [refusal]}))
+    assert "# Pool pinned wanted 4 MiB with 1 MiB in use, and the limit is 2 MiB.\n" in text
+    assert advice(text) == {"MPICACHE_MCA_allocator_devicebucket_limit": "5M"}
+
+
+def test_the_stored_reason_for_no_allowed_transport_is_known(tmp_path):
+    reason = "no transport in coll_mpicache_transport can carry this call, so it is staged"
+    fallback = {"method": "Bcast", "transport": "shared", "reason": reason, "count": 2}
+    assert advice(report(write(tmp_path, {"fallbacks": [fallback]}))) == {"MPICACHE_MCA_coll_mpicache_transport": "all"}
 
 
 def test_plain_stats_are_numbered_by_name(tmp_path):
@@ -152,6 +172,7 @@ def test_advice_is_accepted_and_cures_what_it_names(configure, monkeypatch, tmp_
         return advice(report(tmp_path))
 
     monkeypatch.setattr(counters, "fallbacks", list)
+    monkeypatch.setattr(counters, "_refusals", {})
     names = {parameter.key: f"MPICACHE_MCA_{parameter.name}" for parameter in PARAMETERS}
     environ = {names[key]: str(value) for key, value in {**changes, "stats_dir": tmp_path}.items()}
     advised = run(environ)

@@ -49,6 +49,20 @@ def test_buckets_count_by_size_class_and_lump_what_is_oversize(configure):
     }
 
 
+def test_the_refusal_that_needed_most_room_is_recorded(configure, monkeypatch):
+    monkeypatch.setattr(counters, "_refusals", {})
+    configure(limit=16 * KIB)
+    cache = pools.default().of(HOST.memory)
+    block = cache.allocate(8 * KIB)
+    for nbytes, insist in ((12 * KIB, True), (32 * KIB, True), (16 * KIB, True), (64 * KIB, False)):
+        with pytest.raises(mpicache.OutOfMemoryError):
+            cache.allocate(nbytes, insist=insist)
+    cache.free(block)
+    assert mpicache.stats()["refusals"] == [
+        {"pool": "host", "requested_bytes": 32 * KIB, "live_bytes": 8 * KIB, "limit_bytes": 16 * KIB}
+    ]
+
+
 def test_history_follows_buckets_arenas_and_memory_outside_the_limit(configure):
     use(4 * KIB)
     spare = pools.default().unlimited(HOST.memory)

@@ -1,9 +1,9 @@
 """The changes of parameter that a job's figures call for."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..._diagnostics.counters import NOT_ALLOWED
 from ..._diagnostics.wording import counted, size
 from ..._memory.cache import OVERSIZE
 from ..._params.registry import BY_KEY
@@ -13,10 +13,6 @@ from .load import Bucket, Rank
 _LEAST_REPEATS = 8
 _LEAST_WASTE = 16 << 20
 _LEAST_SHARE = 0.1
-_OVER_THE_LIMIT = re.compile(
-    r"cannot allocate (\d{1,19}) bytes: allocator_devicebucket_limit is (\d{1,19}) and (\d{1,19}) are in use", re.ASCII
-)
-_NOT_ALLOWED = "no transport in coll_mpicache_transport can carry"
 
 
 class Change(NamedTuple):
@@ -44,7 +40,7 @@ def changes(job: Job) -> list[Change]:
         shown = parameter.kind.show(value)
         if _parsed(key, shown) == value:
             found.append(Change(parameter.name, shown, why))
-    refused = max(sum(each.count for each in rank.fallbacks if _NOT_ALLOWED in each.reason) for rank in job.ranks)
+    refused = max(sum(each.count for each in rank.fallbacks if each.reason == NOT_ALLOWED) for rank in job.ranks)
     if refused:
         why = f"{counted(refused, 'call')} had no allowed transport and fell back to staging."
         found.append(Change(BY_KEY["transport"].name, "all", why))
@@ -52,12 +48,12 @@ def changes(job: Job) -> list[Change]:
 
 
 def _needs(rank: Rank) -> Iterator[_Need]:
-    for fallback in rank.fallbacks:
-        if match := _OVER_THE_LIMIT.search(fallback.reason):
-            wanted, limit, in_use = map(int, match.groups())
-            if wanted + in_use > limit:
-                why = f"{fallback.method} wanted {size(wanted)} of scratch with {size(in_use)} in use"
-                yield _Need("limit", _round_up(wanted + in_use), f"{why}, and the limit is {size(limit)}.")
+    for each in rank.refusals:
+        if (needed := each.requested_bytes + each.live_bytes) > each.limit_bytes:
+            wanted = size(each.requested_bytes)
+            what = f"{each.method} wanted {wanted} of scratch" if each.method else f"Pool {each.pool} wanted {wanted}"
+            why = f"{what} with {size(each.live_bytes)} in use, and the limit is {size(each.limit_bytes)}."
+            yield _Need("limit", _round_up(needed), why)
     for pool, buckets in rank.buckets.items():
         yield from _to_keep_blocks(rank, pool, buckets)
         yield from _to_waste_less(rank, pool, buckets)

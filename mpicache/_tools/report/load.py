@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import types
 import typing
 from dataclasses import dataclass, field
@@ -16,15 +17,22 @@ from ..._params import text
 MAX_MIB = 16
 _LARGEST = 1 << 80
 _ONLY_IN_A_RANKS_FILE = ("rank", "size", "started", "duration", "finished")
+_LIMIT_IN_A_REASON = re.compile(
+    r"cannot allocate (\d{1,19}) bytes: allocator_devicebucket_limit is (\d{1,19}) and (\d{1,19}) are in use", re.ASCII
+)
 
 
 class ReportError(Error):
+    """A statistics file cannot be read, or the page cannot be written."""
+
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
 
 
 @dataclass
 class Pool:
+    """The counters of one pool of memory."""
+
     hits: int
     misses: int
     evictions: int
@@ -34,6 +42,8 @@ class Pool:
 
 @dataclass
 class Bucket:
+    """The counters of one size class of a pool."""
+
     hits: int
     misses: int
     evictions: int
@@ -45,12 +55,16 @@ class Bucket:
 
 @dataclass
 class Calls:
+    """The calls of one method on one transport."""
+
     count: int
     bytes: int
 
 
 @dataclass
 class Fallback:
+    """One reason why a method left a transport, and how often it did."""
+
     method: str
     transport: str
     reason: str
@@ -58,12 +72,24 @@ class Fallback:
 
 
 @dataclass
+class Refusal:
+    """A block that allocator_devicebucket_limit refused. It names its pool, or if migrated, the method that asked."""
+
+    requested_bytes: int
+    live_bytes: int
+    limit_bytes: int
+    pool: str = ""
+    method: str = ""
+
+
+@dataclass
 class Rank:
-    """The types are the file's schema. What has a default is missing from some plain ``stats()``."""
+    """One rank's statistics. The annotations are the file's schema, in which a field with a default is optional."""
 
     pools: dict[str, Pool]
     calls: dict[str, dict[str, Calls]]
     fallbacks: list[Fallback]
+    refusals: list[Refusal] = field(default_factory=list)
     buckets: dict[str, dict[str, Bucket]] = field(default_factory=dict)
     history: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -96,7 +122,7 @@ def load(path: Path) -> Rank:
 
 
 def _integer(digits: str) -> float:
-    """int() raises at thousands of digits, and cannot say where they are."""
+    """A JSON integer, as a float if it is huge: int() raises at thousands of digits, and cannot say where."""
     return int(digits) if len(digits) < 40 else float(digits)
 
 
@@ -112,7 +138,19 @@ def _rank(document: object) -> Rank:
     rank: Rank = _checked(keys, Rank, "")
     if rank.size is not None and rank.rank >= rank.size:
         raise text.Unreadable(f"rank {rank.rank} is not in a job of size {rank.size}")
+    if "refusals" not in keys:
+        rank.refusals = _migrate_refusals(rank.fallbacks)
     return rank
+
+
+def _migrate_refusals(fallbacks: list[Fallback]) -> list[Refusal]:
+    """The refusals in a file of mpicache 0.1.0, which has their figures only in the reasons of its fallbacks."""
+    refusals = []
+    for fallback in fallbacks:
+        if match := _LIMIT_IN_A_REASON.search(fallback.reason):
+            requested, limit, live = map(int, match.groups())
+            refusals.append(Refusal(requested, live, limit, method=fallback.method))
+    return refusals
 
 
 def _lowered(record: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +187,7 @@ def _checked(value: Any, kind: Any, where: str) -> Any:
 
 
 def _record(keys: dict[str, Any], kind: Any, prefix: str) -> Any:
-    """Unknown keys are left alone: a later release may add some."""
+    """An instance of the dataclass `kind`. Unknown keys are ignored, as a later release may add some."""
     values = {}
     for each in dataclasses.fields(kind):
         if each.name in keys:
