@@ -23,25 +23,17 @@ def current() -> Resolved:
     if launch_rank() == 0:
         for warning in resolved.warnings:
             log(WARNING, warning)
-        _show(resolved)
+        for parameter in PARAMETERS:
+            if resolved.sources[parameter.name].group in resolved.settings.show_mca_params:
+                print(f"mpicache: {resolved.describe(parameter)}", file=sys.stderr)
     while _listeners:
         _listeners.pop()(resolved.settings)
     return resolved
 
 
 def when_read(listener: Callable[[Settings], None]) -> None:
-    """It does not read them: the program may still set one."""
+    """Call `listener` once the parameters have been read. This does not read them: the program may still set one."""
     if current.cache_info().currsize:
         listener(current().settings)
     else:
         _listeners.append(listener)
-
-
-def _show(resolved: Resolved) -> None:
-    for parameter in PARAMETERS:
-        source = resolved.sources[parameter.name]
-        if source.group in resolved.settings.show_mca_params:
-            print(
-                f"mpicache: {parameter.name} = {parameter.show(resolved.settings)} ({source})",
-                file=sys.stderr,
-            )

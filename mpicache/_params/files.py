@@ -8,7 +8,7 @@ from .._errors import ParameterError
 from . import text
 
 VERSION_NAME, VERSION = "mpicache_file_version", 1
-"""A file that does not give it is of version 1."""
+"""The setting that gives a file's version, and the version that is read. A file without it is of version 1."""
 
 MAX_MIB = 1
 _MAX_LINE = 8192
@@ -48,7 +48,7 @@ def read(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Those that are neither blank nor comments, each with its place. One that sets several variables is split."""
+    """Each line that is neither blank nor a comment, with its place. One that sets several variables is split."""
     try:
         lines = text.read(path, MAX_MIB).split("\n")
     except text.Unreadable as cause:

@@ -21,13 +21,12 @@ _LARGEST = 1 << 62
 
 @dataclass(frozen=True)
 class Kind:
-    """`parse` raises ValueError for a bad value. `parse(show(value))` and `parse(plain(value))` give it back."""
+    """A type of value. `parse` reads what `show` writes, and its ValueError is explained by `noun` and `advice`."""
 
     noun: str
     advice: str
     parse: Callable[[str], Any]
     show: Callable[[Any], str] = str
-    plain: Callable[[Any], str] = str
 
 
 def _whole(text: str) -> int:
@@ -91,13 +90,12 @@ def whole(low: int, high: int = _LARGEST) -> Kind:
 
 
 def optional(kind: Kind, word: str, *synonyms: str) -> Kind:
-    """`kind`, or a word that stands for None."""
+    """A kind that takes the values of `kind`, and a word that stands for None."""
     return Kind(
         kind.noun,
         f"{kind.advice} Or write {word}.",
         lambda text: None if text.lower() in (word, *synonyms) else kind.parse(text),
         lambda value: word if value is None else kind.show(value),
-        lambda value: word if value is None else kind.plain(value),
     )
 
 
@@ -141,19 +139,19 @@ def _listed(noun: str, advice: str, parse: Callable[[str], tuple[str, ...]], kno
     def show(names: tuple[str, ...]) -> str:
         return "all" if names == known else ",".join(names) or "none"
 
-    return Kind(noun, advice, parse, show, show)
+    return Kind(noun, advice, parse, show)
 
 
 def _show_boolean(value: bool) -> str:
     return str(value).lower()
 
 
-BOOLEAN = Kind("true or false", "Write true, false, on, off, yes, no, 1 or 0.", _boolean, *[_show_boolean] * 2)
+BOOLEAN = Kind("true or false", "Write true, false, on, off, yes, no, 1 or 0.", _boolean, _show_boolean)
 DURATION = Kind(
-    "a time of at least 1 ms", "Write seconds, or a number with ms, s, min or h.", _duration, *[_show_duration] * 2
+    "a time of at least 1 ms", "Write seconds, or a number with ms, s, min or h.", _duration, _show_duration
 )
 TEXT = Kind("text", "", str)
-PATHS = Kind("a list of files", "Write paths with commas between them.", _items, ",".join, ",".join)
+PATHS = Kind("a list of files", "Write paths with commas between them.", _items, ",".join)
 TRANSPORT_LIST = _listed(
     "a list of transports",
     f"Write all, or some of {', '.join(TRANSPORTS)} with commas; one ^ in front excludes them instead.",

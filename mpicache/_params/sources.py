@@ -21,9 +21,12 @@ _OUR_GROUPS = tuple({parameter.name.removesuffix(parameter.key) for parameter in
 
 @dataclass(frozen=True)
 class Source:
+    """Where a parameter's value came from."""
+
     group: str
     """``default``, ``file`` or ``enviro``."""
     place: str
+    """The variable, or the file and line."""
 
     def __str__(self) -> str:
         return self.place if self.group == "default" else f"from {self.place}"
@@ -31,9 +34,14 @@ class Source:
 
 @dataclass(frozen=True)
 class Resolved:
+    """The values of all parameters, the source of each by its name, and the warnings from reading them."""
+
     settings: Settings
     sources: Mapping[str, Source]
     warnings: tuple[str, ...] = ()
+
+    def describe(self, parameter: Parameter) -> str:
+        return f"{parameter.name} = {parameter.show(self.settings)} ({self.sources[parameter.name]})"
 
 
 def resolve(environ: Mapping[str, str]) -> Resolved:
@@ -80,7 +88,7 @@ def _variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 def _paths(named: tuple[str, ...] | None) -> list[Path]:
-    """A file that the user named must exist. The default one need not."""
+    """The parameter files to read. One that the user named must exist, and the default one need not."""
     paths = [Path(os.path.expanduser(name)) for name in (Settings().param_files if named is None else named)]
     return [path for path in paths if named is not None or os.path.exists(path)]
 

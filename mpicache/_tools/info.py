@@ -58,19 +58,15 @@ def _findings(settings: _params.Settings) -> Iterator[tuple[str, str]]:
         if name not in settings.transport:
             reason = "left out of coll_mpicache_transport" + ", except as the last resort" * (name == "staged")
         elif name == "direct" and no_gpu:
-            reason, note = (
-                reason or (no_host_sharing and no_gpu),
-                f" only for host arrays from mpicache.empty: {no_gpu}",
-            )
+            reason = reason or (no_host_sharing and no_gpu)
+            note = f" only for host arrays from mpicache.empty: {no_gpu}"
         elif name == "nccl":
             reason = reason or no_gpu or _why_no_nccl()
         elif name == "aware":
             reason, note = reason or no_gpu, " if the MPI library reports CUDA support in the job"
         elif name == "shared" and no_host_sharing:
-            reason, note = (
-                reason or (no_gpu and no_host_sharing),
-                f" for device arrays only: {no_host_sharing}",
-            )
+            reason = reason or (no_gpu and no_host_sharing)
+            note = f" for device arrays only: {no_host_sharing}"
         elif name != "native" and no_gpu:
             note = " for host arrays"
         yield f"transport {name}", f"unavailable: {reason}" if reason else f"available{note}"
@@ -88,7 +84,7 @@ def _readable(findings: list[tuple[str, str]], resolved: _params.Resolved) -> It
     for topic, text in findings:
         yield f"{topic:<18} {text}"
     for parameter in _params.PARAMETERS:
-        yield f"\n{parameter.name} = {parameter.show(resolved.settings)} ({resolved.sources[parameter.name]})"
+        yield f"\n{resolved.describe(parameter)}"
         yield textwrap.fill(parameter.help, 100, initial_indent="    ", subsequent_indent="    ")
 
 
@@ -97,6 +93,6 @@ def _parsable(findings: list[tuple[str, str]], resolved: _params.Resolved) -> It
         yield f"mpicache:{topic.replace(' ', ':')}:{text}"
     for parameter in _params.PARAMETERS:
         prefix = f"mca:{parameter.framework}:{parameter.component}:param:{parameter.name}"
-        yield f"{prefix}:value:{parameter.kind.plain(getattr(resolved.settings, parameter.key))}"
+        yield f"{prefix}:value:{parameter.plain(resolved.settings)}"
         yield f"{prefix}:source:{resolved.sources[parameter.name].place}"
         yield f"{prefix}:help:{parameter.help}"

@@ -93,7 +93,7 @@ def test_any_text_is_refused_or_shown_in_a_form_that_reads_back(parameter, text)
     except ParameterError:
         return
     assert value(parameter.name, parameter.kind.show(parsed)) == parsed
-    assert value(parameter.name, parameter.kind.plain(parsed)) == parsed
+    assert value(parameter.name, parameter.plain(Settings(**{parameter.key: parsed}))) == parsed
 
 
 def test_the_order_of_sources(tmp_path):
