@@ -21,7 +21,7 @@ def duration(seconds: float) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounded to none or all."""
+    """A share as a percentage, never rounded to 0% or 100%."""
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
@@ -30,7 +30,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def name_ranks(numbers: Iterable[int], more: int = 0) -> str:
-    """Such as "ranks 0, 2, 4-9". `more` counts those that are not given."""
+    """Ranks in words, such as "ranks 0, 2, 4-9". `more` counts those that are not given."""
     spans: list[tuple[int, int]] = []
     for number in sorted(set(numbers)):
         first = spans.pop()[0] if spans and spans[-1][1] == number - 1 else number
@@ -46,7 +46,7 @@ def name_spans(spans: list[tuple[int, int]], more: int = 0) -> str:
 
 
 def printable(text: str) -> str:
-    """With escapes in place of control characters, which could steer a terminal."""
+    """The text with escapes in place of control characters, which could steer a terminal."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 

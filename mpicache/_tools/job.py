@@ -19,7 +19,7 @@ def say(line: object) -> None:
 
 
 def first_problem(mine: str | None) -> str | None:
-    """Collective."""
+    """Collective. The problem of the lowest rank that has one."""
     return next(filter(None, _world.allgather(mine)), None)
 
 
@@ -30,13 +30,13 @@ def check(problem: str | None, kind: type[Error]) -> None:
 
 
 def why_no_gpu() -> str | None:
-    """Collective."""
+    """Collective. Why some rank cannot use a GPU, or None if all can."""
     return first_problem(machine.gpus()[1])
 
 
 @contextlib.contextmanager
 def ending_on_failure(sizes_option: str, common: type[Error]) -> Iterator[None]:
-    """All ranks raise the `common` error together."""
+    """Abort the job on an error, but for ParameterError and `common`, which all ranks raise together."""
     try:
         yield
     except (ParameterError, common):

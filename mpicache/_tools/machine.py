@@ -8,7 +8,7 @@ from .._device.cuda import driver
 
 
 def mpi_library() -> str:
-    """Raises ImportError or RuntimeError where mpi4py finds no library."""
+    """The names and versions of MPI and mpi4py. Raises ImportError or RuntimeError where mpi4py finds no library."""
     from mpi4py import MPI, __version__
 
     name, version = MPI.get_vendor()

@@ -49,7 +49,7 @@ def main(words: list[str]) -> int:
 
 
 def _abort_at_exit(status: int) -> None:
-    """The other ranks may be waiting for this one, even in MPI_Init, and MPI_Finalize would wait for them."""
+    """Have the job aborted at exit. Other ranks may wait for this one, even in MPI_Init, so MPI_Finalize would hang."""
     # With no set-up, for which the others may never come.
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SwapOnImport)]
     from mpi4py import MPI, run
@@ -60,7 +60,8 @@ def _abort_at_exit(status: int) -> None:
 
 
 class _SwapOnImport:
-    """Until the program imports MPI it may set mpi4py.rc, or the variables that NumPy reads as it loads."""
+    """An import hook that wraps the predefined communicators when the program imports mpi4py.MPI. Until then the
+    program may set mpi4py.rc, or the variables that NumPy reads as it loads."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name != "mpi4py.MPI":
@@ -85,7 +86,7 @@ class _SwapOnImport:
 
 
 def _mpi_is_running(extension: str | None) -> bool:
-    """Asks the library that mpi4py's extension is linked to, before the extension has had its chance to start it."""
+    """Whether MPI runs already, by the library that mpi4py's extension is linked to. Ask before the extension loads."""
     running = ctypes.c_int()
     # A library that is linked in and hidden has no other user.
     with contextlib.suppress(OSError, AttributeError):
@@ -94,7 +95,7 @@ def _mpi_is_running(extension: str | None) -> bool:
 
 
 def _execute(words: list[str]) -> None:
-    """As the interpreter would. runpy would put the old __main__ back while threads and exit handlers still run."""
+    """Run the program as Python would. runpy would put the old __main__ back while threads and exit handlers run."""
     if words[0] == "-c":
         sys.argv, sys.path[0] = ["-c", *words[2:]], ""
         module, code = ModuleType("__main__"), compile(words[1], "<string>", "exec")

@@ -81,7 +81,7 @@ def test_a_winner_must_beat_the_current_value_again_but_not_its_rivals(again, ch
 def test_a_threshold_moves_as_far_as_both_measurements_take_it(first, second, chosen):
     sides = [{size: 1 if size >= SIZES[crossing] else 4 for size in SIZES} for crossing in (first, second)]
     tuner = scripted([each for side in sides for each in (dict.fromkeys(SIZES, 2), side)], nccl_threshold=SIZES[3])
-    assert tuner._cut(knobs.Knob("nccl_threshold", "Allreduce", ("host",), {}))[0] == SIZES[chosen]
+    assert tuner._find_threshold(knobs.Knob("nccl_threshold", "Allreduce", ("host",), {}))[0] == SIZES[chosen]
 
 
 @pytest.mark.parametrize("name", ["no/folder.conf", "a,b.conf", ".", "dangling"])

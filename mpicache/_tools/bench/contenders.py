@@ -18,22 +18,22 @@ from ..._mpi.state import engine_of
 from ..._params.kinds import TRANSPORTS
 from ..._transports import aware
 from .. import job
-from .methods import QUEUED
+from .methods import STREAM_ORDERED
 
 _NONBLOCKING = ("Iallreduce", "Iallreduce+Waitall")
 
 
 class CannotCompete(Exception):
-    """Raised on all ranks, with the reason."""
+    """A contender cannot run here. All ranks raise it, with the reason."""
 
 
 class Contender:
-    """The MPI library itself. Rank 0 is the root."""
+    """One way of making the benchmark's calls, with rank 0 as the root. This base class calls the MPI library."""
 
     peer = True
     in_place: tuple[str, ...] = ()
     """The methods for which the result array must hold the input beforehand."""
-    lacks: tuple[str, ...] = (QUEUED,)
+    lacks: tuple[str, ...] = (STREAM_ORDERED,)
     pools: Pools | None = None
 
     def __init__(self, name: str, comm: MPI.Intracomm) -> None:
@@ -69,7 +69,7 @@ class Contender:
 
 
 class Mpicache(Contender):
-    """With a cache of its own, so that its figures are its own."""
+    """A wrapped communicator. It has a cache of its own, so that no other contender's allocations count for it."""
 
     peer = False
     lacks = ()
@@ -88,7 +88,7 @@ class Mpicache(Contender):
         super().__init__(name, wrap(comm))
 
     def bind(self, method: str, send: Any, recv: Any) -> Callable[[], object]:
-        if method != QUEUED:
+        if method != STREAM_ORDERED:
             return super().bind(method, send, recv)
         import cupy
 
@@ -101,10 +101,10 @@ class Mpicache(Contender):
 
 
 class ByHand(Contender):
-    """What people write for an MPI without CUDA support: get, the collective, set."""
+    """Staging as people write it for an MPI without CUDA support: copy to the host, call MPI, copy back."""
 
     peer = False
-    lacks = (*_NONBLOCKING, QUEUED)
+    lacks = (*_NONBLOCKING, STREAM_ORDERED)
     _pinned: Any = ()
 
     def bind(self, method: str, send: Any, recv: Any) -> Callable[[], None]:
@@ -154,8 +154,10 @@ def _host_like(array: Any) -> Any:
 
 
 class Gloo(Contender):
+    """PyTorch's Gloo back end, on one node."""
+
     in_place = ("Allreduce", "Reduce", "Bcast")
-    lacks = (*_NONBLOCKING, QUEUED, "Send")
+    lacks = (*_NONBLOCKING, STREAM_ORDERED, "Send")
 
     def __init__(self, name: str, comm: MPI.Intracomm) -> None:
         import torch.distributed

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from ..._diagnostics import counters
 from .contenders import Contender
-from .methods import METHODS, QUEUED
+from .methods import METHODS, STREAM_ORDERED
 from .results import Row
 
 _RESULTS_BYTES = 1 << 30  # Past this, the calls run in rounds that reuse the result arrays.
@@ -28,6 +28,8 @@ extern "C" __global__ void linger() { for (unsigned long long start = now(); now
 
 
 class Point(NamedTuple):
+    """One point of the sweep: a method, idle or busy, at one size."""
+
     method: str
     mode: str
     nbytes: int
@@ -39,7 +41,7 @@ class Point(NamedTuple):
 
 
 class Bench:
-    """`xp` is NumPy or CuPy."""
+    """The timer of calls on arrays of `xp`, which is NumPy or CuPy. Its methods are collective."""
 
     def __init__(self, xp: Any, iterations: int, seconds: float) -> None:
         self._xp = xp
@@ -93,14 +95,14 @@ class Bench:
         return point.row(contender.name, contender.peer, seconds, wrong=_world.allreduce(wrong), calls=total, **more)
 
     def _time(self, call: Callable[[], object], contender: Contender, point: Point) -> float:
-        busy, queued = point.mode == "busy", point.method == QUEUED
+        busy, stream_ordered = point.mode == "busy", point.method == STREAM_ORDERED
         # Only mpicache waits for the user's kernels by itself.
         must_settle = busy and contender.pools is None
-        if queued:
+        if stream_ordered:
             self._settle()
         _world.Barrier()
         if busy:
-            self._long_kernel((1,), (1,), ()) if queued else self._own_work.fill(1)
+            self._long_kernel((1,), (1,), ()) if stream_ordered else self._own_work.fill(1)
         start = time.perf_counter()
         if must_settle:
             self._settle()
@@ -139,6 +141,8 @@ def _slowest(times: list[float]) -> Any:
 
 
 class _Counters(NamedTuple):
+    """A snapshot of mpicache's counters: one method's calls by transport, cache misses, and bytes held."""
+
     calls: dict[str, dict[str, int]]
     misses: int
     held: int

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 
 class Method(NamedTuple):
-    """Rank r sends `pattern + r`, or its first block. The size of a call is that of its larger array."""
+    """A call that can be timed. Rank r sends `pattern + r`, or its first block. Its size is its larger array's."""
 
     expected: Callable[[Any, int, int], Any]
-    """From the pattern as one row per rank, the rank and the number of ranks. None if the rank receives nothing."""
+    """A rank's right result or None, given the pattern as one row per rank, the rank and the number of ranks."""
     passes: Callable[[int], float]
-    """How many times that size is read or written, over all ranks, if each byte is so only once."""
+    """The least memory traffic of all ranks together, in multiples of the call's size."""
     bus_factor: Callable[[int], float] = lambda size: 1
-    """As nccl-tests defines it."""
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
     sends_block: bool = False
     receives_block: bool = False
 
@@ -35,8 +35,8 @@ def _others(size: int) -> float:
 
 _ALLREDUCE = Method(lambda p, rank, size: _sum(p, size), lambda size: 2 * size, lambda size: 2 * _others(size))
 
-QUEUED = "Allreduce+stream"
-"""Stream-ordered. The time is until it returns, and in busy mode the kernel before it runs for 10 ms."""
+STREAM_ORDERED = "Allreduce+stream"
+"""The stream-ordered Allreduce, timed until it returns. In busy mode the kernel before it runs for 10 ms."""
 
 METHODS = {
     "Allreduce": _ALLREDUCE,
@@ -50,7 +50,7 @@ METHODS = {
     # Finished by the request's own Wait, and by MPI.Request.Waitall.
     "Iallreduce": _ALLREDUCE,
     "Iallreduce+Waitall": _ALLREDUCE,
-    QUEUED: _ALLREDUCE,
+    STREAM_ORDERED: _ALLREDUCE,
     # Pairs of ranks send there and back. The time is half of that.
     "Send": Method(
         lambda p, rank, size: p + (rank ^ 1) if rank ^ 1 < size else None, lambda size: 2 * (size // 2 or 1)

@@ -56,7 +56,7 @@ _LOOPS: dict[str, Callable[[MPI.Comm, Any, Any], None]] = {
 
 
 def measure(label: str, batches: int) -> Iterator[Row]:
-    """The two take turns, so that the machine's moods reach both alike. A row's size is that of the pickle."""
+    """Time a wrapped and a plain communicator in turns, so that noise hits both alike. A row's size is the pickle's."""
     plain = MPI.Intracomm(MPI.COMM_WORLD).Dup()
     comms = {"mpicache": wrap(plain), label: plain}
     for method, loop in _LOOPS.items():

@@ -19,17 +19,19 @@ HEADER = (
 
 
 class BenchError(Error):
-    pass
+    """The benchmark cannot do what was asked, or a call gave a wrong result."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One contender's figures for one method, mode and size."""
+
     method: str
     mode: str
     bytes: int
     contender: str
     peer: bool
-    """Another library, as opposed to mpicache, staging by hand or the floor."""
+    """Whether the contender is another library, as opposed to mpicache, staging by hand or the floor."""
     time_us: float
     """The median over the calls of the slowest rank's time."""
     algbw: float
@@ -56,6 +58,8 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """The results of one job of the benchmark, with the machine that it ran on."""
+
     ranks: int
     memory: str
     machine: dict[str, Any]

@@ -14,21 +14,21 @@ from ..._mpi import select_device
 from .. import job, machine
 from . import contenders, objects
 from .measure import Bench, Point, floor
-from .methods import OBJECTS, QUEUED
+from .methods import OBJECTS, STREAM_ORDERED
 from .results import HEADER, BenchError, Run
 
 _world = MPI.COMM_WORLD
 
 
 def sweep(arguments: argparse.Namespace) -> Run | None:
-    """Returns the results on rank 0."""
+    """Collective. Run the benchmark. Rank 0 gets the results, and the others None."""
     no_gpu = "host memory was asked for" if arguments.memory == "host" else job.why_no_gpu()
     if no_gpu and arguments.memory == "device":
         raise BenchError(f"cannot measure device memory: {no_gpu}")
     if "Send" in arguments.methods and _world.size == 1:
         raise BenchError("Send needs at least 2 ranks")
-    if no_gpu and QUEUED in arguments.methods:
-        raise BenchError(f"{QUEUED} needs device memory: {no_gpu}")
+    if no_gpu and STREAM_ORDERED in arguments.methods:
+        raise BenchError(f"{STREAM_ORDERED} needs device memory: {no_gpu}")
     with job.ending_on_failure("--sizes", BenchError):
         run = _sweep(arguments, [] if no_gpu else machine.gpus()[0])
     return run if _world.rank == 0 else None
@@ -54,23 +54,23 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
     job.say(f"# {run.ranks} ranks, float32 in {run.memory} memory")
     for key, value in facts.items():
         job.say(f"# {key}: {value}")
-    field = []
+    competing = []
     for name in arguments.contenders:
         try:
-            field += [] if name == "floor" else [contenders.create(name, arguments.label, bool(gpus))]
+            competing += [] if name == "floor" else [contenders.create(name, arguments.label, bool(gpus))]
         except contenders.CannotCompete as reason:
             job.say(f"# {name} is left out: {reason}")
-    for contender in field:
+    for contender in competing:
         if lacking := [method for method in arguments.methods if method in contender.lacks]:
             job.say(f"# {contender.name} is left out of {', '.join(lacking)}")
-    if not field and "floor" not in arguments.contenders:
+    if not competing and "floor" not in arguments.contenders:
         raise BenchError("none of the contenders can run here")
     job.say(HEADER)
 
     modes = arguments.modes or (["idle", "busy"] if gpus else ["idle"])
     methods = [method for method in arguments.methods if method != OBJECTS]
     for point in itertools.starmap(Point, itertools.product(methods, modes, arguments.sizes)):
-        for contender in (each for each in field if point.method not in each.lacks):
+        for contender in (each for each in competing if point.method not in each.lacks):
             run.rows.append(bench.measure(contender, point))
             job.say(run.rows[-1])
         if "floor" in arguments.contenders:
@@ -79,6 +79,6 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
     for row in objects.measure(arguments.label, arguments.iterations) if OBJECTS in arguments.methods else ():
         run.rows.append(row)
         job.say(row)
-    for contender in field:
+    for contender in competing:
         contender.close()
     return run

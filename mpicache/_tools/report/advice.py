@@ -1,10 +1,11 @@
-"""The changes of parameter that a job's figures call for."""
+"""What follows from a job's figures: which parameters to change, and which ranks the others waited for."""
 
+import statistics
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._diagnostics.counters import NOT_ALLOWED
-from ..._diagnostics.wording import counted, size
+from ..._diagnostics.wording import counted, duration, name_ranks, size
 from ..._memory.cache import OVERSIZE
 from ..._params.registry import BY_KEY
 from .job import Job
@@ -12,10 +13,16 @@ from .load import Bucket, Rank
 
 _LEAST_REPEATS = 8
 _LEAST_WASTE = 16 << 20
-_LEAST_SHARE = 0.1
+_LEAST_SHARE_WASTED = 0.1
+# A smaller lead is noise, or only the different parts that ranks play in a collective.
+_LEAST_SECONDS = 0.05
+_LEAST_SHARE_OF_RUN = 0.05
+_LEAST_SHARE_OF_WAIT = 0.25
 
 
 class Change(NamedTuple):
+    """A value that the report advises for a parameter, with the reason."""
+
     name: str
     value: str
     why: str
@@ -26,13 +33,15 @@ class Change(NamedTuple):
 
 
 class _Need(NamedTuple):
+    """The least value of a parameter that one pool of one rank needs, with the reason."""
+
     key: str
     value: int
     why: str
 
 
 def changes(job: Job) -> list[Change]:
-    """One value serves all ranks, so the rank and the pool that need most decide."""
+    """The changes to advise. One value serves all ranks, so the rank and the pool that need most decide."""
     needs = sorted(need for rank in job.ranks for need in _needs(rank))
     found = []
     for key, value, why in {need.key: need for need in needs}.values():
@@ -60,7 +69,8 @@ def _needs(rank: Rank) -> Iterator[_Need]:
 
 
 def _to_keep_blocks(rank: Rank, pool: str, buckets: dict[str, Bucket]) -> Iterator[_Need]:
-    """A bucket that kept all its blocks would miss only `peak_blocks` times."""
+    """The sizes with which a pool would have kept the blocks that it allocated again and again."""
+    # A bucket that kept all its blocks would miss only `peak_blocks` times.
     repeats = {name: min(each.overflows, each.misses - each.peak_blocks) for name, each in buckets.items()}
     oversize = repeats.pop(OVERSIZE, 0)
     idle = _setting(rank, "max_idle_size")
@@ -94,7 +104,7 @@ def _to_waste_less(rank: Rank, pool: str, buckets: dict[str, Bucket]) -> Iterato
         held += blocks
         if each.block_bytes > smallest:
             wasted += blocks * waste(name, each)
-    if wasted >= max(_LEAST_WASTE, _LEAST_SHARE * held):
+    if wasted >= max(_LEAST_WASTE, _LEAST_SHARE_WASTED * held):
         why = (
             f"Rounding up to size classes wastes about {size(wasted)} of the {size(held)} in the blocks of pool {pool}."
         )
@@ -108,7 +118,7 @@ def waste(name: str, bucket: Bucket) -> float:
 
 
 def _round_up(nbytes: int) -> int:
-    """To a value that is short to write, and a size class by default."""
+    """The next size that is short to write, and is a size class under the default parameters."""
     step = 1 << max(10, nbytes.bit_length() - 3)
     return nbytes + -nbytes % step
 
@@ -122,3 +132,31 @@ def _parsed(key: str, text: str) -> Any:
         return BY_KEY[key].kind.parse(text[:80])
     except ValueError:
         return None
+
+
+def waits(job: Job) -> dict[int, float]:
+    return {rank.rank: rank.waited_seconds for rank in job.ranks if rank.waited_seconds is not None}
+
+
+def late_ranks(job: Job) -> tuple[list[int], str]:
+    """The ranks that the others waited for, which are those that waited least, and a sentence on them."""
+    waited = waits(job)
+    if not waited:
+        return [], "Calls were not timed. Set mpicache_stats_dir."
+    if not job.is_whole or len(waited) < job.size:
+        return [], "Without every rank's final figures, the late rank cannot be named."
+    least, *others = sorted(waited.values())
+    if not others:
+        return [], "A single rank waits for no other."
+    usual = statistics.median(others)
+    lead = usual - least
+    if lead < max(_LEAST_SECONDS, _LEAST_SHARE_OF_RUN * job.duration, _LEAST_SHARE_OF_WAIT * usual):
+        return [], f"No rank stands out: they spent from {duration(least)} to {duration(others[-1])} in collectives."
+    late = [rank for rank, seconds in waited.items() if seconds <= least + lead / 4]
+    usual = statistics.median(seconds for seconds in waited.values() if seconds > least + lead / 4)
+    hosts = {rank.host for rank in job.ranks if waited[rank.rank] <= least + lead / 4}
+    where = f" on {min(hosts)}" if len(hosts) == 1 < len({rank.host for rank in job.ranks}) else ""
+    return late, (
+        f"The others waited for {name_ranks(late)}{where}, which spent {'as little as ' * (len(late) > 1)}"
+        f"{duration(least)} in collectives where they typically spent {duration(usual)}."
+    )

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 
 from ..._diagnostics.wording import duration, name_ranks, size
-from .content import Bars, Steps
 from .markup import Markup, tag
 
 _WIDTH, _HEIGHT = 900, 150
@@ -13,11 +12,12 @@ _MOST_BARS = 128
 _MOST_LABELS = 16
 
 
-def steps(chart: Steps) -> Markup:
-    peak = max(held for points in chart.lines.values() for _, held in points)
+def held_bytes(pool: str, lines: dict[str, list[tuple[float, int]]], end: float) -> Markup:
+    """A step chart of the bytes that a pool held until `end`. Each named line is of pairs of seconds and bytes."""
+    peak = max(held for points in lines.values() for _, held in points)
     step = 1 << (max(1, -(-peak // 4)) - 1).bit_length()
     grid, y = _grid(step, peak, size)
-    end = max(chart.end, 1e-6)
+    end = max(end, 1e-6)
     tick = _round_step(end / 8, hours=end > 4 * 3600)
 
     def x(seconds: float) -> float:
@@ -25,33 +25,33 @@ def steps(chart: Steps) -> Markup:
 
     ticks = [_label(x(index * tick), duration(index * tick)) for index in range(int(end / tick) + 1)]
     paths, legend = [], []
-    for index, (name, points) in enumerate(chart.lines.items()):
+    for index, (name, points) in enumerate(lines.items()):
         route = "".join(f"H{x(seconds)}V{y(held)}" for seconds, held in points)
         paths.append(tag("path", d=f"M{_LEFT} {_BOTTOM}{route}H{_RIGHT}", class_=f"line series{index}"))
         legend.append(tag("span", name, class_=f"key series{index}"))
-    return _figure(f"Pool {chart.title} over time", legend, *grid, *ticks, *reversed(paths))
+    return _figure(f"Pool {pool} over time", legend, *grid, *ticks, *reversed(paths))
 
 
-def bars(chart: Bars) -> Markup:
-    """With many ranks a bar stands for several, and shows the one that waited least."""
-    ranks, marked = sorted(chart.seconds), set(chart.marked)
+def waiting_times(seconds: dict[int, float], late: set[int]) -> Markup:
+    """A bar chart of seconds by rank. With many ranks a bar stands for several, and shows the one that waited least."""
+    ranks = sorted(seconds)
     each = math.ceil(len(ranks) / _MOST_BARS)
     groups = [ranks[start : start + each] for start in range(0, len(ranks), each)]
-    highest = max(*chart.seconds.values(), 1e-6)
+    highest = max(*seconds.values(), 1e-6)
     grid, y = _grid(_round_step(highest / 4, hours=highest > 4 * 3600), highest, duration)
     pitch = (_RIGHT - _LEFT) / len(groups)
     width = round(min(pitch * 0.8, 72), 1)
     shapes = []
     for index, group in enumerate(groups):
-        rank = min(group, key=chart.seconds.__getitem__)
-        middle, top = round(_LEFT + pitch * (index + 0.5), 1), min(y(chart.seconds[rank]), _BOTTOM - 2)
-        tip = tag("title", f"{name_ranks([rank])}: {duration(chart.seconds[rank])}")
+        rank = min(group, key=seconds.__getitem__)
+        middle, top = round(_LEFT + pitch * (index + 0.5), 1), min(y(seconds[rank]), _BOTTOM - 2)
+        tip = tag("title", f"{name_ranks([rank])}: {duration(seconds[rank])}")
         box = {"x": round(middle - width / 2, 1), "y": top, "width": width, "height": round(_BOTTOM - top, 1)}
-        shapes.append(tag("rect", tip, **box, class_="series1" if rank in marked else "series0"))
+        shapes.append(tag("rect", tip, **box, class_="series1" if rank in late else "series0"))
         if index % math.ceil(len(groups) / _MOST_LABELS) == 0:
             shapes.append(_label(middle, str(group[0])))
     title = "Time in collectives, by rank" + f" (the least of each {each})" * (each > 1)
-    return _figure(title, [tag("span", "waited for", class_="key series1")] * bool(marked), *grid, *shapes)
+    return _figure(title, [tag("span", "waited for", class_="key series1")] * bool(late), *grid, *shapes)
 
 
 def _round_step(least: float, hours: bool) -> float:

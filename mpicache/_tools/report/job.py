@@ -15,8 +15,10 @@ _MOST_NAMES = 3
 
 @dataclass
 class Job:
+    """The statistics of the ranks of one job, with notes on the files that are missing or left out."""
+
     ranks: list[Rank]
-    """In order, and at least one."""
+    """The ranks that have a file, in order. There is at least one."""
     size: int
     notes: list[str]
 
@@ -30,7 +32,7 @@ class Job:
 
 
 def find(paths: list[Path]) -> Job:
-    """Of several jobs, the one that started last."""
+    """The job in these files and folders. Of several, it is the one that started last."""
     unique = {os.path.realpath(file): file for path in paths for file in _files(path)}
     files = {file: load(file) for file in unique.values()}
     newest = max(files.values(), key=lambda rank: (bool(rank.format), rank.started))
@@ -76,7 +78,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _same_job(rank: Rank, newest: Rank) -> bool:
-    """Not every launcher names its job, but the ranks of one are all alive at some moment."""
+    """Whether two files are of one job. Not every launcher names it, but its ranks are all alive at some moment."""
     alive = rank.started + rank.duration + _CLOCK_ERROR >= newest.started
     return bool(rank.format) and alive and (rank.job, rank.size) == (newest.job, newest.size)
 

@@ -1,4 +1,4 @@
-"""The one way for text to get into the page."""
+"""HTML and SVG elements. All text enters the page through `tag`, which escapes it."""
 
 import html
 
@@ -6,11 +6,11 @@ from ..._diagnostics.wording import printable
 
 
 class Markup(str):
-    """What `tag` has made. Any other string is text."""
+    """HTML that needs no escaping. Any other string is text."""
 
 
 def tag(name: str, *children: str, **attributes: object) -> Markup:
-    """An attribute that is a Python keyword takes a trailing underscore."""
+    """An element. An attribute that is a Python keyword takes a trailing underscore."""
     pairs = "".join(f' {key.rstrip("_")}="{html.escape(printable(str(value)))}"' for key, value in attributes.items())
     inner = "".join(child if isinstance(child, Markup) else html.escape(printable(child)) for child in children)
     return Markup(f"<{name}{pairs}>{inner}</{name}>")

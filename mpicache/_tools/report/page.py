@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from importlib import resources
 
 from ..._diagnostics.wording import counted
-from . import charts
-from .content import Report, Row, Section, Share, Steps, Table
 from .markup import Markup, tag
+from .sections import Report, Row, Section, Share
 
 _OPEN_ROWS = 16
 _META = Markup(
@@ -34,20 +33,18 @@ def _section(section: Section) -> Iterator[Markup]:
     for change in section.changes:
         yield tag("p", change.why)
         yield tag("pre", change.command, class_="command")
-    if section.table:
-        rows = section.table.rows
-        yield _table(section.table, rows[:_OPEN_ROWS])
-        if more := rows[_OPEN_ROWS:]:
-            yield tag("details", tag("summary", counted(len(more), "more row")), _table(section.table, more))
-    for chart in section.charts:
-        yield charts.steps(chart) if isinstance(chart, Steps) else charts.bars(chart)
+    if section.rows:
+        yield _table(section.columns, section.rows[:_OPEN_ROWS])
+    if more := section.rows[_OPEN_ROWS:]:
+        yield tag("details", tag("summary", counted(len(more), "more row")), _table(section.columns, more))
+    yield from section.charts
     for title, lines in section.listings.items():
         yield tag("details", tag("summary", title), tag("pre", *(tag("div", line) for line in lines)))
 
 
-def _table(table: Table, rows: list[Row]) -> Markup:
-    kinds = ["figure" if name[0] == ">" else "text" for name in table.columns]
-    header = (tag("th", name.lstrip(">"), class_=kind) for name, kind in zip(table.columns, kinds, strict=True))
+def _table(columns: list[str], rows: list[Row]) -> Markup:
+    kinds = ["figure" if name[0] == ">" else "text" for name in columns]
+    header = (tag("th", name.lstrip(">"), class_=kind) for name, kind in zip(columns, kinds, strict=True))
     body = (tag("tr", *map(_cell, row, kinds)) for row in rows)
     return tag("div", tag("table", tag("tr", *header), *body), class_="table")
 

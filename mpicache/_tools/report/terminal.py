@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..._diagnostics.wording import counted, printable
-from .content import Report, Table
+from .sections import Report, Section
 
 _MOST_ROWS = 12
 # A longer cell pushes its own row out of line, and not all the others.
@@ -21,16 +21,16 @@ def lines(report: Report) -> Iterator[str]:
         for change in section.changes:
             yield f"  # {change.why}"
             yield f"  {change.command}"
-        if section.table:
-            yield from _table(section.table)
+        if section.rows:
+            yield from _table(section)
 
 
-def _table(table: Table) -> Iterator[str]:
-    rows = [[name.lstrip(">") for name in table.columns]]
-    rows += [[printable(str(cell)) for cell in row] for row in table.rows[:_MOST_ROWS]]
+def _table(section: Section) -> Iterator[str]:
+    rows = [[name.lstrip(">") for name in section.columns]]
+    rows += [[printable(str(cell)) for cell in row] for row in section.rows[:_MOST_ROWS]]
     widths = [min(_WIDEST, max(map(len, column))) for column in zip(*rows, strict=True)]
     for row in rows:
-        cells = zip(table.columns, row, widths, strict=True)
+        cells = zip(section.columns, row, widths, strict=True)
         yield "".join(f"  {cell:{'>' if name[0] == '>' else '<'}{width}}" for name, cell, width in cells).rstrip()
-    if more := len(table.rows[_MOST_ROWS:]):
+    if more := len(section.rows[_MOST_ROWS:]):
         yield f"  and {counted(more, 'more row')}, which --html shows"

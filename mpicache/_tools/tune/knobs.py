@@ -13,6 +13,8 @@ _M = 1 << 20
 
 
 class Layout(NamedTuple):
+    """The facts about a job that decide which parameters are worth tuning."""
+
     one_node: bool
     two_levels: bool
     gpus: bool
@@ -21,18 +23,20 @@ class Layout(NamedTuple):
 
 
 class Knob(NamedTuple):
+    """A parameter to tune, and the call that measures it."""
+
     key: str
-    """The field of Settings."""
+    """The name of its field in Settings."""
     method: str
     memories: tuple[str, ...]
     held: Mapping[str, Any]
-    """Settings under which the call depends on it."""
+    """The settings to hold while measuring, under which the call depends on the parameter."""
     candidates: Sequence[Any] = ()
-    """Empty for a threshold."""
+    """The values to try. A threshold has none."""
 
 
 def knobs(layout: Layout, settings: Settings) -> Iterator[Knob]:
-    """Those that matter here. Each is measured with the values found for the earlier ones."""
+    """The knobs that matter on this layout. Each is measured with the values found for the earlier ones."""
     allowed, device, host = settings.transport, ("device",), ("host",)
     staged, planned = {"transport": ("staged",), "eager_limit": 0}, {"eager_limit": 0}
     if layout.gpus:
@@ -73,7 +77,7 @@ def best(costs: Mapping[Any, float], current: Any) -> Any:
 
 
 def threshold(below: Mapping[int, float], above: Mapping[int, float], current: int) -> int:
-    """Each gives the time by size for the way that is taken on that side of the threshold."""
+    """The best threshold, given the times by size of the way taken below it and of the way taken above it."""
 
     ratios = {size: above[size] / below[size] for size in below}
 

@@ -18,10 +18,12 @@ _SEAL = "\n# mpicache tune replaces this file only while it has this checksum: "
 
 
 class TuneError(Error):
-    pass
+    """The tuner has nothing to measure, got a wrong result, or cannot write its file."""
 
 
 class Line(NamedTuple):
+    """One tuned parameter in the file: its value, its value before, and the measurements behind it."""
+
     parameter: Parameter
     value: str
     before: str
@@ -29,7 +31,7 @@ class Line(NamedTuple):
 
 
 def problem_with(path: Path) -> str | None:
-    """An earlier tuning may be replaced, but nothing that a user wrote."""
+    """Why the file cannot be written, or None. An earlier tuning may be replaced, but nothing that a user wrote."""
     try:
         target = path.resolve()
         if (target.exists() and not target.is_file()) or not os.access(target.parent, os.W_OK):
@@ -63,7 +65,7 @@ def text(layout: str, lines: Sequence[Line]) -> str:
 
 
 def write(path: Path, content: str) -> str | None:
-    """All of it or nothing. Returns the problem, if there is one."""
+    """Write the file whole or not at all. Returns the problem, if there is one."""
     if problem := problem_with(path):
         return f"{problem}. It would have held:\n{content}"
     try:

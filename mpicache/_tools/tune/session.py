@@ -46,6 +46,8 @@ def tune(path: Path, seconds: float, max_size: int) -> None:
 
 
 class _Session:
+    """One tuning: the layout, the time allowed, and the best settings so far."""
+
     def __init__(self, seconds: float, max_size: int) -> None:
         self._start, self._seconds = time.monotonic(), seconds
         gpus = not job.why_no_gpu()
@@ -88,7 +90,7 @@ class _Session:
                 if source == "file":
                     yield output.Line(parameter, old, old, ["Not measured: it is as an earlier file had it."])
             else:
-                value, evidence = (self._choose if knob.candidates else self._cut)(knob)
+                value, evidence = (self._choose if knob.candidates else self._find_threshold)(knob)
                 self._settings = dataclasses.replace(self._settings, **{knob.key: value})
                 job.say(f"{progress}: {old} -> {parameter.show(self._settings)}")
                 yield output.Line(parameter, parameter.show(self._settings), old, evidence)
@@ -108,7 +110,7 @@ class _Session:
         return None
 
     def _survey(self, trim: bool) -> dict[str, list[Row]]:
-        """With `trim`, sizes that take too long here are dropped for good."""
+        """Time Allreduce at every size, by memory. With `trim`, sizes that take too long are dropped for good."""
         contender = Mpicache("mpicache", _world.Dup(), self._settings)
         rows: dict[str, list[Row]] = {memory: [] for memory in self._benches}
         for number, size in enumerate(self._sizes, start=1):
@@ -121,6 +123,7 @@ class _Session:
         return rows
 
     def _choose(self, knob: Knob) -> tuple[Any, list[str]]:
+        """The fastest of the knob's candidates, and the evidence."""
         current, show = getattr(self._settings, knob.key), BY_KEY[knob.key].kind.show
         sizes = self._sizes if knob.key == "transport" else self._sizes[-1:]
 
@@ -134,7 +137,8 @@ class _Session:
             return current, [*evidence, _UNCONFIRMED]
         return value, evidence
 
-    def _cut(self, knob: Knob) -> tuple[Any, list[str]]:
+    def _find_threshold(self, knob: Knob) -> tuple[Any, list[str]]:
+        """The size at which the knob's other way starts to win, and the evidence."""
         # The eager limit is the last size on its lower side, and has a bound.
         eager = knob.key == "eager_limit"
         sizes = [size for size in self._sizes if not eager or size <= self._settings.host_segment_size]
@@ -158,7 +162,7 @@ class _Session:
         return (max((size for size in sizes if size < cut), default=0) if eager else cut), evidence
 
     def _times(self, knob: Knob, value: Any, sizes: Sequence[int]) -> dict[int, float]:
-        """By size. Over several kinds of memory, the geometric mean."""
+        """Microseconds by size with the knob at `value`. Over several kinds of memory, it is the geometric mean."""
         settings: Settings = dataclasses.replace(self._settings, **{**knob.held, knob.key: value})
         contender = Mpicache("mpicache", _world.Dup(), settings)
         rows = {size: [self._row(contender, knob.method, memory, size) for memory in knob.memories] for size in sizes}
