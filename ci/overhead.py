@@ -1,4 +1,4 @@
-"""Measures "Checks and counters" and the other small costs in docs/performance.md: mpiexec -n 2 python ci/overhead.py
+"""Measures the small costs in docs/benchmarks.md. ci/bench runs it: mpiexec -n 2 python ci/overhead.py
 
 Separate jobs differ by more than these costs. So one job loads the package once for each row, and they take turns.
 """
@@ -69,10 +69,9 @@ def other_costs(comm):
 
 
 def main():
-    rows = {"no journal and no counters": communicator("bare"), "the defaults": communicator("defaults")}
-    sys.modules["bare._engine.engine"].Engine.run = lambda engine, call: engine._run_planned(call, None)
-    # The check looks for the caller's frame by the package's name, so it gets the real one.
-    for name, parameter in zip(("timed", "ranged", "mpicache"), PARAMETERS, strict=True):
+    rows = {"no flight recorder and no counters": communicator("bare"), "the defaults": communicator("defaults")}
+    sys.modules["bare._engine.engine"].Engine.run = lambda engine, call, _: engine.planner.carry(call, None)
+    for name, parameter in zip(("timed", "ranged", "checked"), PARAMETERS, strict=True):
         rows[f"`{parameter}`"] = communicator(name, parameter)
     columns = [allreduces(rows.values(), nbytes) for nbytes in SIZES.values()]
     others = other_costs(rows["the defaults"])

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 import mpicache
 from mpicache._control.monitor import Monitor
-from mpicache._control.plane import Team
+from mpicache._control.mpi_plane import MpiControlPlane
 from mpicache._params import Settings
 from mpicache._transports.staged.gpu_reduce import MAX_RANKS
 
@@ -34,7 +34,7 @@ def seconds(call, times=200):
 
 def constants():
     mpicache.select_device()
-    team, small = Team(WORLD, Monitor(WORLD)), cupy.ones(1024, "f4")
+    control, small = MpiControlPlane(WORLD, Monitor(WORLD)), cupy.ones(1024, "f4")
     on_gpu = cupy.ones(SEGMENT, "u1")
     pinned, other = (cupyx.zeros_like_pinned(on_gpu) for _ in range(2))
     terms, sums = np.ones((2, SEGMENT // 4), "f4")
@@ -44,7 +44,7 @@ def constants():
         return lambda: WORLD.Sendrecv(pinned[:nbytes], peer, recvbuf=other[:nbytes], source=peer)
 
     return {
-        "step": seconds(team.agree) / math.log2(WORLD.size),
+        "step": seconds(control.first_error) / math.log2(WORLD.size),
         "call": seconds(lambda: mpicache.comm.Allreduce(MPI.IN_PLACE, small, MPI.MAX)),
         "message": seconds(swap(8)),
         "add": SEGMENT / seconds(lambda: WORLD.rank or MPI.SUM.Reduce_local(terms, sums)),

@@ -9,7 +9,16 @@ import importlib as _importlib
 import typing as _typing
 
 from ._diagnostics.flight_recorder import print_last_calls
-from ._errors import Error, MismatchError, OutOfMemoryError, ParameterError
+from ._errors import (
+    ClosedError,
+    CollectiveError,
+    Error,
+    MismatchError,
+    OutOfMemoryError,
+    ParameterError,
+    ReentryError,
+    UnsupportedError,
+)
 from ._errors import TimeoutError as TimeoutError
 
 if _typing.TYPE_CHECKING:
@@ -22,10 +31,14 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ClosedError",
+    "CollectiveError",
     "Error",
     "MismatchError",
     "OutOfMemoryError",
     "ParameterError",
+    "ReentryError",
+    "UnsupportedError",
     "cached",
     "comm",
     "empty",
@@ -59,7 +72,7 @@ def __getattr__(name: str) -> object:
         # First by itself: under `mpicache run` this import goes on to import ours, which must not be half done.
         _importlib.import_module("mpi4py.MPI")
     value = globals()[name] = getattr(_importlib.import_module(_HOMES[name], __name__), name)
-    _importlib.import_module("._diagnostics.statistics", __name__).record_at_exit()
+    _importlib.import_module("._memory.figures", __name__).record_at_exit()
     return value
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._memory import figures, mappings, pools
+from ._memory import figures, pools, registration
 
 
 def stats() -> dict[str, Any]:
@@ -24,5 +24,5 @@ def empty_cache() -> None:
     scratch that another rank still has mapped follows at the next large collective on the communicator that used it,
     or when that is freed.
     """
-    mappings.close_all_idle()
+    registration.close_all_idle()
     pools.default().empty()

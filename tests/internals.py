@@ -21,10 +21,10 @@ FOR_GOOD = types.SimpleNamespace(setattr=lambda owner, name, value, raising=True
 
 _BOUNDS = {
     "plans": "_control.plan_cache:_MAX_PLANS",
-    "arrays in remembered lists": "_calls.lists:_MAX_ARRAYS",
+    "arrays in remembered lists": "_engine.call_cache:_MAX_LISTED_ARRAYS",
     "derived datatypes": "_calls.elements:_MAX_DERIVED",
     "mappings of a list": "_transports.manifest:MAX_COUNT",
-    "communicators with two levels": "_transports.levels:MAX_LIVE",
+    "communicators with two levels": "_transports.twolevel.levels:MAX_LIVE",
     "persistent collectives with a communicator": "_engine.persistent:_MAX_PLANNED",
     "bytes in a short pickle": "_mpi.large_pickle:LIMIT",
     "bytes in a piece of a long pickle": "_mpi.large_pickle:_PIECE",
@@ -34,20 +34,20 @@ _BOUNDS = {
 # Steps of the work, for `spy`, `hook` and `fail`.
 _STEPS = {
     "inspect an array": "_calls.arrays:inspect",
-    "describe a collective": "_mpi.base:Base._build",
+    "describe a collective": "_engine.entry:_describe",
     "describe a message": "_mpi.point_to_point:describe",
-    "describe a list": "_calls.lists:Request.__init__",
+    "describe a list": "_calls.lists:ListCall.__init__",
     "find a datatype's runs": "_calls.runs:of_datatype",
     "run a call in the engine": "_engine.engine:Engine.run",
-    "fingerprint a call": "_transports.peer_info:fingerprint",
+    "fingerprint a call": "_transports.exchange:fingerprint",
     "plan a call": "_engine.plan:Plan.__init__",
     "plan a list": "_transports.manifest:gather",
-    "exchange peer info": "_control.plan_cache:Links.introduce",
+    "exchange peer info": "_control.plan_cache:PlanCache.exchange",
     "wait long for peers": "_control.monitor:Monitor._wait_long",
-    "make a bounce buffer for a message": "_transports.bounce:Staging.__init__",
+    "make bounce buffers": "_transports.bounce:Staging.__init__",
     "make a table of strided copies": "_device.boxes:table",
-    "pack a bucket": "_transports.packing:Packed.read",
-    "unpack a bucket": "_transports.packing:Packed.write",
+    "pack a bucket": "_transports.packed_list:Packed.read",
+    "unpack a bucket": "_transports.packed_list:Packed.write",
     "export an array": "_device.exports:Exports.ipc_handle",
     "send an object again": "_mpi.objects:_collective_again",
     "search an operand for arrays": "_mpi.objects:_operand",
@@ -55,7 +55,7 @@ _STEPS = {
     "fill a peer access test": "_transports.peer_access:_Trial._fill",
     "test a pair of GPUs": "_transports.peer_access:_Trial._cross",
     "wait for a foreign stream": "_device.cuda.driver:synchronize_stream",
-    "launch on NCCL": "_transports.nccl:Session._launch",
+    "launch on NCCL": "_transports.nccl:Nccl._launch",
     "call libnccl": "_device.cuda.libnccl:Library.call",
     "NCCL start": "_device.cuda.libnccl:Communicator.start",
     "NCCL ready": "_device.cuda.libnccl:Communicator.ready",
@@ -64,7 +64,8 @@ _STEPS = {
     "NCCL finalize": "_device.cuda.libnccl:Communicator.finalize",
 }
 _UNITS = {
-    "aware detection": "_transports.aware",
+    "aware detection": "_transports.aware.detection",
+    "aware": "_transports.aware",
     "datatype runs": "_calls.runs",
     "overlap": "_calls.overlap",
     "views": "_calls.views",
@@ -100,14 +101,15 @@ def _wrap(patch, path, around):
 
 
 def _engine(comm):
-    return _get("_mpi.state:engine_of")(comm)
+    return _get("_mpi.engines:engine_of")(comm)
+
+
+def _planner(comm):
+    return _engine(comm).set_up("wrap")
 
 
 def _control_plane(comm):
-    return _engine(comm).context.team
-
-
-CollectiveError = _get("_errors:CollectiveError")
+    return _planner(comm).context.control
 
 
 # Any step or bound, by its name in the tables above.
@@ -198,47 +200,50 @@ def forget_datatypes(patch):
 
 def set_up(comm, **changes):
     """Collective. Wrap a new communicator, with `settings(**changes)` and a cache of its own."""
-    _get("_mpi.state:engine_of")(comm, settings(**changes))
+    given = settings(**changes)
+    _engine(comm).set_up("wrap", _get("_transports.context:Local")(given, _get("_memory.pools:Pools")(given)))
     return mpicache.wrap(comm)
 
 
 def is_set_up(comm):
-    return _get("_mpi.state:existing_engine")(comm) is not None
+    engine = _get("_mpi.engines:find")(comm)
+    return bool(engine and engine.planner)
 
 
 def give_settings(patch, inter, comm):
     """An intercommunicator has no set-up, so it borrows the parameters and the cache of `comm`."""
-    context = _engine(comm).context
+    context = _planner(comm).context
+    patch.setattr(_engine(inter), "local", context)
     patch.setattr(inter, "_local", lambda: context)
 
 
 def is_on_one_node(comm):
-    return _engine(comm).context.one_node
+    return _planner(comm).context.one_node
 
 
 def eager_limit(comm):
-    return _engine(comm).eager_limit
+    return _planner(comm).eager_limit
 
 
 def starts_with_exchange(comm, method, nbytes):
     """Whether the ranks compare such a call before it runs."""
-    return _engine(comm).exchanges(method, nbytes)
+    return _planner(comm).exchanges(_get(f"_calls.kinds:{method.upper()}"), nbytes)
 
 
 def open_mappings(comm):
     """How many allocations of other ranks this one has mapped for the communicator."""
-    return len(_engine(comm).context.links.mappings._open)
+    return len(_planner(comm).context.plans.registrations._open)
 
 
 def watch_release(comm):
     """Returns a function that names what mpicache holds for the communicator, and may be called after its Free."""
-    engine = _engine(comm)
+    engine, context = _engine(comm), _planner(comm).context
 
     def held():
         parts = {
             "engine": not engine.closed,
-            "private communicator": engine.context.team.private,
-            "mappings": engine.context.links.mappings._open,
+            "private communicator": context.control.comm,
+            "mappings": context.plans.registrations._open,
         }
         return [name for name, is_held in parts.items() if is_held]
 
@@ -247,18 +252,19 @@ def watch_release(comm):
 
 def start_afresh(comm):
     """Collective. Forget plans, mappings and NCCL's communicator, so that the next call does everything again."""
-    engine = _engine(comm)
-    engine.context.links.reset()
-    engine.nccl.close()
-    engine.nccl = _get("_transports.nccl:Session")(engine.context.team)
+    planner = _planner(comm)
+    planner.context.plans.reset()
+    if nccl := planner.transports.get("nccl"):
+        nccl.close()
+        planner.transports["nccl"] = type(nccl)(planner.context)
 
 
 def remembered_calls(comm):
-    return len(_engine(comm).repeats._entries)
+    return sum(key[0] == _engine(comm).serial for key in _get("_engine.call_cache:_entries"))
 
 
 def remembers_sending(array_id):
-    return array_id in _get("_engine.call_cache:sent")
+    return (None, array_id) in _get("_engine.call_cache:_entries")
 
 
 def stays_in_place(array):
@@ -266,19 +272,22 @@ def stays_in_place(array):
     return _get("_calls.arrays:is_fixed")(array)
 
 
-def described_list(comm, arrays, op):
-    """What Allreduce_many makes of its arguments, before it tells any other rank."""
-    return _get("_calls.lists:allreduce")(_engine(comm).context, [], arrays, op, None)
+def described_list(patch, comm, arrays, op):
+    """The number under which Allreduce_many knows its arguments. No other rank is told."""
+    calls = []
+    patch.setattr(_engine(comm), "run", lambda call, _: calls.append(call))
+    comm.Allreduce_many(arrays, op)
+    return calls[0].serial
 
 
 def send_long_pickles_without_set_up(patch):
     """As on a communicator that has no private one yet."""
-    _set(patch, "_mpi.large_pickle:existing_engine", lambda comm: None)
+    _set(patch, "_mpi.large_pickle:_private_world", lambda: None)
 
 
 def install_check(patch):
     """Do what coll_mpicache_check does at import. It takes effect on communicators that are set up with it."""
-    for cls, name, method in _get("_mpi.checked:overrides")():
+    for cls, name, method in _get("_mpi.hooks:overrides")(settings(check=True)):
         patch.setattr(cls, name, method, raising=False)
 
 
@@ -296,21 +305,22 @@ def control_rounds(patch, comm):
 def after_control_allreduce(patch, comm, action):
     """Call `action()` whenever the communicator's ranks have combined a control value."""
     plane = _control_plane(comm)
-    merge = plane.merge
-    patch.setattr(plane, "merge", lambda *given: (merge(*given), action())[0])
+    merge = plane.allreduce
+    patch.setattr(plane, "allreduce", lambda *given: (merge(*given), action())[0])
 
 
 def control_allreduce(comm, value, combine):
-    return _control_plane(comm).merge(value, combine)
+    return _control_plane(comm).allreduce(value, combine)
 
 
 def control_survey(comm, value):
     """The ranks' values by rank. On several nodes the first rank with each value stands for the others."""
-    return _control_plane(comm).survey(value)
+    return _control_plane(comm).collect(value)
 
 
 def control_first_problem(comm, problem):
-    return _control_plane(comm).agree(problem)
+    found = _control_plane(comm).first_error(problem)
+    return found and str(found)
 
 
 def control_traffic(patch):
@@ -334,8 +344,8 @@ def control_traffic(patch):
         traffic.allgathers += [len(data)] * (not plane.one_node)
         return original(plane, data)
 
-    for name, around in ("_receive", receive), ("survey", survey), ("exchange", exchange):
-        _wrap(patch, f"_control.plane:Team.{name}", around)
+    for name, around in ("_receive", receive), ("collect", survey), ("allgather", exchange):
+        _wrap(patch, f"_control.mpi_plane:MpiControlPlane.{name}", around)
     return traffic
 
 
@@ -345,7 +355,7 @@ def split_machines(patch, split):
 
 
 def communicators_with_two_levels():
-    return len(_get("_transports.levels:_live"))
+    return len(_get("_transports.twolevel.levels:_live"))
 
 
 # Memory.
@@ -373,7 +383,7 @@ class Cache:
 
 
 def cache_of(comm):
-    return Cache(_engine(comm).context.pools)
+    return Cache(_planner(comm).context.pools)
 
 
 def default_cache():
@@ -390,7 +400,7 @@ def set_default_cache(patch, cache):
 
 
 def close_idle_mappings():
-    _get("_memory.mappings:close_all_idle")()
+    _get("_memory.registration:close_all_idle")()
 
 
 def never_sweep_by_the_clock(patch):
@@ -470,7 +480,7 @@ def peer_access_verdicts():
 
 def deny_peer_access(patch, uuids):
     """The driver says that this rank's GPU cannot reach these."""
-    _set(patch, "_transports.peer_info:unreachable_from", lambda device: tuple(uuids))
+    _set(patch, "_transports.exchange:unreachable_from", lambda device: tuple(uuids))
 
 
 # The MPI library.
@@ -496,11 +506,11 @@ def refuse_persistent_collectives(patch):
 
 def why_not_aware():
     """Why the library takes no device addresses. None if it does."""
-    return _get("_transports.aware:unsupported")()
+    return _get("_transports.aware.detection:unsupported")()
 
 
 def pretend_not_aware(patch, reason):
-    _set(patch, "_transports.aware:unsupported", lambda: reason)
+    _set(patch, "_transports.aware.detection:unsupported", lambda: reason)
 
 
 def pretend_aware(patch):
@@ -536,7 +546,7 @@ def live_nccl_communicators():
 
 def close_nccl(comm):
     """Collective. End the communicator's use of NCCL, as its Free would."""
-    _engine(comm).nccl.close()
+    _planner(comm).transports["nccl"].close()
 
 
 def nccl_stream(device):

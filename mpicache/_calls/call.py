@@ -1,22 +1,19 @@
 """One rank's side of a collective."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 
 from mpi4py import MPI
 
 from .._device import HOST, Device
-from .._device.base import Event
 from .._device.reduction import OPS, Reduction
-from . import Buffer, describe
+from .buffer import Buffer
+from .kinds import BLOCKING, STREAM_ORDERED, Form, Kind, Pattern
+from .specs import describe
 
 Range = tuple[int, int]
 """An offset into a buffer and a length, in bytes."""
-
-ELEMENTWISE = frozenset({"Allreduce", "Reduce", "Bcast", "Scan", "Exscan"})
-"""Each buffer is one block, of the same size on every rank."""
-UNEVEN = frozenset({"Gatherv", "Scatterv", "Alltoallv"})
-"""No rank knows how much the others pass."""
 
 _OP_NAMES = {getattr(MPI, name).handle: name for name in (*OPS, "MAXLOC", "MINLOC", "REPLACE", "NO_OP")}
 
@@ -26,90 +23,77 @@ def op_name(op: MPI.Op) -> str:
 
 
 class Call:
-    """`send` is what this rank contributes and `recv` what it gets. Either may be None; in place they are one."""
+    """The description of one rank's collective call. It keeps no array alive, and may be run any number of times.
 
-    __slots__ = (
-        "bucket",
-        "counts",
-        "device",
-        "fingerprint",
-        "first",
-        "label",
-        "method",
-        "nbytes",
-        "op",
-        "queued",
-        "receives",
-        "recv",
-        "reduction",
-        "root",
-        "send",
-    )
+    `send` is what this rank contributes and `recv` what it gets. Either may be None; in place they are one.
+    """
 
     def __init__(
         self,
-        method: str,
+        kind: Kind,
         send: Buffer | None,
         recv: Buffer | None,
         op: MPI.Op | None = None,
         root: int | None = None,
         nbytes: int | None = None,
         counts: Sequence[int] | None = None,
+        receives: int | None = None,
     ) -> None:
         first = recv or send or describe([None, MPI.BYTE], False)
-        self.method = method
-        """The name of the blocking form."""
-        self.label = method
-        """The name that the user called."""
-        self.send = send
-        self.recv = recv
-        self.op = op
-        self.root = root
+        self.kind, self.send, self.recv, self.op, self.root = kind, send, recv, op, root
+        self.label, self.form, self.stream_ordered, self.bucket = kind.name, BLOCKING, False, 0
         self.counts = counts
         """Reduce_scatter's."""
         self.first: Buffer = first
         self.nbytes = (send or first).nbytes if nbytes is None else nbytes
-        """The size of the largest buffer. Unless the method is UNEVEN, all ranks of a valid call give the same."""
-        self.receives = recv.nbytes if recv else 0
+        """The size of the largest buffer. Unless the kind is uneven, all ranks of a valid call give the same."""
+        self.receives = (recv.nbytes if recv else 0) if receives is None else receives
         """The bytes of `recv` that the call defines."""
         self.reduction: Reduction | None = None if op is None else first.element.reductions.get(op.handle)
         """None for a copy, and for an op that only the library can run."""
         place = first.device if first.nbytes else HOST
         self.device: Device = send.device if place is HOST and send and send.nbytes else place
         """A GPU that holds some of the data, or else the host. Empty arrays often do not say where they are."""
-        self.bucket = 0
-        """Not 0, and equal on all ranks, in a call whose buffers may be packed lists. It bounds the scratch."""
-        self.queued = False
-        """Stream-ordered: the device's `stream` follows the producers, and the host need not wait for it."""
         self.fingerprint = b""
-        """Kept here once the engine has taken it."""
+        """Kept here once the planner has computed it."""
+
+    def named(self, label: str, form: Form = BLOCKING, bucket: int = 0) -> "Call":
+        """Complete a new call with the name and the form in which it was made.
+
+        `bucket` bounds the scratch of a call whose buffers may be packed lists, and is equal on all ranks.
+        """
+        self.label, self.form, self.stream_ordered, self.bucket = label, form, form is STREAM_ORDERED, bucket
+        return self
+
+    def blocking(self) -> "Call":
+        """A stream-ordered call as a blocking one."""
+        return copy.copy(self).named(self.label)
 
     def __str__(self) -> str:
         return self.summary(self.label, self.type_name)
 
     def summary(self, name: str, type_name: str | None = None) -> str:
         """What MPI requires to be equal on all ranks, in words. A copy's type is left to the caller."""
-        what = name if self.method in UNEVEN or self.method == "Alltoallw" else f"{name} of {self.nbytes} bytes"
+        what = name if self.kind.uneven or self.kind.typed else f"{name} of {self.nbytes} bytes"
         if self.op is not None:
             what += f" of {self.first.element.name}, {op_name(self.op)}"
         elif type_name:
             what += f" of {type_name}"
-        return what + ("" if self.root is None else f", root {self.root}") + ", on a stream" * self.queued
+        return what + ("" if self.root is None else f", root {self.root}") + ", on a stream" * self.stream_ordered
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [buffer for buffer in (self.send, self.recv) if buffer]
 
     @property
     def type_name(self) -> str | None:
-        """None where it may stand for any other: bytes, a derived type, or a rank that mixes types itself."""
+        """The elements' type. None where it may stand for any other: bytes, a derived type, or mixed types."""
         names = {
             element.name if element.dtype is not None and element.datatype != MPI.BYTE else None
             for element in (buffer.element for buffer in (self.send, self.recv) if buffer and buffer.nbytes)
         }
         # Python's bytes and bytearray come as uint8, and C's as int8.
-        return None if len(names) != 1 or names & {"uint8", "int8"} or self.method == "Alltoallw" else names.pop()
-
-    @property
-    def family(self) -> str:
-        """The method without what tells its regular form from its v form."""
-        return self.method.removesuffix("v").removesuffix("_block")
+        return None if len(names) != 1 or names & {"uint8", "int8"} or self.kind.typed else names.pop()
 
     @property
     def in_place(self) -> bool:
@@ -121,15 +105,16 @@ class Call:
         return self.reduction is not None and self.reduction.accumulator.kind in "fc"
 
     def retain(self) -> None:
+        """Stop depending on the user's datatypes, which may be freed while a request is pending."""
         for buffer in (self.send, self.recv):
             if buffer:
                 buffer.retain()
 
     def divisible(self, rank: int) -> bool:
         """Whether every block may be cut between any two elements, and the pieces handled one after another."""
-        buffers = [buffer for buffer in (self.send, self.recv) if buffer]
-        if not all(buffer.plain and (self.op is None or buffer.element.predefined) for buffer in buffers):
-            return False
+        for buffer in self.send, self.recv:
+            if buffer and not (buffer.plain and (self.op is None or buffer.element.predefined)):
+                return False
         return bool(self.bucket) or not self._overlaps(rank)
 
     def ranges(self, rank: int) -> tuple[list[Range], list[Range]]:
@@ -142,36 +127,37 @@ class Call:
             lengths = [count * self.first.element.size for count in self.counts]
             sends = list(zip(itertools.accumulate(lengths, initial=0), lengths, strict=False))
         if self.in_place:
-            match self.family:
-                case "Gather":
+            match self.kind.pattern:
+                case Pattern.GATHER:
                     sends = [(0, 0)]
                     recvs[rank] = (0, 0)
-                case "Scatter":
+                case Pattern.SCATTER:
                     recvs = [(0, 0)]
                     sends[rank] = (0, 0)
-                case "Allgather":
+                case Pattern.ALLGATHER:
                     sends = [recvs[rank]]
-                case "Reduce_scatter":
+                case Pattern.REDUCE_SCATTER:
                     recvs = [(0, self.receives)]
         return sends, recvs
 
     def misfit(self, rank: int) -> str | None:
-        """How the block that this rank sends to itself differs from the place for it."""
+        """The error text if the block that this rank sends to itself differs from the place for it."""
         sends, recvs = self.ranges(rank)
-        if self.method in ELEMENTWISE or self.in_place or not (sends and recvs):
+        if self.kind.elementwise or self.in_place or not (sends and recvs):
             return None
         sent, room = (blocks[rank if len(blocks) > 1 else 0][1] for blocks in (sends, recvs))
         if sent == room:
             return None
         sizes = f"a rank sends itself a block of {sent} bytes, and has room for {room}"
-        return f"the counts of {self.method} do not match: {sizes}"
+        return f"the counts of {self.kind.name} do not match: {sizes}"
 
     def _overlaps(self, rank: int) -> bool:
-        """MPI forbids it, but libraries tolerate it. A block that is sent to where it already is does no harm."""
+        """Whether a block that is sent overlaps one that is received. MPI forbids it, but libraries tolerate it."""
         send, recv = self.send, self.recv
         if not send or not recv or send is recv or not -recv.span < recv.address - send.address < send.span:
             return False
         sends, recvs = self.ranges(rank)
+        # A block that is sent to where it already is does no harm.
         own = (rank if len(sends) > 1 else 0, rank if len(recvs) > 1 else 0)
         for (i, (start, sent)), (j, (other, received)) in itertools.product(enumerate(sends), enumerate(recvs)):
             distance = recv.address + other - send.address - start
@@ -180,28 +166,14 @@ class Call:
         return False
 
 
-def misfit(method: str, sender: int, nbytes: int, receiver: int, room: int) -> str | None:
-    """How a block differs from the place for it."""
+def misfit(kind: Kind, sender: int, nbytes: int, receiver: int, room: int) -> str | None:
+    """The error text if a block differs from the place for it."""
     # MPI forbids a receive count that is too large as well, but libraries let it pass in these forms.
     # Unless the block is empty: that they do not send, and its receiver waits for ever.
-    loose = (method in UNEVEN or method == "Alltoallw") and (nbytes or receiver == sender)
+    loose = (kind.uneven or kind.typed) and (nbytes or receiver == sender)
     if room == nbytes or (room > nbytes and loose):
         return None
     return (
-        f"the counts of {method} do not match: a block has {nbytes} bytes on rank {sender}, "
+        f"the counts of {kind.name} do not match: a block has {nbytes} bytes on rank {sender}, "
         f"which sends it, and room for {room} on rank {receiver}"
     )
-
-
-def wait_for_producers(send: Buffer | None, recv: Buffer | None, whole_device: bool) -> None:
-    """Also for a destination: earlier work may still read or write it."""
-    if recv:
-        recv.device.wait(None if whole_device else recv.stream)
-    if send and not (recv and send.device is recv.device and (whole_device or send.stream == recv.stream)):
-        send.device.wait(None if whole_device else send.stream)
-
-
-def mark_producers(send: Buffer | None, recv: Buffer | None, whole_device: bool) -> list[Event]:
-    """The same for a call that runs later: events for the work that is not finished yet."""
-    places = {(buffer.device, buffer.stream) for buffer in (send, recv) if buffer}
-    return [event for device, stream in places if (event := device.mark(stream, whole_device))]

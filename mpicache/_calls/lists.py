@@ -1,4 +1,4 @@
-"""One rank's arguments to a fused call, checked."""
+"""One rank's side of a fused call, which takes a whole list of arrays."""
 
 import itertools
 import operator
@@ -11,7 +11,6 @@ import numpy as np
 from mpi4py import MPI
 
 from .._device import Device
-from .._transports.context import Context
 from . import arrays as array_kinds
 from . import elements, views
 from .arguments import checked_op, checked_root
@@ -20,17 +19,21 @@ from .views import Sketch, View
 
 Groups = tuple[tuple[int, ...], ...]
 
-_MAX_ARRAYS = 1 << 16  # In all the requests that are remembered.
 _serials = itertools.count(1)
 
 
 class _Arrays(NamedTuple):
+    """A list or a dict of arrays, as far as it is quick to read."""
+
     argument: str
     keys: tuple[Any, ...] | None
     sketches: tuple[Sketch, ...]
 
 
-class _Arguments(NamedTuple):
+class Arguments(NamedTuple):
+    """The arguments of a fused call, as far as they are quick to read. Reading hundreds of arrays in full would take
+    longer than moving them, so this is the key under which their ListCall is cached."""
+
     label: str
     rank: int
     level: int
@@ -56,11 +59,15 @@ class Listing(NamedTuple):
         return {name: original for name, original in pairs if name != original}
 
 
-class Request:
-    """Stands for any call whose arrays have the same addresses, layouts and allocations."""
+class ListCall:
+    """The description of a fused call. It stands for any on the same addresses, layouts and allocations."""
 
-    def __init__(self, arguments: _Arguments, arrays: list[Any]) -> None:
-        self.label, rank, self.level, self.op, self.root, self.groups, axes, sends, recvs = arguments
+    fingerprint = b""
+
+    def __init__(self, arguments: Arguments, arrays: list[Any]) -> None:
+        self.label, rank, self.level, self.op_name, self.root, self.groups, axes, sends, recvs = arguments
+        self.op: MPI.Op | None = None
+        """Set for each call: all ops of the user's have one name."""
         self.serial = next(_serials)
         self.sends, self.recvs = _listing(sends), _listing(recvs)
         self.axes = _axes(axes, self.sends, self.groups or ()) if self.sends else {}
@@ -74,15 +81,18 @@ class Request:
         }
         if self.recvs:
             self._check_destinations(self.recvs, rank)
-        if self.recvs and self.op:
-            _check_arithmetic(self.recvs, self.op)
+        if self.recvs and self.op_name:
+            _check_arithmetic(self.recvs, self.op_name)
+
+    def __str__(self) -> str:
+        return f"{self.label} of {self.count} arrays"
 
     @property
     def allocation_count(self) -> int:
         return sum(bool(identity) for _, identity in self._allocations)
 
     def is_current(self) -> bool:
-        """An address is reused after a free. Asking the driver is slow, and needless while an array holds it."""
+        """Whether its allocations still live. Asking the driver is slow, and needless while an array holds one."""
         for (place, identity), (address, holder) in self._allocations.items():
             if not (holder and holder() is not None) and place.identify(address) != identity:
                 return False
@@ -102,55 +112,25 @@ class Request:
             raise ValueError(f"{pair[0]} and {pair[1]} overlap without being the same array")
 
 
-class Requests:
-    """Reading hundreds of arrays in full would take longer than moving them."""
-
-    def __init__(self) -> None:
-        self._known: dict[_Arguments, Request] = {}
-        self._arrays = 0
-
-    def find(self, arrays: list[Any], arguments: _Arguments) -> Request:
-        request = self._known.get(arguments)
-        if request is None or not request.is_current():
-            if self._arrays >= _MAX_ARRAYS:
-                self._known, self._arrays = {}, 0
-            request = self._known[arguments] = Request(arguments, arrays)
-            self._arrays += 1 + request.count
-        return request
-
-
-_requests = Requests()
-
-
-def allreduce(context: Context, keep: list[Any], arrays: Any, op: MPI.Op, level: int | None) -> Request:
+def allreduce(comm: MPI.Comm, keep: list[Any], arrays: Any, op: MPI.Op, level: int) -> Arguments:
+    """Read the arguments of Allreduce_many, and add the arrays to `keep`. The next two do the same for their calls."""
     name = op_name(checked_op(op))
     if not op:
         raise MPI.Exception(MPI.ERR_OP)
-    recvs = _read(keep, "arrays", arrays, True)
-    return _requests.find(keep, _Arguments("Allreduce_many", 0, _level(context, level), name, recvs=recvs))
+    return Arguments("Allreduce_many", 0, _level(level), name, recvs=_read(keep, "arrays", arrays, True))
 
 
-def bcast(context: Context, keep: list[Any], arrays: Any, root: int, level: int | None) -> Request:
-    rank, root = context.team.rank, checked_root(root, context.team.size)
+def bcast(comm: MPI.Comm, keep: list[Any], arrays: Any, root: int, level: int) -> Arguments:
+    rank, root = comm.rank, checked_root(root, comm.size)
     read = _read(keep, "arrays", arrays, rank != root)
     sends, recvs = (read, None) if rank == root else (None, read)
-    return _requests.find(
-        keep, _Arguments("Bcast_many", rank, _level(context, level), None, root, None, None, sends, recvs)
-    )
+    return Arguments("Bcast_many", rank, _level(level), root=root, sends=sends, recvs=recvs)
 
 
 def sharded(
-    context: Context,
-    keep: list[Any],
-    sendbufs: Any,
-    recvbufs: Any,
-    groups: Any,
-    axes: Any,
-    root: int,
-    level: int | None,
-) -> Request:
-    rank, size = context.team.rank, context.team.size
-    root, groups = checked_root(root, size), _groups(groups, size)
+    comm: MPI.Comm, keep: list[Any], sendbufs: Any, recvbufs: Any, groups: Any, axes: Any, root: int, level: int
+) -> Arguments:
+    rank, root, groups = comm.rank, checked_root(root, comm.size), _groups(groups, comm.size)
     member = any(rank in group for group in groups)
     if (recvbufs is None) == member:
         raise ValueError(
@@ -159,19 +139,15 @@ def sharded(
     sends = _read(keep, "sendbufs", sendbufs, False) if rank == root else None
     recvs = _read(keep, "recvbufs", recvbufs, True) if member else None
     axes = _frozen(axes) if sends else None
-    return _requests.find(
-        keep, _Arguments("Bcast_sharded", rank, _level(context, level), None, root, groups, axes, sends, recvs)
-    )
+    return Arguments("Bcast_sharded", rank, _level(level), None, root, groups, axes, sends, recvs)
 
 
 def _subscript(key: Any) -> str:
-    """Ranks match keys by this."""
+    """The text by which ranks match a key."""
     return f"[{key.item() if isinstance(key, np.generic) else key!r}]"
 
 
-def _level(context: Context, level: Any) -> int:
-    if level is None:
-        return context.settings.memory_level
+def _level(level: Any) -> int:
     if level not in (0, 1):
         raise ValueError(f"memory_level must be 0 or 1, not {level!r}")
     return int(level)
@@ -272,7 +248,7 @@ def element_of(type_name: str) -> elements.TypeInfo:
 
 
 def _check_arithmetic(listing: Listing, op: str) -> None:
-    """The library would refuse one type only after others had been combined."""
+    """Refuse an op now: the library would refuse one type only after others had been combined."""
     for name, view in listing.views.items():
         try:
             element = element_of(view.type)

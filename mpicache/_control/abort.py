@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 import traceback
-from types import FrameType
 
 from mpi4py import MPI, run
 
@@ -16,17 +15,12 @@ from .._runtime.log import ERROR, log
 from .._runtime.shutdown import Step, at_exit
 
 _LAST_WORDS = 0.3  # Seconds, in which ranks that got the same error print it.
-_OURS = tuple(f"mpicache.{name}" for name in ("_mpi", "_engine", "_transports", "_control", "_runtime.threads"))
 
-abandoned: list[_errors.Error] = []
+failures: list[_errors.Error] = []
 """Why each communicator that cannot be used any more came to that."""
 strict = False
 """A timeout ends the job even if the program has caught it."""
 _program_knows = threading.Event()
-
-
-def is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(_OURS)
 
 
 @functools.cache
@@ -37,13 +31,13 @@ def watch() -> None:
 
 
 def note_raised(error: BaseException) -> None:
-    """Outside our threads the error reaches the program, which may then take its time to end."""
+    """Note that an error is being raised. Outside our threads it reaches the program, which may then take its time."""
     if isinstance(error, _errors.TimeoutError) and not threads.in_ours():
         _program_knows.set()
 
 
 def after_a_request_timed_out(error: BaseException, patience: float) -> None:
-    """The request holds the error, and the program may never ask: it may wait for a message from the missing rank."""
+    """Log the error, for which the program may never ask: it may wait for a message from the missing rank."""
 
     def end_unless_known() -> None:
         if not _program_knows.wait(patience):
@@ -53,11 +47,11 @@ def after_a_request_timed_out(error: BaseException, patience: float) -> None:
     if strict:
         # At exit no thread can be started, and the job is about to be ended anyway.
         with contextlib.suppress(RuntimeError):
-            threading.Thread(target=end_unless_known, name="mpicache ending", daemon=True).start()
+            threads.start("mpicache abort", end_unless_known)
 
 
 def _after_a_timeout() -> None:
-    timeouts = [failure for failure in abandoned if isinstance(failure, _errors.TimeoutError)]
+    timeouts = [failure for failure in failures if isinstance(failure, _errors.TimeoutError)]
     if strict and timeouts and not MPI.Is_finalized():
         # The program may have closed or removed the streams.
         with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -74,6 +68,6 @@ def _after_an_uncaught_error() -> None:
         return
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
     in_a_call = any(name.startswith("mpicache.") for name in modules)
-    if abandoned or in_a_call or isinstance(error, KeyboardInterrupt):
+    if failures or in_a_call or isinstance(error, KeyboardInterrupt):
         time.sleep(_LAST_WORDS)
         run.set_abort_status(error)

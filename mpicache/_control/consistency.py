@@ -1,47 +1,43 @@
-"""With coll_mpicache_check or a timeout, ranks compare every collective before any of them starts it."""
+"""The consistency check. With coll_mpicache_check or a timeout, ranks compare every collective before it starts."""
 
 import hashlib
-import sys
 from typing import NamedTuple
 
-import numpy as np
-
 from .._calls.call import Call, Range, misfit
+from .._calls.kinds import Kind, Pattern
 from .._diagnostics import flight_recorder
 from .._errors import MismatchError, error_text
-from .._transports.peer_info import different_calls
-from .abort import is_ours
-from .plane import Team
+from .plane import ControlPlane
 
 _WORD = 8
 _ALL_BITS = b"\xff" * 2 * _WORD
 
 
-class Claim(NamedTuple):
+class Signature(NamedTuple):
     """What a rank says that it calls."""
 
     text: str
     bits: bytes
     """Hashes, then their complements. After an OR over the ranks, a bit that is set in both halves is a difference."""
     problem: str | None = None
-    """One that the rank can see by itself."""
-    blocks: tuple[str, list[int], list[int]] | None = None
-    """Where counts vary: the method, the bytes for each rank, and the room for each rank's."""
+    """A fault in the call that the rank can see by itself."""
+    blocks: tuple[Kind, list[int], list[int]] | None = None
+    """Where counts vary: the kind, the bytes for each rank, and the room for each rank's."""
 
 
-def claim(text: str, type_name: str | None = None, summary: str | None = None) -> Claim:
+def signature(text: str, type_name: str | None = None, summary: str | None = None) -> Signature:
     """Ranks must agree on the `summary`, or else the text, and on the type if they give one."""
     same, complements = bytearray(2 * _WORD), bytearray(2 * _WORD)
     for start, words in ((0, summary or text), (_WORD, type_name)):
         if words:
             hashed = hashlib.blake2b(words.encode(), digest_size=_WORD).digest()
             same[start : start + _WORD], complements[start : start + _WORD] = hashed, bytes(255 - x for x in hashed)
-    return Claim(text, bytes(same + complements))
+    return Signature(text, bytes(same + complements))
 
 
-def claim_of(call: Call, rank: int, size: int) -> Claim:
-    made = claim(str(call), call.type_name, call.summary(call.label))
-    if not call.method.endswith(("v", "w", "Reduce_scatter")):
+def signature_of(call: Call, rank: int, size: int) -> Signature:
+    made = signature(str(call), call.type_name, call.summary(call.label))
+    if not call.kind.counted:
         return made._replace(problem=call.misfit(rank))
 
     def by_rank(ranges: list[Range], root_only: bool) -> list[int]:
@@ -51,37 +47,34 @@ def claim_of(call: Call, rank: int, size: int) -> Claim:
         return lengths * (size // len(lengths))
 
     sends, recvs = call.ranges(rank)
-    sent, room = by_rank(sends, call.family == "Gather"), by_rank(recvs, call.family == "Scatter")
-    return made._replace(blocks=(call.method, sent, room))
+    pattern = call.kind.pattern
+    sent, room = by_rank(sends, pattern is Pattern.GATHER), by_rank(recvs, pattern is Pattern.SCATTER)
+    return made._replace(blocks=(call.kind, sent, room))
 
 
-def refusal(label: str, error: Exception) -> Claim:
-    return Claim(f"{label}, refused with {error_text(error)}", _ALL_BITS * 2)
+def refusal(label: str, error: Exception) -> Signature:
+    return Signature(f"{label}, refused with {error_text(error)}", _ALL_BITS * 2)
 
 
-def origin() -> str:
-    """The line of the user's program that is calling."""
-    frame = sys._getframe(1)
-    while frame.f_back and is_ours(frame):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def admit(team: Team, mine: Claim, where: str, outcome: str = flight_recorder.ADMITTED) -> None:
+def verify(control: ControlPlane, mine: Signature, where: str, outcome: str = flight_recorder.VERIFIED) -> None:
     """Collective. All ranks raise MismatchError, or none does."""
-    with team.monitor.during(mine.text, None, where) as entry:
-        joined = team.either(mine.bits)
+    with control.monitor.during(mine.text, where) as entry:
+        joined = control.or_bits(mine.bits)
         if int.from_bytes(joined[: 2 * _WORD]) & int.from_bytes(joined[2 * _WORD :]):
-            raise different_calls(team, f"{mine.text} at {where}")
-        problem = _first_misfit(team, *mine.blocks) if mine.blocks else mine.problem
+            raise different_calls(control, f"{mine.text} at {where}")
+        problem = _first_misfit(control, *mine.blocks) if mine.blocks else mine.problem
         # A second round in any case: a rank that came after another had given up has passed the first.
-        if found := team.agree(problem and f"{problem}, at {where}"):
-            raise MismatchError(found)
+        if found := control.first_error(problem and f"{problem}, at {where}"):
+            raise MismatchError(str(found))
         entry[flight_recorder.OUTCOME] = outcome
 
 
-def _first_misfit(team: Team, method: str, sent: list[int], room: list[int]) -> str | None:
-    outgoing, coming = np.array(sent, np.int64), np.empty(team.size, np.int64)
-    team.monitor.wait(team.private.Ialltoall(outgoing, coming).Test)
-    problems = (misfit(method, sender, int(coming[sender]), team.rank, room[sender]) for sender in range(team.size))
-    return next(filter(None, problems), None)
+def different_calls(control: ControlPlane, mine: str) -> MismatchError:
+    """Collective. The error that lists every rank's call."""
+    calls = "; ".join(f"{ranks}: {text}" for text, ranks in control.who_has(mine).items())
+    return MismatchError(f"the ranks made different calls. {calls}")
+
+
+def _first_misfit(control: ControlPlane, kind: Kind, sent: list[int], room: list[int]) -> str | None:
+    coming = enumerate(control.alltoall(sent))
+    return next(filter(None, (misfit(kind, rank, nbytes, control.rank, room[rank]) for rank, nbytes in coming)), None)

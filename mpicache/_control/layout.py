@@ -9,13 +9,13 @@ from .._device.cuda import driver
 from .topology import Topology
 
 
-def describe(topology: Topology) -> str:
+def in_words(topology: Topology) -> str:
     return f"{topology}; {_gpus()}; {MPI.get_vendor()[0]}"
 
 
 def complaint(resolved: _params.Resolved, topology: Topology) -> str | None:
     tuned_for = resolved.settings.tuned_for
-    if tuned_for.lower() == "any" or tuned_for == (found := describe(topology)):
+    if tuned_for.lower() == "any" or tuned_for == (found := in_words(topology)):
         return None
     return (
         f"the parameters were tuned for {tuned_for!r} ({resolved.sources['mpicache_tuned_for']}), but this job has "

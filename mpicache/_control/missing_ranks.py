@@ -12,7 +12,7 @@ from .._errors import Error
 from .._runtime import world
 from .._runtime.shutdown import outlive_python
 
-_TAG = 2  # After the team's.
+_TAG = 2  # After the control plane's.
 _MAX_ASKERS = 32
 _MAX_NAMES = 256  # One server of the launcher's has to hold them all.
 _SHORTEST_GRACE, _LONGEST_GRACE = 0.3, 3.0
@@ -23,8 +23,8 @@ def grace(limit: float) -> float:
     return min(_LONGEST_GRACE, max(_SHORTEST_GRACE, limit / 10))
 
 
-class Roll:
-    """This one can learn nothing. None is safe for two threads at once."""
+class RollCall:
+    """A way to ask which ranks wait. This base can learn nothing. None is safe for two threads at once."""
 
     asks = True
     listens_at_once = False
@@ -36,21 +36,21 @@ class Roll:
         """Let the others know, if they ask, that this rank waits in that call."""
 
     def ask(self) -> None:
-        """The answers take a while."""
+        """Send the question. The answers take a while."""
 
     def answers(self) -> dict[int, str] | str:
         """What each rank that has answered is in, or why there is no telling."""
         return "An intercommunicator cannot tell which ranks are missing."
 
     def tell(self, notice: Error) -> None:
-        """Leave for good."""
+        """Tell the others that this rank has left for good."""
 
     def rest(self) -> None:
-        """The wait is over."""
+        """Stop answering, as the wait is over."""
 
 
-class ByMessage(Roll):
-    """On the private communicator."""
+class ByMessage(RollCall):
+    """A roll call by messages on the private communicator."""
 
     listens_at_once = True
 
@@ -92,7 +92,7 @@ class ByMessage(Roll):
         self._send(notice, [(rank + step) % size for step in steps])
 
     def is_silent(self) -> bool:
-        """If not, messages may stay unread, and would reach a later communicator that got the same context id."""
+        """Whether nothing was sent. An unread message would reach a later communicator with the same context id."""
         return self._sends is None and not self._comm.Iprobe(MPI.ANY_SOURCE, _TAG)
 
     def _send(self, message: Any, ranks: Sequence[int]) -> None:
@@ -104,8 +104,8 @@ class ByMessage(Roll):
         self._sends += [self._comm.Isend(data, rank, _TAG) for rank in ranks]
 
 
-class ByName(Roll):
-    """Through MPI's name service. Before set-up, a message could be taken by an absent rank's own receive."""
+class ByName(RollCall):
+    """A roll call through MPI's name service, as before set-up an absent rank's own receive could take a message."""
 
     def __init__(self, comm: MPI.Comm) -> None:
         self._comm = comm
@@ -142,7 +142,7 @@ class ByName(Roll):
 
 
 def _errors_return() -> bool:
-    """A name that is missing, or no name service, is an error. The program may have made errors fatal."""
+    """Whether MPI's errors are not fatal. A name that is missing is one, and so is having no name service."""
     handlers = [comm.Get_errhandler() for comm in (MPI.COMM_WORLD, MPI.COMM_SELF)]
     returns = all(handler == MPI.ERRORS_RETURN for handler in handlers)
     for handler in handlers:

@@ -5,25 +5,31 @@ import itertools
 import os
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from mpi4py import MPI
 
 from .. import _errors
+from .._calls.arrays import array_of
 from .._diagnostics import flight_recorder, statistics
 from .._diagnostics.wording import name_ranks
 from .._runtime import threads
 from .._runtime.shutdown import outlive_python
 from . import abort, missing_ranks, watchdog
 
+_T = TypeVar("_T")
 POLLS_BEFORE_YIELD = 16
-_GLANCE = 0.02  # Seconds between looks at the clock's limits and at the roll.
+_GLANCE = 0.02  # Seconds between looks at the clock's limits and at the other ranks' questions.
 _numbers = itertools.count(1)
 
 
 class Monitor:
-    """A communicator's helpers share its monitor, and so its ranks' numbers and its fate."""
+    """Timeout and abort state of one communicator. Sub-communicators share it, so one abort fails them all.
+
+    It owns the buffers of the call in progress. If that is aborted, requests are still pending and a late rank may
+    still write to this one's arrays, so those buffers are never freed.
+    """
 
     def __init__(self, comm: MPI.Comm) -> None:
         self._comm, self._rank, self._size = MPI.Comm(comm), comm.rank, comm.size
@@ -31,20 +37,23 @@ class Monitor:
         self.timeout: float | None = None
         self.entry: flight_recorder.Entry = ["a call", None, self, ""]
         """The call that is using `wait`."""
+        self.arguments: Sequence[object] = ()
+        """The program's arrays or buffer specs in that call."""
+        self._owned: list[object] = []
         self.on_gpu = False
         """A call is waiting for this rank's own kernels."""
         self.may_be_recalled = False
         """A request is in its first exchange, before which it has done nothing that could not be done again."""
         self.failure: _errors.Error | None = None
         """Set once a rank has left a call half way. The ranks are out of step for good."""
-        self._by_name = missing_ranks.Roll() if comm.is_inter else missing_ranks.ByName(self._comm)
+        self._by_name = missing_ranks.RollCall() if comm.is_inter else missing_ranks.ByName(self._comm)
         self._by_message: missing_ranks.ByMessage | None = None
         self._lock = threading.RLock()
         watchdog.start()
         abort.watch()
 
     @property
-    def _roll(self) -> missing_ranks.Roll:
+    def _roll_call(self) -> missing_ranks.RollCall:
         return self._by_message or self._by_name
 
     def connect(self, private: MPI.Intracomm) -> None:
@@ -53,7 +62,7 @@ class Monitor:
             self._by_message = missing_ranks.ByMessage(private)
 
     def disconnect(self) -> bool:
-        """Whether the private communicator may be freed."""
+        """Stop using the private communicator. Returns whether it may be freed."""
         with self._lock:
             last, self._by_message = self._by_message, None
             return not self.failure and (last is None or last.is_silent())
@@ -62,39 +71,44 @@ class Monitor:
         """The user's communicator is about to be freed, which the watchdog's thread may not have seen."""
         with self._lock:
             self._by_name.rest()
-            self._by_name, self._comm = missing_ranks.Roll(), MPI.COMM_NULL
+            self._by_name, self._comm = missing_ranks.RollCall(), MPI.COMM_NULL
 
     @contextlib.contextmanager
-    def during(self, label: str, arguments: object = None, *origin: str) -> Iterator[flight_recorder.Entry]:
-        """`begin` and `fail`, for a call that has a microsecond to spare."""
-        entry = self.begin(label, arguments, *origin)
+    def during(self, label: str, *origin: str) -> Iterator[flight_recorder.Entry]:
+        """Record a step that will `wait`, but moves none of the program's data."""
+        flight_recorder.note(entry := [label, None, self, None, *origin])
+        self.entry = entry
         try:
             yield entry
         except BaseException as error:
-            self.fail(entry, error)
+            entry[flight_recorder.OUTCOME] = type(error).__name__
+            if not isinstance(error, Exception):
+                self.abort(error)
             raise
         entry[flight_recorder.OUTCOME] = entry[flight_recorder.OUTCOME] or "done"
+        # A progress thread may be in a call meanwhile.
+        if not self.arguments:
+            self.end()
 
-    def begin(self, label: str, arguments: object = None, *origin: str) -> flight_recorder.Entry:
-        """For a call that will `wait`. The caller sets the outcome."""
-        flight_recorder.note(entry := [label, arguments, self, None, *origin])
-        self.entry = entry
-        return entry
+    def end(self) -> None:
+        """Let go of the buffers of the call in progress."""
+        self.arguments, self._owned = (), []
 
-    def fail(self, entry: flight_recorder.Entry, error: BaseException) -> None:
-        """The call has raised. An interrupt can come at any point, while other errors keep the ranks in step."""
-        entry[flight_recorder.OUTCOME] = type(error).__name__
-        if not isinstance(error, Exception):
-            self._abandon(error)
+    def own(self, buffers: _T) -> _T:
+        """Keep the buffers of a request until the call ends. Call it before posting: it also does a `check`."""
+        if self.failure:
+            self.check()
+        self._owned.append(buffers)
+        return buffers
 
-    def refusal(self) -> _errors.Error:
-        """What every call raises once there is a `failure`."""
-        assert self.failure
-        abort.note_raised(self.failure)
-        return type(self.failure)(f"{self.name} cannot be used any more. Earlier, {self.failure}")
+    def check(self) -> None:
+        """Raise if the communicator has been aborted."""
+        if self.failure:
+            abort.note_raised(self.failure)
+            raise type(self.failure)(f"{self.name} cannot be used any more. Earlier, {self.failure}")
 
     def wait(self, test: Callable[[], bool]) -> None:
-        """Polling keeps the user's own requests moving; yielding lets ranks outnumber cores."""
+        """Poll until `test` is true. That keeps the program's requests moving. Yielding lets ranks share cores."""
         polls = 0
         try:
             while not test():
@@ -105,27 +119,27 @@ class Monitor:
         except threads.Recalled:
             raise
         except BaseException as error:
-            self._abandon(error)
+            self.abort(error)
             raise
 
     def listen(self, entry: flight_recorder.Entry, waited: float, limit: float) -> None:
         with self._lock:
-            if self._roll.listens_at_once or waited >= limit / 10:
-                self._roll.listen(self._doing(entry))
+            if self._roll_call.listens_at_once or waited >= limit / 10:
+                self._roll_call.listen(self._doing(entry))
 
     def ask(self) -> None:
         with self._lock:
-            self._roll.ask()
+            self._roll_call.ask()
 
     def rest(self) -> None:
         with self._lock:
-            self._roll.rest()
+            self._roll_call.rest()
 
     def report(self, entry: flight_recorder.Entry, waited: float, asked: bool = True) -> str:
-        """Some time after `ask`."""
+        """The text that says who is missing from a call, some time after `ask`."""
         with self._lock:
-            answers = self._roll.answers() if asked else "MPI's thread level is too low to ask who is missing."
-            found = answers if isinstance(answers, str) else self._attendance(answers, self._doing(entry))
+            answers = self._roll_call.answers() if asked else "MPI's thread level is too low to ask who is missing."
+            found = answers if isinstance(answers, str) else self._who_is_where(answers, self._doing(entry))
         what = " for this rank's own kernels" * self.on_gpu
         return f"{flight_recorder.text_of(entry)} on {self.name} has waited {waited:g} s{what}. {found}"
 
@@ -143,31 +157,31 @@ class Monitor:
             glance, waited = now + _GLANCE, now - start
             watchdog.look_in(self.entry)
             self.listen(self.entry, waited, self.timeout or float("inf"))
-            if notice := self._roll.notice:
+            if notice := self._roll_call.notice:
                 raise notice
             if self.timeout and waited >= self.timeout:
                 if not asked:
                     self.ask()
                     asked = now
                 # Ranks that do not ask give the others time to tell them.
-                patience = missing_ranks.grace(self.timeout) * (1 if self._roll.asks else 2)
+                patience = missing_ranks.grace(self.timeout) * (1 if self._roll_call.asks else 2)
                 if now - asked >= patience:
                     raise _errors.TimeoutError(self.report(self.entry, self.timeout))
 
-    def _abandon(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
+        """Leave the call in progress half way, and tell the other ranks. The communicator cannot be used again."""
         if self.failure:
             return
-        # Requests are still pending, and a late rank may still write to this one's arrays.
-        frames = (*traceback.walk_tb(error.__traceback__), *traceback.walk_stack(None))
-        outlive_python([dict(frame.f_locals) for frame, _ in frames if abort.is_ours(frame)])
+        # The program may reuse a spec's list.
+        outlive_python((self._owned, [*map(array_of, self.arguments)]))
         if isinstance(error, _errors.TimeoutError | _errors.CollectiveError):
             self.failure = type(error)(*error.args)
         else:
             left = f"left {flight_recorder.text_of(self.entry)} on {self.name} with {type(error).__name__}"
             self.failure = _errors.CollectiveError(f"rank {self._rank} {left}")
-        abort.abandoned.append(self.failure)
+        abort.failures.append(self.failure)
         with self._lock, contextlib.suppress(MPI.Exception):
-            self._roll.tell(self.failure)
+            self._roll_call.tell(self.failure)
         self.entry[flight_recorder.OUTCOME] = self.entry[flight_recorder.OUTCOME] or type(error).__name__
         error.add_note(flight_recorder.listing())
         statistics.save()
@@ -178,7 +192,7 @@ class Monitor:
     def _doing(self, entry: flight_recorder.Entry) -> str:
         return flight_recorder.text_of(entry) + ", waiting for its own kernels" * self.on_gpu
 
-    def _attendance(self, answers: dict[int, str], mine: str) -> str:
+    def _who_is_where(self, answers: dict[int, str], mine: str) -> str:
         groups: dict[str, list[int]] = {}
         for rank, text in sorted({**answers, self._rank: mine}.items()):
             groups.setdefault(text, []).append(rank)

@@ -1,155 +1,166 @@
-"""What a team remembers between calls: mapped memory, lent scratch, and the plans that point into them.
+"""The plans that the ranks of one communicator remember between calls.
 
 Every rank remembers a plan under the same key, which is all the ranks' fingerprints joined, or on several nodes a
 hash of them, and forgets at the same moment. So all find it or none does, and a repeated call needs one small
-exchange. A rank that needs the others to forget raises a flag in its fingerprint.
+exchange. A rank that needs the others to forget raises a flag in front of its fingerprint.
 """
 
+import enum
+import hashlib
+import struct
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mpi4py import MPI
 
-from .._device import Device
-from .._device.exports import AllocationId, Exports, IpcHandle
+from .._diagnostics.counters import count_fallback
 from .._memory.cache import BucketCache
-from .._memory.mappings import Mappings
+from .._memory.registration import RegistrationCache
 from .._runtime.threads import Recalled
-from .plane import Team
+from .plane import ControlPlane
 
 _T = TypeVar("_T")
 _MAX_PLANS = 4096
+_FAILURES_BEFORE_RETRY = 200  # Plans remember failures, whose cause may have passed.
+_FINGERPRINT = struct.Struct("? B 110s")
 _TO_LIBRARY = 2  # In the place of the flag.
 
 
-class Links:
-    def __init__(self, team: Team, max_mapped_size: int) -> None:
-        self.mappings = Mappings(max_mapped_size)
-        self.followers: list[Links] = []
-        """Those of helper teams, which may not be called again. So they are reset with this one."""
-        self.peer_access: dict[object, Any] = {}
-        """What peers.py has found, for each layout of GPUs."""
-        self._team = team
+class Subject(enum.IntEnum):
+    """What a plan is for. It is part of the fingerprint, so no look-up finds a plan of another type."""
+
+    REFUSAL = 0
+    """A rank's arguments were refused. No plan is remembered for that."""
+    CALL = 1
+    LIST = 2
+    CALL_ON_SCRATCH = 3
+    SCRATCH_LAYOUT = 4
+
+    def fingerprint(self, data: bytes = b"", prefers_mpi: bool = False) -> bytes:
+        """All have one length, as ranks that make different calls must meet too."""
+        return _FINGERPRINT.pack(prefers_mpi, self, data)
+
+
+class PlanCache:
+    """One communicator's plans. They point into its registration cache, so the two are reset together."""
+
+    def __init__(self, control: ControlPlane, max_mapped_size: int) -> None:
+        self.registrations = RegistrationCache(max_mapped_size)
+        self.children: list[PlanCache] = []
+        """Those of sub-communicators, which may not be called again. So they are reset with this one."""
+        self._control = control
         self._plans: dict[bytes, Any] = {}
-        self._weight = 0
-        self._held: set[tuple[BucketCache, int]] = set()
-        self.anyone_holds = False
-        """The same on all ranks: `reset` will wait for them."""
-        self._offered: dict[AllocationId, Exports] = {}
-        # The counts of condemned blocks and of freed allocations that this rank last acted on.
-        self._condemnations: dict[BucketCache, int] = {}
-        self._deaths: dict[Exports, int] = {}
+        self._weight = self._failures = 0
+        self._anyone_lends = False
 
     def look_up(self, fingerprint: bytes) -> tuple[bytes, Any]:
         """Collective. The key for this call, and the plan remembered under it, if any."""
-        # _must_reset, without its calls where no scratch is lent.
-        has_news = self.mappings.stale or self._weight >= _MAX_PLANS
-        if self._condemnations or self.followers:
-            has_news = has_news or self._holds_condemned()
-        for exports, seen in self._deaths.items():
-            has_news |= exports.deaths() != seen
+        control, registrations = self._control, self.registrations
+        # `_must_reset`, without its calls where no scratch is lent.
+        has_news = registrations.any_freed() or registrations.stale or self._weight >= _MAX_PLANS
+        if self._anyone_lends or self.children:
+            has_news = has_news or self._lends_evicted()
         try:
-            if self._team.one_node:
-                key = self._team.exchange((b"\1" if has_news else b"\0") + fingerprint)
+            if control.one_node:
+                key = control.allgather((b"\1" if has_news else b"\0") + fingerprint)
             else:
-                digest, (news, ones, gone) = self._team.digest(fingerprint, has_news, fingerprint[0], False)
-                key = bytes([_TO_LIBRARY if gone else bool(news), ones == self._team.size]) + digest
+                hashed = hashlib.blake2b(control.rank.to_bytes(4, "little") + fingerprint, digest_size=16).digest()
+                *digest, news, for_mpi, gone = control.sum_words(
+                    [*memoryview(hashed).cast("Q"), has_news, fingerprint[0], 0]
+                )
+                key = bytes([_TO_LIBRARY if gone else bool(news), for_mpi == control.size]) + b"%d %d" % (*digest,)
         except Recalled:
             # The others have been told that this rank's plans hold.
-            self.mappings.promised = True
+            registrations.promised = True
             raise
-        self._team.monitor.may_be_recalled = self.mappings.promised = False
+        control.monitor.may_be_recalled = registrations.promised = False
         return key, self._plans.get(key)
 
-    def send_to_library(self, fingerprint: bytes) -> MPI.Request:
-        """This rank's part of a `look_up`, with a flag that tells the others to expect no more control messages."""
-        if self._team.one_node:
-            return self._team.post_exchange(bytes([_TO_LIBRARY]) + fingerprint)
-        return self._team.post_digest(False, False, True)
+    def remember(self, key: bytes, plan: object, weight: int = 1) -> None:
+        """Keep a plan, unless some rank had news. One that holds much has the `weight` of several."""
+        if not any(self._column(key, 0)):
+            self._plans[key] = plan
+            self._weight += weight
 
-    def any_sent_to_library(self, key: bytes) -> bool:
-        return _TO_LIBRARY in key[:: self._width(key)]
+    def get(self, fingerprint: bytes, make: Callable[[], _T]) -> _T:
+        """Collective. `look_up`, and on a miss `remember` what `make` returns."""
+        key, found = self.look_up(fingerprint)
+        plan: _T = found
+        if found is None:
+            self.remember(key, plan := make())
+        return plan
 
-    def all_start_with_one(self, key: bytes) -> bool:
-        """Whether every fingerprint in a key does."""
-        return all(key[1 :: self._width(key)])
-
-    def introduce(self, offer: _T) -> dict[int, _T]:
-        """Collective, after `look_up` found nothing. The offers, as Team.survey gives them."""
-        answers = self._team.survey((offer, self._must_reset(), self._freed()))
-        offers, must_reset, freed = zip(*answers.values(), strict=True)
+    def exchange(self, description: _T) -> dict[int, _T]:
+        """Collective, after a miss. The ranks' descriptions, as `collect` gives them. It also acts on their news."""
+        answers = self._control.collect((description, self._must_reset(), self.registrations.take_freed()))
+        descriptions, must_reset, freed = zip(*answers.values(), strict=True)
         if any(must_reset):
             self.reset()
         elif any(freed):
             self._plans, self._weight = {}, 0
-            self.mappings.retire({(rank, origin) for rank, origins in enumerate(freed) for origin in origins})
-        return dict(zip(answers, offers, strict=True))
+            self.registrations.unmap({(rank, each) for rank, allocations in enumerate(freed) for each in allocations})
+        return dict(zip(answers, descriptions, strict=True))
 
-    def remember(self, key: bytes, plan: object, weight: int = 1) -> None:
-        """A plan that holds much has the `weight` of several."""
-        if not any(key[:: self._width(key)]):
-            self._plans[key] = plan
-            self._weight += weight
+    def send_to_library(self) -> MPI.Request:
+        """This rank's part of a `look_up`, with a flag that tells the others to expect no more control messages."""
+        flagged = bytes([_TO_LIBRARY]) + Subject.REFUSAL.fingerprint()
+        return self._control.post(flagged if self._control.one_node else [0, 0, 0, 0, 1])
 
-    def ipc_handle(self, device: Device, address: int) -> IpcHandle:
-        """PeerInfo memory to the others, and have them close it once it has been freed."""
-        exports = device.exports
-        if exports not in self._deaths:
-            self._deaths[exports] = exports.deaths()
-        ipc_handle = exports.ipc_handle(address)
-        self._offered[ipc_handle.allocation] = exports
-        return ipc_handle
+    def any_sent_to_library(self, key: bytes) -> bool:
+        return _TO_LIBRARY in self._column(key, 0)
+
+    def all_prefer_mpi(self, key: bytes) -> bool:
+        """True if every rank set its use-MPI flag, so no plan is needed."""
+        return all(self._column(key, 1))
+
+    def count_fallback(self, label: str, transport: str, reason: str, trouble: bool) -> None:
+        """Count one that a plan remembers. All ranks get here together, so they come to retry together."""
+        count_fallback(label, transport, reason, trouble)
+        self._failures += trouble
+
+    def end_call(self) -> None:
+        """Collective. Forget the plans if they have failed for long enough, and the mappings if they are too many."""
+        if self._failures >= _FAILURES_BEFORE_RETRY:
+            self._failures = 0
+            self.reset()
+        if self.registrations.overfull:
+            self.registrations.unmap_all()
 
     def lend(self, cache: BucketCache, address: int | None) -> None:
-        """All ranks call it before device scratch is mapped, those with no block too."""
-        self.anyone_holds = True
-        if address is not None and (cache, address) not in self._held:
-            self._condemnations.setdefault(cache, cache.condemnations())
-            self._held.add((cache, address))
-            cache.hold(address)
+        """Keep device scratch, which peers will map, until the next reset. Ranks with no block call it too."""
+        self._anyone_lends = True
+        if address is not None:
+            self.registrations.hold(cache, address)
 
-    def give_back(self) -> None:
-        """Collective. Reset only where scratch is held, so that a later `reset` waits for nobody."""
-        with self.mappings.lock:
-            if self.anyone_holds:
+    def take_back_loans(self) -> None:
+        """Collective. Reset only where scratch is lent, so that a later `reset` waits for nobody."""
+        with self.registrations.lock:
+            if self._anyone_lends:
                 self.reset()
-            for follower in self.followers:
-                follower.give_back()
+            for child in self.children:
+                child.take_back_loans()
 
     def reset(self) -> None:
-        """Forget everything. All ranks call it, but it waits for them only if scratch is held."""
+        """Forget everything. All ranks call it, but it waits for them only if scratch is lent."""
         self._plans, self._weight = {}, 0
-        self._condemnations.clear()
-        self.mappings.close()
-        self.mappings.stale = False
-        if self.anyone_holds:
-            self._team.agree()
-            self.anyone_holds = False
-            while self._held:
-                cache, address = self._held.pop()
-                cache.release(address)
-        for follower in self.followers:
-            with follower.mappings.lock:
-                follower.reset()
+        self.registrations.unmap_all()
+        self.registrations.stale = False
+        if self._anyone_lends:
+            self._control.first_error()
+            self._anyone_lends = False
+            self.registrations.release_holds()
+        for child in self.children:
+            with child.registrations.lock:
+                child.reset()
 
-    def _width(self, key: bytes) -> int:
-        return len(key) // self._team.size if self._team.one_node else len(key)
-
-    def _freed(self) -> list[AllocationId]:
-        """The allocations that this rank offered and has freed since it last said."""
-        deaths = {exports: exports.deaths() for exports in self._deaths}
-        if deaths == self._deaths:
-            return []
-        self._deaths = deaths
-        freed = [origin for origin, exports in self._offered.items() if exports.is_dead(origin)]
-        for origin in freed:
-            del self._offered[origin]
-        return freed
+    def _column(self, key: bytes, index: int) -> bytes:
+        """One byte of each rank's part of a key."""
+        return key[index :: len(key) // self._control.size if self._control.one_node else len(key)]
 
     def _must_reset(self) -> bool:
-        return self.mappings.stale or self._weight >= _MAX_PLANS or self._holds_condemned()
+        return self.registrations.stale or self._weight >= _MAX_PLANS or self._lends_evicted()
 
-    def _holds_condemned(self) -> bool:
-        for cache, seen in self._condemnations.items():
-            if cache.condemnations() != seen:
-                return True
-        return bool(self.followers) and any(follower._holds_condemned() for follower in self.followers)
+    def _lends_evicted(self) -> bool:
+        if self._anyone_lends and self.registrations.holds_evicted():
+            return True
+        return bool(self.children) and any(child._lends_evicted() for child in self.children)

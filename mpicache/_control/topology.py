@@ -9,10 +9,12 @@ from mpi4py import MPI
 
 from .._runtime import world
 from .._runtime.log import launch_rank
-from .plane import Team
+from .plane import ControlPlane
 
 
 class Topology(NamedTuple):
+    """How the ranks of a communicator are spread over nodes."""
+
     leader: int
     """The first rank of this rank's node."""
     node_sizes: Counter[int]
@@ -34,24 +36,24 @@ class Topology(NamedTuple):
 
 
 def same_machine(comm: MPI.Intracomm) -> MPI.Comm:
-    """Collective. The caller frees it."""
+    """Collective. A communicator of the ranks on this machine, which the caller frees."""
     return MPI.Comm.Split_type(MPI.Intracomm(comm), MPI.COMM_TYPE_SHARED)
 
 
-def find(team: Team, node_size: int) -> Topology:
+def find(control: ControlPlane, node_size: int) -> Topology:
     """Collective."""
     declared = (MPI.COMM_WORLD.rank if world.exists() else launch_rank()) // node_size if node_size else 0
-    machine = same_machine(team.private)
+    machine = same_machine(control.comm)
     pairs = np.empty((machine.size, 2), np.int64)
-    machine.Allgather(np.array([team.rank, declared], np.int64), pairs)
+    machine.Allgather(np.array([control.rank, declared], np.int64), pairs)
     machine.Free()
     members = {rank: number for rank, number in pairs.tolist()}  # noqa: C416
     node = [rank for rank, number in members.items() if number == declared]
-    sizes = team.merge(Counter([len(node)] if team.rank == min(node) else []), operator.add)
+    sizes = control.allreduce(Counter([len(node)] if control.rank == min(node) else []), operator.add)
     return Topology(min(node), sizes, tuple(members))
 
 
-def gpus_apart(team: Team, topology: Topology, uuid: bytes) -> bool:
+def gpus_apart(control: ControlPlane, topology: Topology, uuid: bytes) -> bool:
     """Collective. Whether no two ranks name one GPU. Numbers would not do: a scheduler may call every rank's 0."""
-    uuids = team.share_among(topology.neighbours, uuid)
-    return team.merge(len(set(uuids)) == len(uuids), operator.and_)
+    uuids = control.allgather_among(topology.neighbours, uuid)
+    return control.allreduce(len(set(uuids)) == len(uuids), operator.and_)

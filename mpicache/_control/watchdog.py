@@ -1,6 +1,6 @@
 """The thread that logs a collective which does not end, wherever it is stuck: in our waits, in MPI or on the GPU.
 
-It reads the journal, so a call pays nothing more for it, and it uses MPI only once a call has lasted long.
+It reads the flight recorder, so a call pays nothing more for it, and it uses MPI only once a call has lasted long.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ _LOOKS_PER_GRACE = 3
 
 @dataclass
 class _Stall:
+    """A call that had not ended when the watchdog looked, and how far its report has got."""
+
     entry: flight_recorder.Entry
     since: float
     listened: bool = False
@@ -47,14 +49,13 @@ def start() -> None:
     if _limit and not sys.is_finalizing():
         threads.before_finalize(Step.WATCHDOG, _stop)
         try:
-            arguments = _limit, threads.possible()
-            threading.Thread(target=_serve, args=arguments, name="mpicache watchdog", daemon=True).start()
+            threads.start("mpicache watchdog", _serve, _limit, threads.possible())
         except RuntimeError as error:
             log(INFO, f"a call that is stuck inside the MPI library will not be logged: {error_text(error)}")
 
 
 def look_in(entry: flight_recorder.Entry) -> None:
-    """For the thread that waits in this call. It may use MPI at any thread level, and its entry may be an old one."""
+    """Do the watchdog's job in the thread that waits: it may use MPI at any level, and its entry may be an old one."""
     if not _lock.locked():
         _look([entry], may_use_mpi=True)
 

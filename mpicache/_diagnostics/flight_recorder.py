@@ -1,4 +1,4 @@
-"""The last collectives that this process called."""
+"""The flight recorder: the last collectives that this process called."""
 
 import itertools
 import sys
@@ -12,7 +12,7 @@ Entry = list[Any]
 ends. It is a bare list because a small call has time for no more. The arguments are a size, None, or anything whose
 `str` describes the whole call."""
 OUTCOME = 3
-ADMITTED = "admitted"
+VERIFIED = "verified"
 """The outcome of a check that the call itself follows. A check has a fifth item, the file and line."""
 
 _SHOWN = 16
@@ -27,11 +27,11 @@ def text_of(entry: Entry) -> str:
 
 
 def last_calls() -> list[str]:
-    """The oldest first. Repeats share a line."""
+    """A line for each recorded call, the oldest first. Repeats share a line."""
     lines, checks = [], {}
     for entry in ring.copy():
         _, _, monitor, outcome, *_ = entry
-        if outcome == ADMITTED:
+        if outcome == VERIFIED:
             checks[monitor] = entry
         else:
             lines.append(f"{text_of(checks.pop(monitor, entry))} on {monitor.name}: {outcome or 'not ended'}")

@@ -1,63 +1,66 @@
-"""A loop passes the same arrays again and again. Describing them each time would cost a quarter of a small call."""
+"""The cache of calls. A loop passes the same arrays again and again, and describing them costs a quarter of a call.
+
+Keys start with the owner: an engine's serial number, or None for what no communicator changes.
+"""
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from mpi4py import MPI
 
-from .._calls import Buffer, arrays
-from .._calls.call import Call
+from .._calls import arrays
+
+Key = tuple[Any, ...]
 
 _MAX_CALLS = 4096
+_MAX_LISTED_ARRAYS = 1 << 16
 _PLAIN = (int, type(None), type(MPI.IN_PLACE), MPI.Op)
 
-sent: dict[int, tuple[Buffer, Any]] = {}
-"""Arrays that a blocking send has described, by `id`. Entries go as those of Repeats do."""
+_entries: dict[Key, tuple[Any, list[Any]]] = {}
+_listed_arrays = 0
 
 
-def remember_sent(array: Any, buffer: Buffer) -> None:
-    if arrays.is_fixed(array):
-        sent[id(array)] = buffer, weakref.ref(array, functools.partial(sent.pop, id(array)))
-
-
-def key_of(label: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[object, ...]:
+def key_of(owner: int | None, method: object, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Key:
+    """A key by the `id` of the arguments. `remember` must be given them too."""
     if keywords:
-        return (label, *map(id, arguments), *keywords, *map(id, keywords.values()))
+        return (owner, method, *map(id, arguments), *keywords, *map(id, keywords.values()))
     if len(arguments) == 3:
         # Allreduce's, at a third of the cost.
-        return label, id(arguments[0]), id(arguments[1]), id(arguments[2])
-    return (label, *map(id, arguments))
+        return owner, method, id(arguments[0]), id(arguments[1]), id(arguments[2])
+    return (owner, method, *map(id, arguments))
 
 
-class Repeats:
-    """Calls by the `id` of their arguments. An entry keeps no array alive, and goes before an id can be reused."""
+def find(key: Key) -> Any:
+    """The description that is remembered under a key, or None."""
+    entry = _entries.get(key)
+    return entry and entry[0]
 
-    def __init__(self) -> None:
-        self._entries: dict[object, tuple[Call, list[Any]]] = {}
 
-    def find(self, key: object) -> Call | None:
-        entry = self._entries.get(key)
-        return entry[0] if entry else None
+def remember(key: Key, description: object, by_id: Iterable[Any] = (), listed_arrays: int = 0) -> None:
+    """Keep a description, unless one of the arguments that the key names `by_id` could come to mean something else.
 
-    def remember(self, key: object, arguments: Sequence[Any], call: Call) -> None:
-        """Does nothing unless these arguments will always mean this call."""
-        # A user's op can be freed, and its object then names another or none.
-        if call.device.is_host or (call.op is not None and call.reduction is None):
+    The entry keeps no array alive, and goes before an id can be reused.
+    """
+    global _listed_arrays
+    anchors = []
+    for argument in by_id:
+        if type(argument) in _PLAIN:
+            anchors.append(argument)
+        elif arrays.is_fixed(argument):
+            # No Python code: a signal's handler could raise inside it, and the entry would outlive the array.
+            anchors.append(weakref.ref(argument, functools.partial(_entries.pop, key)))
+        else:
             return
-        # These counts may have come from the other ranks.
-        if call.counts is not None:
-            return
-        anchors = []
-        for argument in arguments:
-            if type(argument) in _PLAIN:
-                anchors.append(argument)
-            elif arrays.is_fixed(argument):
-                # No Python code: a signal's handler could raise inside it, and the entry would outlive the array.
-                anchors.append(weakref.ref(argument, functools.partial(self._entries.pop, key)))
-            else:
-                return
-        if len(self._entries) >= _MAX_CALLS:
-            self._entries.clear()
-        self._entries[key] = call, anchors
+    if len(_entries) >= _MAX_CALLS or _listed_arrays >= _MAX_LISTED_ARRAYS:
+        _entries.clear()
+        _listed_arrays = 0
+    _listed_arrays += listed_arrays
+    _entries[key] = description, anchors
+
+
+def forget(owner: int) -> None:
+    for key in list(_entries):
+        if key[0] == owner:
+            _entries.pop(key, None)

@@ -1,151 +1,173 @@
-"""Runs one communicator's calls: small ones at once, the others by a plan that all ranks agree on."""
+"""The engine, through which every collective on buffers goes, whatever its form."""
 
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
-from .._calls.call import UNEVEN, Call, mark_producers, wait_for_producers
+from .._calls.call import Call
+from .._calls.kinds import ALLTOALLV
+from .._calls.lists import ListCall
 from .._control import consistency
 from .._control.monitor import Monitor
-from .._control.plane import Attempt
 from .._device import Device
-from .._device.base import Event
 from .._diagnostics.counters import clocks, count_call, count_fallback, tally
 from .._diagnostics.flight_recorder import OUTCOME, note
-from .._errors import CollectiveError, error_text
-from .._runtime import threads
-from .._runtime.log import INFO, is_logged, log
-from .._transports import library, nccl, peer_info
-from .._transports.context import Context, Local, Unavailable
+from .._runtime import frames, threads
+from .._transports import exchange
+from .._transports.context import Local, process_defaults
 from .._transports.direct import stream_ordered
-from .._transports.levels import Levels
 from .._transports.staged import single_shot
-from . import choice
-from .call_cache import Repeats
-from .plan import NOT_ALLOWED, Plan
-from .tasks import Backlog, Operation, Queued
+from . import call_cache, polling, producers, setup
+from .planner import NO_THREAD, Planner
+from .producers import Ready
+from .progress import ProgressQueue
+from .task import Task
 
-_Ready = Sequence[Event] | None
-"""Stands for the work that a call follows. None means all that has been queued by now."""
+_EARLY = (
+    "the communicator is not set up, and a nonblocking call may not wait for that. "
+    "Any blocking collective on it, or mpicache.wrap(comm), sets it up"
+)
+_EARLY_CALLS_BEFORE_WARNING = 20
+_CLASSES: dict[int, type[MPI.Comm]] = {
+    MPI.CART: MPI.Cartcomm,
+    MPI.GRAPH: MPI.Graphcomm,
+    MPI.DIST_GRAPH: MPI.Distgraphcomm,
+}
+_serials = itertools.count()
 
-# Plans remember failures, whose cause may have passed.
-_FAILURES_BEFORE_RETRY = 200
-_NO_THREAD = "a rank has no thread for it, as it is ending or can start none, so the MPI library runs it"
-_BLOCKS = "only direct, shared and nccl, with every rank's arrays on a GPU, can return before the GPU has finished"
+when_early: list[Callable[[], None]] = []
+"""Called when a nonblocking collective has to do without set-up."""
 
 
 class Engine:
-    def __init__(self, context: Context, set_up: Callable[[MPI.Intracomm, Monitor, Local], "Engine"]) -> None:
-        self.context = context
-        self.monitor = context.team.monitor
-        self.checks = context.settings.checks
-        """Every collective passes the gate first."""
-        self.eager_limit = choice.eager_limit(context)
-        self.repeats = Repeats()
-        self.nccl = nccl.Session(context.team)
-        self.closed = False
+    """Runs one communicator's collectives. Until set-up, and on an intercommunicator, the MPI library gets each whole.
+
+    Every call that is not posted to the library at once ends up in `run`, at which `submit` has it arrive later.
+    """
+
+    def __init__(self, comm: MPI.Comm) -> None:
+        self.is_intra = not comm.is_inter
+        kind = _CLASSES.get(comm.topology, MPI.Intracomm) if self.is_intra else MPI.Intercomm
+        self.comm: MPI.Comm = kind(comm)
+        """The program's, unwrapped: small calls must meet those of ranks that went straight to the library."""
+        self.monitor, self.serial = Monitor(comm), next(_serials)
+        self.planner: Planner | None = None
+        self.checks = self.closed = False
+        self.native_limit = self.reduce_limit = -1
+        """The sizes up to which NumPy arrays may bypass the engine, in a copy and in a reduction."""
+        self.uneven_is_native = False
+        """They may do so at any size in the kinds whose size no rank knows."""
+        self.early_calls = 0
+        """Nonblocking collectives that have had to do without set-up. The next Barrier then makes it."""
         self.children = 0
         """How many communicators have been made from this one."""
-        self.helpers: dict[object, tuple[Engine | None, ...]] = {}
-        """Those of Bcast_sharded. All ranks have the same keys."""
-        self.levels: Levels | None = None
-        self._set_up = set_up
-        self._uneven_calls_exchange = choice.may_leave_library(context) or not self.eager_limit
-        self._backlog = Backlog()
-        self._in_library: list[Operation] = []
-        self._failures = 0
-        self._explained: set[tuple[str, str]] = set()
+        self._queue = ProgressQueue()
+        self._in_library: list[Task] = []
 
-    def exchanges(self, method: str, nbytes: int) -> bool:
-        """Whether a call starts with an exchange. All ranks get the same answer."""
-        return self._uneven_calls_exchange if method in UNEVEN else nbytes > self.eager_limit
+    @functools.cached_property
+    def local(self) -> Local:
+        """The parameters and caches: the process's, until set-up."""
+        return process_defaults()
 
-    def defers(self, call: Call) -> bool:
-        """Whether the nonblocking form can be left to `start`. A user's op may be freed before it has run."""
-        return (
-            self.context.threads
-            and (self.checks or self.exchanges(call.method, call.nbytes))
-            and (call.op is None or call.op.is_predefined)
+    def set_up(self, label: str, local: Local | None = None) -> Planner:
+        """Collective the first time, which is also the only time that `local` can replace the process's parameters."""
+        if self.planner is None:
+            planner = self.planner = setup.start(MPI.Intracomm(self.comm), self.monitor, label, local)
+            self.local, settings = planner.context, planner.context.settings
+            self.checks, self.early_calls = settings.checks, 0
+            self.native_limit = planner.eager_limit if "native" in settings.transport else -1
+            self.reduce_limit = -1 if settings.reproducible else self.native_limit
+            self.uneven_is_native = not planner.exchanges(ALLTOALLV, 0)
+        return self.planner
+
+    def run(self, call: Call | ListCall, arguments: Sequence[object], ready: Ready = None) -> str:
+        """Collective. Run a call, record it and count it. `arguments` own its buffers.
+
+        With `ready` it is the call's turn already. Returns the transport.
+        """
+        monitor, planner = self.monitor, self.planner
+        exchanges = planner and (
+            call.fingerprint
+            or isinstance(call, ListCall)
+            or call.stream_ordered
+            or (call.kind.planned and planner.exchanges(call.kind, call.nbytes))
         )
-
-    def run(self, call: Call) -> None:
-        if not (call.fingerprint or self.exchanges(call.method, call.nbytes)):
-            self._run_small(call)
-            return
-        if self._backlog.pending:
-            self._backlog.drain()
-        self._run_noted(self._run_planned, call, None)
-
-    def admit(self, claim: consistency.Claim, where: str) -> None:
-        """Collective, before a blocking call."""
-        if self._backlog.pending:
-            self._backlog.drain()
-        consistency.admit(self.context.team, claim, where)
-
-    def admit_later(self, claim: consistency.Claim) -> Queued:
-        """For a call that is nothing but its check."""
-        check = functools.partial(consistency.admit, self.context.team, claim, consistency.origin(), "done")
-        return self._backlog.add_or_run(check, None)
-
-    def queue(self, call: Call, device: Device, stream: int) -> None:
-        """Run a call that is `queued`, in the order of the user's stream on `device`. It exchanges at any size."""
-        if self._backlog.pending:
-            self._backlog.drain()
-        ours = call.device is device
+        # Any other call leaves the queue and the monitor alone, as a progress thread may be using them.
+        in_turn = exchanges or ready is not None
+        if exchanges and ready is None and self._queue.pending:
+            self._queue.drain()
+        note(entry := [call.label, call, monitor, None])
+        if in_turn:
+            monitor.entry, monitor.arguments = entry, arguments
         try:
-            if ours:
-                device.stream.follow(stream)
-            else:
-                device.wait(stream)
-                wait_for_producers(call.send, call.recv, whole_device=True)
-            if not call.device.is_host:
-                stream_ordered.announce(self.context, call.device)
-                if not ours:
-                    count_fallback(call.label, "stream", "the stream is on another GPU than the arrays", trouble=True)
+            transport = planner.carry(call, ready) if planner and exchanges else self._run_eagerly(call, ready)
+            entry[OUTCOME] = transport
+        except BaseException as error:
+            entry[OUTCOME] = type(error).__name__
+            # An interrupt can come at any point, while other errors keep the ranks in step.
+            if planner and in_turn and not isinstance(error, Exception):
+                planner.context.control.abort(error)
+            raise
+        finally:
+            if in_turn:
+                monitor.end()
+        # A list can take several transports, so its plan counts it.
+        if type(call) is Call:
+            count_call(call.label, transport, call.nbytes)
+        return transport
+
+    def run_on_stream(self, call: Call, arguments: Sequence[object], device: Device, stream: int) -> None:
+        """Collective. `run`, in the order of the program's stream on `device`. It exchanges at any size."""
+        if self.planner is None:
+            count_fallback(call.label, "stream", "an intercommunicator's calls wait for the GPU", trouble=False)
+            device.wait(stream)
+            self.run(call.blocking(), arguments)
+            return
+        self._queue.drain()
+        try:
+            stream_ordered.enter(self.planner.context, call, device, stream)
         except Exception as error:
             self.refuse(call.label, error, later=False)
             raise
         try:
-            self._run_noted(self._run_planned, call, ())
+            self.run(call, arguments, ())
         finally:
-            if ours:
-                device.stream.precede(stream)
-            else:
-                call.device.stream.synchronize()
+            device.stream.precede(stream) if call.device is device else call.device.stream.synchronize()
 
-    def drain(self) -> None:
-        """Finish the nonblocking calls that use the private communicator."""
-        self._backlog.drain()
-        while self._in_library:
-            self._in_library.pop().wait()
+    def defers(self, call: Call) -> bool:
+        """Whether a request for this call runs in the progress queue. A user's op may be freed before it has run."""
+        if not (self.planner and self.planner.context.threads and call.kind.planned):
+            return False
+        return (self.checks or self.planner.exchanges(call.kind, call.nbytes)) and (
+            call.op is None or call.op.is_predefined
+        )
 
-    def carry(self, call: Call) -> str:
-        """Run part of a larger call, which waits for the producers and does the counting. Returns the transport."""
-        return self._run_planned(call, ())
-
-    def start(self, call: Call, keep: object, then: Callable[[], None] | None = None) -> Operation:
-        """Queue a call, and `then` after it. `keep` owns its buffers."""
+    def submit(self, call: Call, keep: Sequence[object], then: Callable[[], None] | None = None) -> MPI.Request | Task:
+        """Start a nonblocking call. `keep` owns its buffers. With `then` it is always queued, and that follows it."""
+        if not (then or self.defers(call)):
+            if self.planner is None and call.kind.planned and self.is_intra:
+                self._note_early(call)
+            return polling.post(self.local, self.comm, call, keep)
+        call.retain()
         try:
-            ready = mark_producers(call.send, call.recv, self.context.settings.sync_device)
+            ready = producers.mark(call.send, call.recv, self.local.settings.sync_device)
         except Exception as error:
             self.refuse(call.label, error, later=True)
             raise
-        team = self.context.team
-        check = self.checks and (consistency.claim_of(call, team.rank, team.size), consistency.origin())
+        check = self.checks and (consistency.signature_of(call, self.comm.rank, self.comm.size), frames.caller())
 
-        def work(keep: object = keep) -> None:
-            """Its frame holds the arrays, for Monitor to keep if the call is abandoned."""
+        def work() -> None:
             threads.adopt(call.device)
             begun = clocks.running and time.perf_counter()
             try:
                 if check:
-                    consistency.admit(team, *check)
+                    consistency.verify(self.set_up(call.label).context.control, *check)
                 self.monitor.may_be_recalled = not check
-                run = self._run_planned if self.exchanges(call.method, call.nbytes) else self._run_deferred
-                transport = self._run_noted(run, call, ready)
+                transport = self.run(call, keep, ready)
             finally:
                 if then and not self.monitor.failure:
                     then()
@@ -153,213 +175,90 @@ class Engine:
                 tally(call.label, transport).seconds += (seconds := time.perf_counter() - begun)
                 clocks.collectives += seconds
 
-        if check:
-            return self._backlog.add_or_run(work, keep)
-        return self._backlog.add(work, keep) or self._start_in_library(call, keep)
+        return self._queue.add_or_run(work) if check else self._queue.add(work) or self._post_without_thread(call, keep)
 
-    def _start_in_library(self, call: Call, keep: object) -> Operation:
-        """With no thread, this rank cannot answer the others later. So it posts all of its part now: a fingerprint
-        that sends them to the library's nonblocking form, and that form."""
-        self._backlog.drain()
-        if self.monitor.failure:
-            raise self.monitor.refusal()
-        count_fallback(call.label, "request", _NO_THREAD, trouble=not (sys.is_finalizing() or threads.abandoned))
-        announce = functools.partial(self.context.links.send_to_library, peer_info.REFUSED)
-        operation = single_shot.start(self.context, self.context.team.private, call, keep, announce)
-        assert isinstance(operation, Operation)
-        self._in_library = [*(each for each in self._in_library if not each.done), operation]
-        return operation
+    def verify(self, signature: consistency.Signature) -> None:
+        """Collective. The consistency check before a blocking call."""
+        self._queue.drain()
+        consistency.verify(self.set_up(signature.text).context.control, signature, frames.caller())
+
+    def verify_later(self, signature: consistency.Signature) -> Task:
+        """A request that is nothing but its check."""
+        control = self.set_up(signature.text).context.control
+        return self._queue.add_or_run(
+            functools.partial(consistency.verify, control, signature, frames.caller(), "done")
+        )
 
     def refuse(self, label: str, error: Exception, later: bool) -> None:
         """Tell the others, in the exchange that they will make, that this rank cannot make the call."""
+        planner = self.set_up(label)
 
         def announce() -> None:
-            with self.monitor.during(label) as entry, self.context.links.mappings.lock:
-                self._announce(error)
+            with self.monitor.during(label) as entry, planner.context.plans.registrations.lock:
+                exchange.refuse(planner.context, error)
                 entry[OUTCOME] = type(error).__name__
 
         if later and self.checks:
-            self.admit_later(consistency.refusal(label, error)).ignore()
+            self.verify_later(consistency.refusal(label, error)).ignore()
         elif later:
-            self._backlog.add_or_run(announce, None).ignore()
+            self._queue.add_or_run(announce).ignore()
         else:
-            self._backlog.drain()
+            self._queue.drain()
             announce()
 
-    def agree(self, label: str, problem: str | None) -> str | None:
-        """Collective. The first problem that any rank has."""
-        self._backlog.drain()
+    def first_error(self, label: str, error: Exception | str | None) -> str | None:
+        """Collective. The first error that any rank has, in words."""
+        control = self.set_up(label).context.control
+        self._queue.drain()
         with self.monitor.during(label):
-            return self.context.team.agree(problem)
+            return str(found) if (found := control.first_error(error)) else None
 
-    def return_scratch(self) -> None:
-        """Collective. After it, `close` waits for nobody."""
-        self.context.links.give_back()
+    def drain(self) -> None:
+        """Finish the nonblocking calls that use the private communicator."""
+        self._queue.drain()
+        while self._in_library:
+            self._in_library.pop().wait()
 
     def close(self) -> None:
-        self.drain()
-        self.closed = True
+        """Collective, before the communicator is freed."""
+        if self.planner:
+            self.drain()
+        planner, self.planner, self.closed = self.planner, None, True
+        self.native_limit, self.reduce_limit, self.uneven_is_native = -1, -1, False
+        if planner:
+            call_cache.forget(self.serial)
+            with self.monitor.during("Free"):
+                planner.close()
+        self.monitor.close()
+
+    def _run_eagerly(self, call: Call | ListCall, ready: Ready) -> str:
+        """With `ready` it is a small request, which was queued only for its check."""
+        assert isinstance(call, Call)
         if self.monitor.failure:
-            # What the others may still use, or would have to help to close, stays.
-            self.context.team.close()
-            return
-        self.close_helpers()
-        if self.levels:
-            self.context.links.followers.clear()
-            self.levels.close()
-        self.nccl.close()
-        with self.context.links.mappings.lock:
-            self.context.links.reset()
-        self.context.team.close()
+            self.monitor.check()
+        producers.wait(call, ready, self.local.settings.sync_device, self.monitor)
+        if self.planner and call.kind.planned:
+            return self.planner.carry_eagerly(self.comm if ready is None else self.planner.context.control.comm, call)
+        single_shot.run(self.local, self.comm, call)
+        return single_shot.transport(call)
 
-    def split(self, colour: int | None, key: int, local: Local) -> "Engine | None":
-        """Collective. An engine for the ranks that give the same colour."""
-        comm = self.context.team.private.Split(MPI.UNDEFINED if colour is None else colour, key)
-        if not comm:
-            return None
-        helper = self._set_up(MPI.Intracomm(comm), self.monitor, local)
-        self.context.links.followers.append(helper.context.links)
-        return helper
+    def _post_without_thread(self, call: Call, keep: object) -> Task:
+        """With no thread, this rank cannot answer the others later. So it posts all of its part now: a fingerprint
+        that sends them to the library's nonblocking form, and that form."""
+        context = self.set_up(call.label).context
+        self._queue.drain()
+        self.monitor.check()
+        count_fallback(call.label, "request", NO_THREAD, trouble=not (sys.is_finalizing() or threads.abandoned))
+        task = polling.post(context, context.control.comm, call, keep, context.plans.send_to_library)
+        assert isinstance(task, Task)
+        self._in_library = [*(each for each in self._in_library if not each.done), task]
+        return task
 
-    def close_helpers(self) -> None:
-        """Collective."""
-        while self.helpers:
-            for helper in filter(None, self.helpers.popitem()[1]):
-                self.context.links.followers.remove(helper.context.links)
-                helper.close()
-
-    def _await_producers(self, call: Call, ready: _Ready) -> None:
-        begun = clocks.running and time.perf_counter()
-        self.monitor.on_gpu = True
-        try:
-            if ready is None:
-                wait_for_producers(call.send, call.recv, self.context.settings.sync_device)
-            else:
-                for event in ready:
-                    event.synchronize()
-        finally:
-            self.monitor.on_gpu = False
-        if begun:
-            clocks.own_kernels += time.perf_counter() - begun
-
-    def _run_noted(self, run: Callable[[Call, _Ready], str], call: Call, ready: _Ready) -> str:
-        """Monitor.during would cost a repeated call several microseconds."""
-        entry = self.monitor.begin(call.label, call)
-        try:
-            entry[OUTCOME] = transport = run(call, ready)
-        except BaseException as error:
-            self.monitor.fail(entry, error)
-            raise
-        count_call(call.label, transport, call.nbytes)
-        return transport
-
-    def _run_deferred(self, call: Call, ready: _Ready) -> str:
-        """A small call that was queued only for its check."""
-        self._await_producers(call, ready)
-        return self._run_eager(self.context.team.private, call)
-
-    def _run_small(self, call: Call) -> None:
-        if self.monitor.failure:
-            raise self.monitor.refusal()
-        note(entry := [call.label, call, self.monitor, None])
-        try:
-            self._await_producers(call, None)
-            entry[OUTCOME] = transport = self._run_eager(self.context.team.comm, call)
-        except BaseException as error:
-            entry[OUTCOME] = type(error).__name__
-            raise
-        count_call(call.label, transport, call.nbytes)
-
-    def _run_planned(self, call: Call, ready: _Ready) -> str:
-        links = self.context.links
-        with links.mappings.lock:
-            try:
-                fingerprint = call.fingerprint = call.fingerprint or self._fingerprint(call)
-                self._await_producers(call, ready)
-            except Exception as error:
-                self._announce(error)
-                raise
-            plan: Plan | None
-            key, plan = links.look_up(fingerprint)
-            if plan is None:
-                if links.any_sent_to_library(key):
-                    count_fallback(call.label, "request", _NO_THREAD, trouble=False)
-                    single_shot.meet_request(self.context, self.context.team, call)
-                    return single_shot.transport(call)
-                if links.all_start_with_one(key):
-                    return self._run_eager(self.context.team.private, call)
-                links.remember(key, plan := Plan(self, call))
-                if is_logged(INFO):
-                    what = plan.summary if call.label == call.method else f"{call.label} ({plan.summary})"
-                    self._explain(what, plan.first.transport, f": {plan.why}")
-            number, route = 0, plan.first
-            while True:
-                for transport, reason, trouble in route.fallbacks:
-                    self.fall_back(call.label, transport, reason, trouble)
-                try:
-                    route.run(call) if route.queues or not call.queued else self._run_blocking(route.run, call)
-                    break
-                except Unavailable as failure:
-                    self.fall_back(call.label, route.transport, str(failure), failure.trouble)
-                    route = plan.route(number := number + 1)
-                except CollectiveError:
-                    # Copies that were queued before the failure must not outlive the caller's arrays.
-                    with Attempt():
-                        if not (call.queued or self.monitor.failure):
-                            call.device.stream.synchronize()
-                    raise
-            self.tidy()
-            return route.transport
-
-    def _run_blocking(self, run: Callable[[Call], None], call: Call) -> None:
-        """For a call that is `queued`."""
-        count_fallback(call.label, "stream", _BLOCKS, trouble=False)
-        call.device.stream.synchronize()
-        blocking = Call(call.method, call.send, call.recv, call.op, call.root, call.nbytes)
-        blocking.receives = call.receives
-        run(blocking)
-
-    def tidy(self) -> None:
-        """Collective, at the end of a call that holds the mappings' lock."""
-        links = self.context.links
-        if self._failures >= _FAILURES_BEFORE_RETRY:
-            self._failures = 0
-            links.reset()
-        links.mappings.trim()
-
-    def _fingerprint(self, call: Call) -> bytes:
-        """Counts of the v forms often change with every call. Where no rank would gain from a plan, none is made."""
-        native = call.device.is_host and "native" in self.context.settings.transport
-        for_library = call.method in UNEVEN and call.nbytes <= (library.MAX_BYTES if native else self.eager_limit)
-        return peer_info.fingerprint(call, self.context.team.rank, for_library)
-
-    def fall_back(self, label: str, transport: str, reason: str, trouble: bool) -> None:
-        """All ranks get here together, so their counts of failures stay equal."""
-        count_fallback(label, transport, reason, trouble)
-        self._failures += trouble
-
-    def _announce(self, error: Exception) -> None:
-        self.context.links.look_up(peer_info.REFUSED)
-        self.context.links.introduce(error_text(error))
-
-    def _run_eager(self, comm: MPI.Intracomm, call: Call) -> str:
-        allowed = self.context.settings.transport
-        transport = single_shot.transport(call)
-        if call.device.is_host and not self.context.settings.reproducible:
-            library.run_native(comm, call)
-        else:
-            single_shot.run(self.context, comm, call)
-        if call.nbytes and transport not in allowed:
-            transport = "staged"
-            if transport not in allowed:
-                count_fallback(call.label, ",".join(allowed), NOT_ALLOWED, trouble=True)
-        if is_logged(INFO):
-            unseen = call.method in UNEVEN and not self._uneven_calls_exchange
-            why = "at every size here" if unseen else f"up to the eager limit of {self.eager_limit} bytes"
-            self._explain(call.method, transport, f" {why}")
-        return transport
-
-    def _explain(self, what: str, transport: str, why: str) -> None:
-        if (what, transport) not in self._explained:
-            self._explained.add((what, transport))
-            log(INFO, f"{what} takes {transport}{why}")
+    def _note_early(self, call: Call) -> None:
+        """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""
+        for action in when_early:
+            action()
+        self.early_calls += 1
+        if not call.device.is_host:
+            persists = self.early_calls >= _EARLY_CALLS_BEFORE_WARNING
+            count_fallback(call.label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)

@@ -1,116 +1,83 @@
-"""Calls on a whole list of arrays. What `direct` can reach stays where it is; the rest is packed into buckets."""
+"""The plan of a fused call. What `direct` can reach stays where it is; the rest is packed into buckets."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
-from mpi4py import MPI
-
-from .._calls import alignment
+from .._calls import alignment, kinds
 from .._calls.call import Call
-from .._calls.lists import Request
+from .._calls.lists import ListCall
 from .._control.plane import Attempt
 from .._diagnostics.counters import count_call
-from .._diagnostics.flight_recorder import OUTCOME
-from .._transports import manifest, peer_info
-from .._transports.direct import unpacked
-from .._transports.packing import Packed
+from .._transports import manifest
+from .._transports.context import Context, SubEngine
+from .._transports.direct import lists
+from .._transports.packed_list import Packed
 from . import relay
-from .engine import Engine
 
 # What a plan counts for among those that a communicator keeps.
 _ARRAYS_PER_PLAN = 4
 _HEAVIEST_PLAN = 256
 
 
-class _Plan(NamedTuple):
-    unpacked: unpacked.Route
-    bucket: int
-    lanes: list[Packed]
-    """Each holds arrays that can share a bucket."""
-    relay: int
-    relays: list[relay.Lane]
+class ListPlan:
+    """How the arrays of a list are divided between `direct` and calls on packed buckets."""
 
+    def __init__(self, context: Context, call: ListCall) -> None:
+        """Collective."""
+        self._context, self.weight = context, min(_HEAVIEST_PLAN, 1 + call.count // _ARRAYS_PER_PLAN)
+        manifests = manifest.gather(context, call)
+        self._reached, left = lists.prepare(context, call, manifest.items(call, manifests))
+        # Packed in this order, no array is less aligned in its bucket than its size allows.
+        left.sort(key=lambda item: -math.gcd(16, item.whole.nbytes))
+        self._bucket = min(each.bucket for each in manifests.values())
+        # A short list needs no whole segment. At level 1 a smaller block would be one more for the cache to keep.
+        if not call.level:
+            total = sum(item.whole.nbytes for item in left)
+            self._bucket = min(self._bucket, alignment.round_up(max(total, 4 * context.settings.host_segment_size)))
+        self._packed: list[Packed] = []
+        """Each holds arrays that can share a bucket."""
+        self._relayed = relay.lanes(context, call, left)
+        if call.groups is not None:
+            # At level 0 the relay is on the device too, so the calls that fill and empty it get the other half.
+            half = alignment.round_up(self._bucket // 2)
+            longest = max((alignment.round_up(lane.nbytes) * lane.windows for lane in self._relayed), default=0)
+            self._bucket, self._relay_size = self._bucket if call.level else half, min(half, longest)
+            return
+        alike: dict[object, list[manifest.Item]] = {}
+        for item in left:
+            alike.setdefault((call.op_name and item.whole.type, item.places), []).append(item)
+        me = context.control.rank
+        for items in alike.values():
+            self._packed.append(
+                Packed(context, call, [[(item.targets.get(me) or item.sources[me]).view for item in items]])
+            )
 
-def run(engine: Engine, label: str, read: Callable[..., Request], *arguments: Any, op: MPI.Op | None = None) -> None:
-    """Collective. `read` is the function of request.py that checks this rank's arguments."""
-    # A generator, or a mapping, may hold no reference to the arrays that it gives.
-    keep: list[Any] = []
-    try:
-        request = read(engine.context, keep, *arguments)
-        for device in request.devices.values():
-            device.wait(None)
-    except Exception as error:
-        engine.refuse(label, error, later=False)
-        raise
-    engine.drain()
-    with engine.monitor.during(label, f"{label} of {request.count} arrays") as entry:
-        carried = _carry(engine, request, op)
-        entry[OUTCOME] = ", ".join(carried)
-    for transport, nbytes in carried.items():
-        count_call(label, transport, nbytes)
+    def run(self, call: ListCall) -> str:
+        """Collective. Run the part that `direct` carries."""
+        for reason, trouble in self._reached.fallbacks:
+            self._context.plans.count_fallback(call.label, "direct", reason, trouble)
+        if self._reached.run:
+            self._reached.run()
+        return "direct"
 
+    def run_buckets(self, engine: SubEngine, relays: relay.Relays, call: ListCall) -> str:
+        """Collective. Run the rest, and count the whole call. Returns the transports that it took."""
+        carried = {"direct": self._reached.nbytes} if self._reached.run else {}
 
-def _carry(engine: Engine, request: Request, op: MPI.Op | None) -> dict[str, int]:
-    """Returns the bytes on each transport."""
-    links = engine.context.links
-    carried: dict[str, int] = {}
-    with links.mappings.lock:
-        key, plan = links.look_up(peer_info.fingerprint_of(request.serial))
-        if plan is None:
-            plan = _plan(engine, request)
-            links.remember(key, plan, min(_HEAVIEST_PLAN, 1 + request.count // _ARRAYS_PER_PLAN))
-        for reason, trouble in plan.unpacked.fallbacks:
-            engine.fall_back(request.label, "direct", reason, trouble)
-        if plan.unpacked.run:
-            plan.unpacked.run()
-            carried["direct"] = plan.unpacked.nbytes
-        engine.tidy()
+        def stage(runner: SubEngine | None, part: Call) -> None:
+            """Collective. The ranks that have a `runner` make the call on it, and all hear of a failure."""
+            with Attempt() as attempt:
+                if runner:
+                    transport = runner.carry(part.named(call.label, bucket=self._bucket))
+                    carried[transport] = carried.get(transport, 0) + part.nbytes
+            self._context.control.barrier(attempt.error)
 
-    def stage(part: Engine | None, call: Call) -> None:
-        """Collective. The ranks that have a `part` run the call on it, and all hear of a failure."""
-        with Attempt() as attempt:
-            if part:
-                call.label, call.bucket = request.label, plan.bucket
-                transport = part.carry(call)
-                carried[transport] = carried.get(transport, 0) + call.nbytes
-        engine.context.team.confirm(attempt.error)
-
-    for packed in plan.lanes:
-        if op is not None:
-            stage(engine, Call("Allreduce", packed, packed, op))
-        elif request.sends:
-            stage(engine, Call("Bcast", packed, None, None, request.root))
-        else:
-            stage(engine, Call("Bcast", None, packed, None, request.root))
-    for lane in plan.relays:
-        relay.run(engine, request, lane, plan.relay, stage)
-    return carried
-
-
-def _plan(engine: Engine, request: Request) -> _Plan:
-    """Collective."""
-    context = engine.context
-    manifests = manifest.gather(context, request)
-    items = manifest.items(request, manifests)
-    route, left = unpacked.prepare(context, request, items)
-    # Packed in this order, no array is less aligned in its bucket than its size allows.
-    left.sort(key=lambda item: -math.gcd(16, item.whole.nbytes))
-    bucket = min(each.bucket for each in manifests.values())
-    # A short list needs no whole segment. At level 1 a smaller block would be one more for the cache to keep.
-    if not request.level:
-        total = sum(item.whole.nbytes for item in left)
-        bucket = min(bucket, alignment.round_up(max(total, 4 * context.settings.host_segment_size)))
-    if request.groups is not None:
-        # At level 0 the relay is on the device too, so the calls that fill and empty it get the other half.
-        half = alignment.round_up(bucket // 2)
-        relays = relay.lanes(context, request, left)
-        longest = max((alignment.round_up(lane.nbytes) * lane.windows for lane in relays), default=0)
-        return _Plan(route, bucket if request.level else half, [], min(half, longest), relays)
-
-    lanes: dict[object, list[manifest.Item]] = {}
-    for item in left:
-        lanes.setdefault((request.op and item.whole.type, item.places), []).append(item)
-    me = context.team.rank
-    views = [[(item.targets.get(me) or item.sources[me]).view for item in lane] for lane in lanes.values()]
-    return _Plan(route, bucket, [Packed(context, request, [each]) for each in views], 0, [])
+        for packed in self._packed:
+            if call.op is not None:
+                stage(engine, Call(kinds.ALLREDUCE, packed, packed, call.op))
+            else:
+                stage(engine, Call(kinds.BCAST, call.sends and packed, call.recvs and packed, None, call.root))
+        for lane in self._relayed:
+            relays.run(call, lane, self._relay_size, stage)
+        for transport, nbytes in carried.items():
+            count_call(call.label, transport, nbytes)
+        return ", ".join(carried)

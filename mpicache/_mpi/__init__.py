@@ -3,12 +3,11 @@
 import functools
 
 from .. import _params
-from .._diagnostics import statistics
 from .._errors import ParameterError
-from .._runtime import threads
+from .._memory import figures
 from .._runtime.log import WARNING, log
 from .._runtime.shutdown import Step, at_exit
-from . import checked, classes, finalizers, observed, requests, signals, unattended
+from . import classes, finalizers, hooks, patches, requests, signals
 from .classes import PREDEFINED, wrap
 from .devices import select_device
 
@@ -17,10 +16,8 @@ __all__ = ["comm", "select_device", "wrap"]
 comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
 
-threads.when_missing.append(unattended.install)
-unattended.stop_threads_before_finalize()
 at_exit(Step.FINALIZERS, functools.partial(finalizers.prepare, *classes.WRAPPERS.values(), *requests.OURS))
-at_exit(Step.FINALIZERS, unattended.install)
+patches.install()
 signals.install()
 
 try:
@@ -29,8 +26,5 @@ except ParameterError as _error:
     # A rank that raised here would leave the others waiting. Set-up raises on all, but not every program gets there.
     log(WARNING, f"no parameter takes effect, and collectives on buffers will fail, because {_error}")
 else:
-    statistics.record_at_exit()
-    # Only the programs that ask for these pay for them.
-    if _settings.checks:
-        checked.install()
-    observed.install(_settings)
+    figures.record_at_exit()
+    hooks.install(_settings)

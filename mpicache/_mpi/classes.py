@@ -10,10 +10,8 @@ from mpi4py import MPI
 
 from .._control import idups
 from . import objects, requests
-from .base import PLANNED
 from .collectives import Collectives, add_collectives
 from .many import Many
-from .patches import amend
 from .point_to_point import PointToPoint
 
 _C = TypeVar("_C", bound=MPI.Comm)
@@ -24,6 +22,8 @@ _CHILDREN_SET_UP_AT_BIRTH = 8
 
 
 class Comm(Collectives, PointToPoint, objects.Objects):
+    """The methods that all kinds of wrapped communicator have."""
+
     if not TYPE_CHECKING:
         # That of MPI.Cartcomm and the like, which would be inherited, refuses a class whose first base is another.
         __new__ = MPI.Comm.__new__
@@ -50,28 +50,29 @@ class Comm(Collectives, PointToPoint, objects.Objects):
 class Intracomm(Comm, Many, MPI.Intracomm):
     """An mpi4py communicator whose methods take device arrays."""
 
-    _planned = PLANNED
     scan, exscan = objects.scan, objects.exscan
 
 
 class Intercomm(Comm, MPI.Intercomm):
-    pass
+    """An intercommunicator whose methods take device arrays. The MPI library gets every call whole."""
 
 
 class Topocomm(Intracomm, MPI.Topocomm):
+    """A wrapped communicator that has the neighborhood collectives."""
+
     neighbor_allgather, neighbor_alltoall = objects.neighbor_allgather, objects.neighbor_alltoall
 
 
 class Cartcomm(Topocomm, MPI.Cartcomm):
-    pass
+    """A wrapped communicator with a Cartesian topology."""
 
 
 class Graphcomm(Topocomm, MPI.Graphcomm):
-    pass
+    """A wrapped communicator with a graph topology."""
 
 
 class Distgraphcomm(Topocomm, MPI.Distgraphcomm):
-    pass
+    """A wrapped communicator with a distributed graph topology."""
 
 
 PREDEFINED = {"COMM_WORLD": Intracomm(MPI.COMM_WORLD), "COMM_SELF": Intracomm(MPI.COMM_SELF)}
@@ -109,7 +110,7 @@ def wrap(comm: _C) -> _C:
         raise TypeError(f"wrap takes an mpi4py communicator, not {type(comm).__name__}")
     wrapped = wrapper(comm)
     if wrapped and isinstance(wrapped, Intracomm):
-        wrapped._attach()
+        wrapped._open_engine().set_up("wrap")
     return cast(_C, wrapped)
 
 
@@ -117,20 +118,21 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
     @functools.wraps(method)
     def derive(self: Comm, *arguments: Any, **keywords: Any) -> Comm:
         if all_take_part:
-            idups.finish(self, self._monitor, method.__name__)
-        with self._noted(method.__name__):
+            idups.finish(self, self._engine.monitor, method.__name__)
+        with self._recorded(method.__name__):
             child = wrapper(method(self, *arguments, **keywords))
         if all_take_part and isinstance(self, Intracomm):
-            engine = self._set_up(method.__name__)
+            (engine := self._open_engine()).set_up(method.__name__)
             engine.children += 1
             if child and engine.children <= _CHILDREN_SET_UP_AT_BIRTH:
-                child._attach(method.__name__)
+                child._engine.set_up(method.__name__)
         return child
 
     return derive
 
 
-def _noting(method: Callable[..., tuple[MPI.Comm, MPI.Request]]) -> Callable[..., tuple[MPI.Comm, MPI.Request]]:
+def noting_idup(method: Callable[..., tuple[MPI.Comm, MPI.Request]]) -> Callable[..., tuple[MPI.Comm, MPI.Request]]:
+    """An Idup that notes its request. It keeps the class by itself."""
     is_finalizing = sys.is_finalizing
 
     @functools.wraps(method)
@@ -140,7 +142,7 @@ def _noting(method: Callable[..., tuple[MPI.Comm, MPI.Request]]) -> Callable[...
         if is_finalizing():
             return child, request
         if isinstance(self, Comm):
-            request = requests.started(request, None, (method.__name__, self._monitor))
+            request = requests.started(request, None, (method.__name__, self._engine.monitor))
         idups.note(request, self)
         return child, request
 
@@ -152,10 +154,6 @@ add_collectives(Topocomm, MPI.Topocomm)
 
 CONSTRUCTORS: list[str] = []
 """Those that all ranks of an intracommunicator call."""
-
-for _name in "Idup", "Idup_with_info":
-    # These keep the class by themselves. Those of plain communicators are noted too, as they may be wrapped later.
-    amend(MPI.Comm, _name, _noting(getattr(MPI.Comm, _name)))
 
 # Spawn, Accept and Connect are left alone, as the other side may not be ours.
 for _ours, _all_take_part, _names in (

@@ -1,47 +1,70 @@
-"""The collectives on buffers. Most are generated: they differ only in how arguments.py reads them."""
+"""The collectives on buffers. Each goes to the engine, unless it is a small call on plain NumPy arrays."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
 from numpy import empty, may_share_memory, ndarray
 
-from .._calls.arguments import BUILDERS
-from .._calls.call import UNEVEN
+from .._calls import kinds
+from .._calls.arrays import array_of
+from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, STREAM_ORDERED, Kind, Method
+from .._control import consistency
 from .._device.reduction import OPS, Reduction
 from .._diagnostics.counters import tally
-from .._diagnostics.flight_recorder import note
+from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import persistent
+from .._engine.engine import Engine
 from .._transports import library
-from .._transports.library import encodings
+from .._transports.library import PLAIN_TYPES, encodings
 from . import requests
-from .base import Base, owners
+from .base import Base
 
-# A small call on plain NumPy arrays goes straight to the library, and may cost only a microsecond more than
-# it. Hence the tables, the unbound methods and the checks written out in each method.
-_PLAIN_TYPES = library.PLAIN_TYPES
+# A call that bypasses the engine may cost only a microsecond more than the library's. Hence the tables, the unbound
+# methods and the conditions written out in each method.
 _SPECS = frozenset({list, tuple})
 _NONE: dict[Any, Any] = {}
 _IN_PLACE, _SUM = MPI.IN_PLACE, MPI.SUM
 _from_code = functools.cache(MPI.Datatype.fromcode)
-_allreduce, _reduce, _bcast, _barrier = MPI.Comm.Allreduce, MPI.Comm.Reduce, MPI.Comm.Bcast, MPI.Comm.Barrier
-_allreduces, _reduces, _bcasts = (tally(method, "native") for method in ("Allreduce", "Reduce", "Bcast"))
-_REDUCTIONS = {
-    id(getattr(MPI, op)): {dtype: encodings.of(Reduction(op, dtype)) for dtype in _PLAIN_TYPES if dtype.kind in kinds}
-    for op, (_, kinds) in OPS.items()
+_barrier = MPI.Comm.Barrier
+_ENCODINGS = {
+    id(getattr(MPI, op)): {dtype: encodings.of(Reduction(op, dtype)) for dtype in PLAIN_TYPES if dtype.kind in codes}
+    for op, (_, codes) in OPS.items()
 }
-_AS_THEY_ARE = {op: {dtype for dtype in types if not types[dtype]} for op, types in _REDUCTIONS.items()}
+_AS_THEY_ARE = {op: {dtype for dtype in types if not types[dtype]} for op, types in _ENCODINGS.items()}
 """By the `id` of a predefined op, the types of the arrays that the library can take."""
 _SUMS = _AS_THEY_ARE[id(_SUM)]
+_ALLREDUCE, _REDUCE, _BCAST = map(Method, (kinds.ALLREDUCE, kinds.REDUCE, kinds.BCAST))
+_REDUCE_SCATTER_BLOCK = Method(kinds.REDUCE_SCATTER_BLOCK)
+_ON_STREAM = {kind: Method(kind, STREAM_ORDERED) for kind in kinds.KINDS}
+
+
+def _bypass(label: str) -> Callable[[Engine, int, tuple[Any, ...]], Any]:
+    """The way past the engine: mpi4py's own method, recorded and counted. It takes that one's arguments."""
+    native, counter = library.method(label), tally(label, "native")
+
+    def bypass(engine: Engine, nbytes: int, arguments: tuple[Any, ...]) -> Any:
+        note(entry := [label, nbytes, engine.monitor, None])
+        try:
+            result = native(*arguments)
+        finally:
+            entry[OUTCOME] = "native"
+        counter.count += 1
+        counter.bytes += nbytes
+        return result
+
+    return bypass
+
+
+_allreduce, _reduce, _bcast = map(_bypass, ("Allreduce", "Reduce", "Bcast"))
 
 
 def _encoding(op: MPI.Op, send: Any, recv: Any) -> encodings.Encoding | None:
-    """For two NumPy arrays that have nothing to be refused for, and need no more describing."""
+    """The encoding for two NumPy arrays, if they have nothing to be refused for and need no more describing."""
     alike = send.dtype == recv.dtype and send.shape == recv.shape and send.flags.c_contiguous and recv.flags.carray
     small = send.nbytes <= encodings.ALWAYS_UP_TO
-    return _REDUCTIONS.get(id(op), _NONE).get(recv.dtype) if alike and small else None
+    return _ENCODINGS.get(id(op), _NONE).get(recv.dtype) if alike and small else None
 
 
 def _bare(spec: Any) -> Any:
@@ -51,186 +74,19 @@ def _bare(spec: Any) -> Any:
     """
     if type(spec) in _SPECS and len(spec) == 2:
         array, datatype = spec
-        plain = type(array) is ndarray and array.dtype in _PLAIN_TYPES and array.flags.aligned
+        plain = type(array) is ndarray and array.dtype in PLAIN_TYPES and array.flags.aligned
         if plain and datatype is _from_code(array.dtype.char):
             return array
     return spec
 
 
 def _both_bare(sendbuf: Any, recvbuf: Any) -> tuple[Any, Any] | None:
-    """None if a spec would remain, or if the arrays differ in type or overlap, and so have to be read in full."""
+    """Both arrays alone. None if a spec would remain, or if they differ in type or overlap."""
     send, recv = _bare(sendbuf), _bare(recvbuf)
     if type(send) is ndarray and type(recv) is ndarray:
         return None if send.dtype.char != recv.dtype.char or may_share_memory(send, recv) else (send, recv)
     alone = (send is _IN_PLACE and type(recv) is ndarray) or (recv is None and type(send) is ndarray)
     return (send, recv) if alone else None
-
-
-class Collectives(Base):
-    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, *, stream: Any = None) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and leave the result in every `recvbuf`.
-
-        With a CUDA `stream`, which all ranks give or none, the call is queued on it and does not wait for the GPU.
-        """
-        if stream is not None:
-            self._queue("Allreduce", (sendbuf, recvbuf, op), _NONE, stream)
-        elif (
-            type(recvbuf) is ndarray
-            and (nbytes := recvbuf.nbytes) <= self._reduce_limit
-            and (type(sendbuf) is ndarray or sendbuf is _IN_PLACE)
-            and sendbuf is not recvbuf
-            and (
-                (as_it_is := recvbuf.dtype in (_SUMS if op is _SUM else _AS_THEY_ARE.get(id(op), _NONE)))
-                or (encoding := _encoding(op, values := sendbuf if type(sendbuf) is ndarray else recvbuf, recvbuf))
-            )
-        ):
-            note(entry := ["Allreduce", nbytes, self._monitor, None])
-            try:
-                if as_it_is:
-                    _allreduce(self, sendbuf, recvbuf, op)
-                elif encoding:
-                    encoding.encode(values, carried := empty(values.shape, encoding.carrier))
-                    _allreduce(self, _IN_PLACE, carried, op)
-                    encoding.decode(carried, recvbuf)
-            finally:
-                entry[3] = "native"
-            _allreduces.count += 1
-            _allreduces.bytes += nbytes
-        elif type(recvbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
-            Collectives.Allreduce(self, *bare, op)
-        else:
-            self._run("Allreduce", (sendbuf, recvbuf, op), _NONE)
-
-    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and leave the result in the root's `recvbuf`."""
-        if (
-            type(sendbuf) is ndarray
-            and (nbytes := sendbuf.nbytes) <= self._reduce_limit
-            and (type(recvbuf) is ndarray or recvbuf is None)
-            and sendbuf is not recvbuf
-            and (
-                (as_it_is := sendbuf.dtype in (_SUMS if op is _SUM else _AS_THEY_ARE.get(id(op), _NONE)))
-                or (
-                    encoding := _encoding(
-                        op, sendbuf, recvbuf if root == self.rank and recvbuf is not None else sendbuf
-                    )
-                )
-            )
-        ):
-            note(entry := ["Reduce", nbytes, self._monitor, None])
-            try:
-                if as_it_is:
-                    _reduce(self, sendbuf, recvbuf, op, root)
-                elif encoding:
-                    encoding.encode(sendbuf, carried := empty(sendbuf.shape, encoding.carrier))
-                    if root == self.rank and recvbuf is not None:
-                        _reduce(self, carried, result := empty(carried.shape, carried.dtype), op, root)
-                        encoding.decode(result, recvbuf)
-                    else:
-                        _reduce(self, carried, None, op, root)
-            finally:
-                entry[3] = "native"
-            _reduces.count += 1
-            _reduces.bytes += nbytes
-        elif type(sendbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
-            Collectives.Reduce(self, *bare, op, root)
-        else:
-            self._run("Reduce", (sendbuf, recvbuf, op, root), _NONE)
-
-    def Bcast(self, buf: Any, root: int = 0, *, stream: Any = None) -> None:
-        """Copy the root's `buf` to every other rank's. `stream` is as in Allreduce."""
-        if stream is not None:
-            self._queue("Bcast", (buf, root), _NONE, stream)
-        elif type(buf) is ndarray and (nbytes := buf.nbytes) <= self._native_limit and buf.dtype in _PLAIN_TYPES:
-            note(entry := ["Bcast", nbytes, self._monitor, None])
-            try:
-                _bcast(self, buf, root)
-            finally:
-                entry[3] = "native"
-            _bcasts.count += 1
-            _bcasts.bytes += nbytes
-        elif type(buf) in _SPECS and (bare := _bare(buf)) is not buf:
-            Collectives.Bcast(self, bare, root)
-        else:
-            self._run("Bcast", (buf, root), _NONE)
-
-    def Allgather(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
-        """Join the ranks' `sendbuf` in every `recvbuf`. `stream` is as in Allreduce."""
-        if stream is None:
-            _allgather(self, sendbuf, recvbuf)
-        else:
-            self._queue("Allgather", (sendbuf, recvbuf), _NONE, stream)
-
-    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, *, stream: Any = None) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and give each rank one block. `stream` is as in Allreduce."""
-        if stream is None:
-            self._run("Reduce_scatter_block", (sendbuf, recvbuf, op), _NONE)
-        else:
-            self._queue("Reduce_scatter_block", (sendbuf, recvbuf, op), _NONE, stream)
-
-    def Barrier(self) -> None:
-        """Barrier synchronization."""
-        # Nonblocking calls have had to do without set-up, and all ranks are here.
-        if self._state.early_calls:
-            self._set_up("Barrier")
-        note(entry := ["Barrier", None, self._monitor, None])
-        try:
-            _barrier(self)
-        finally:
-            entry[3] = "native"
-
-    barrier = Barrier
-
-    def Ibarrier(self) -> MPI.Request:
-        """Nonblocking Barrier."""
-        return requests.started(MPI.Comm.Ibarrier(self), None, ("Ibarrier", self._monitor))
-
-    def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
-        """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
-        return requests.restartable(persistent.barrier(self, self._monitor, info), [], ("Barrier_init", self._monitor))
-
-
-def _blocking(method: str) -> Callable[..., None]:
-    def run(self: Base, *arguments: Any, **keywords: Any) -> None:
-        self._run(method, arguments, keywords)
-
-    return run
-
-
-def _nonblocking(method: str, label: str) -> Callable[..., MPI.Request]:
-    def start(self: Base, *arguments: Any, **keywords: Any) -> MPI.Request:
-        return self._start(method, label, arguments, keywords)
-
-    return start
-
-
-def _moving(method: str, label: str) -> Callable[..., Any]:
-    """For two buffers and no op. NumPy arrays that are sure to end up in the library are not described."""
-    native, counter = library.method(label), tally(label, "native")
-    uneven, unsafe = method in UNEVEN, label in library.UNSAFE_IN_PLACE
-
-    def move(self: Base, sendbuf: Any, recvbuf: Any, *arguments: Any, **keywords: Any) -> Any:
-        sent, received = _plain_size(sendbuf), _plain_size(recvbuf)
-        if sent is not None and received is not None and not (unsafe and (sendbuf is _IN_PLACE or sendbuf is None)):
-            nbytes = sent if sent > received else received
-            if method not in self._planned or (
-                self._uneven_native if uneven else nbytes * self.size <= self._native_limit
-            ):
-                note(entry := [label, nbytes, self._monitor, None])
-                try:
-                    result = native(self, sendbuf, recvbuf, *arguments, **keywords)
-                finally:
-                    entry[3] = "native"
-                counter.count += 1
-                counter.bytes += nbytes
-                if result is None:
-                    return None
-                return requests.started(result, owners((sendbuf, recvbuf), {}), (label, self._monitor))
-        if label == method:
-            return self._run(method, (sendbuf, recvbuf, *arguments), keywords)
-        return self._start(method, label, (sendbuf, recvbuf, *arguments), keywords)
-
-    return move
 
 
 def _plain_size(spec: Any) -> int | None:
@@ -240,30 +96,166 @@ def _plain_size(spec: Any) -> int | None:
             return None
         spec = spec[0]
     if type(spec) is ndarray:
-        return spec.nbytes if spec.dtype in _PLAIN_TYPES else None
+        return spec.nbytes if spec.dtype in PLAIN_TYPES else None
     return 0 if spec is None or spec is _IN_PLACE else None
 
 
-def _persistent(method: str, label: str) -> Callable[..., MPI.Prequest]:
-    def init(self: Base, *arguments: Any, **keywords: Any) -> MPI.Prequest:
-        return self._init(method, label, arguments, keywords)
+class Collectives(Base):
+    """The collectives whose arguments differ from mpi4py's, or that are worth a shortcut. The rest are generated."""
 
-    return init
+    def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, *, stream: Any = None) -> None:
+        """Combine the ranks' `sendbuf` with `op`, and leave the result in every `recvbuf`.
+
+        With a CUDA `stream`, which all ranks give or none, the call is queued on it and does not wait for the GPU.
+        """
+        if stream is not None:
+            self._call(_ON_STREAM[kinds.ALLREDUCE], (sendbuf, recvbuf, op), _NONE, stream)
+            return
+        if (
+            type(recvbuf) is ndarray
+            and (nbytes := recvbuf.nbytes) <= (engine := self._engine).reduce_limit
+            and (type(sendbuf) is ndarray or sendbuf is _IN_PLACE)
+            and sendbuf is not recvbuf
+        ):
+            if recvbuf.dtype in (_SUMS if op is _SUM else _AS_THEY_ARE.get(id(op), _NONE)):
+                _allreduce(engine, nbytes, (self, sendbuf, recvbuf, op))
+                return
+            if encoding := _encoding(op, values := sendbuf if type(sendbuf) is ndarray else recvbuf, recvbuf):
+                encoding.encode(values, carried := empty(values.shape, encoding.carrier))
+                _allreduce(engine, nbytes, (self, _IN_PLACE, carried, op))
+                encoding.decode(carried, recvbuf)
+                return
+        if type(recvbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
+            Collectives.Allreduce(self, *bare, op)
+        else:
+            self._call(_ALLREDUCE, (sendbuf, recvbuf, op), _NONE)
+
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
+        """Combine the ranks' `sendbuf` with `op`, and leave the result in the root's `recvbuf`."""
+        if (
+            type(sendbuf) is ndarray
+            and (nbytes := sendbuf.nbytes) <= (engine := self._engine).reduce_limit
+            and (type(recvbuf) is ndarray or recvbuf is None)
+            and sendbuf is not recvbuf
+        ):
+            if sendbuf.dtype in (_SUMS if op is _SUM else _AS_THEY_ARE.get(id(op), _NONE)):
+                _reduce(engine, nbytes, (self, sendbuf, recvbuf, op, root))
+                return
+            target = recvbuf if root == self.rank else None
+            if encoding := _encoding(op, sendbuf, sendbuf if target is None else target):
+                encoding.encode(sendbuf, carried := empty(sendbuf.shape, encoding.carrier))
+                result: Any = None if target is None else empty(carried.shape, carried.dtype)
+                _reduce(engine, nbytes, (self, carried, result, op, root))
+                if target is not None:
+                    encoding.decode(result, target)
+                return
+        if type(sendbuf) in _SPECS and (bare := _both_bare(sendbuf, recvbuf)):
+            Collectives.Reduce(self, *bare, op, root)
+        else:
+            self._call(_REDUCE, (sendbuf, recvbuf, op, root), _NONE)
+
+    def Bcast(self, buf: Any, root: int = 0, *, stream: Any = None) -> None:
+        """Copy the root's `buf` to every other rank's. `stream` is as in Allreduce."""
+        if stream is not None:
+            self._call(_ON_STREAM[kinds.BCAST], (buf, root), _NONE, stream)
+        elif (
+            type(buf) is ndarray
+            and (nbytes := buf.nbytes) <= (engine := self._engine).native_limit
+            and buf.dtype in PLAIN_TYPES
+        ):
+            _bcast(engine, nbytes, (self, buf, root))
+        elif type(buf) in _SPECS and (bare := _bare(buf)) is not buf:
+            Collectives.Bcast(self, bare, root)
+        else:
+            self._call(_BCAST, (buf, root), _NONE)
+
+    def Allgather(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
+        """Join the ranks' `sendbuf` in every `recvbuf`. `stream` is as in Allreduce."""
+        if stream is None:
+            _allgather(self, sendbuf, recvbuf)
+        else:
+            self._call(_ON_STREAM[kinds.ALLGATHER], (sendbuf, recvbuf), _NONE, stream)
+
+    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, *, stream: Any = None) -> None:
+        """Combine the ranks' `sendbuf` with `op`, and give each rank one block. `stream` is as in Allreduce."""
+        method = _REDUCE_SCATTER_BLOCK if stream is None else _ON_STREAM[kinds.REDUCE_SCATTER_BLOCK]
+        self._call(method, (sendbuf, recvbuf, op), _NONE, stream)
+
+    def Barrier(self) -> None:
+        """Barrier synchronization."""
+        # Nonblocking calls have had to do without set-up, and all ranks are here.
+        if (engine := self._engine).early_calls:
+            self._open_engine().set_up("Barrier")
+        note(entry := ["Barrier", None, engine.monitor, None])
+        try:
+            _barrier(self)
+        finally:
+            entry[OUTCOME] = "native"
+
+    barrier = Barrier
+
+    def Ibarrier(self) -> MPI.Request:
+        """Nonblocking Barrier."""
+        engine = self._open_engine()
+        if engine.checks and engine.planner and engine.planner.context.threads:
+            return requests.started(engine.verify_later(consistency.signature("Ibarrier")), None)
+        return requests.started(MPI.Comm.Ibarrier(self), None, ("Ibarrier", engine.monitor))
+
+    def Barrier_init(self, info: MPI.Info = MPI.INFO_NULL) -> MPI.Prequest:
+        """Persistent Barrier. Like the other persistent collectives, it works on a library that has none."""
+        engine = self._open_engine()
+        return requests.restartable(persistent.barrier(engine, info), [], ("Barrier_init", engine.monitor))
+
+
+def _through_engine(method: Method) -> Callable[..., Any]:
+    def collective(self: Base, *arguments: Any, **keywords: Any) -> Any:
+        info = keywords.pop("info", MPI.INFO_NULL) if method.form is PERSISTENT else None
+        if method.form is PERSISTENT and arguments and isinstance(arguments[-1], MPI.Info):
+            arguments, info = arguments[:-1], arguments[-1]
+        return self._call(method, arguments, keywords, info)
+
+    return collective
+
+
+def _moving(method: Method) -> Callable[..., Any]:
+    """For two buffers and no op. NumPy arrays that are sure to end up in the library bypass the engine."""
+    kind, label, blocks = method.kind, method.label, method.form is BLOCKING
+    bypass, unsafe = _bypass(label), library.is_unsafe_in_place(kind, method.form)
+    planned, uneven, rooted = kind.planned, kind.uneven, kind.rooted
+
+    def move(self: Base, sendbuf: Any, recvbuf: Any, *arguments: Any, **keywords: Any) -> Any:
+        if rooted and not arguments and "root" in keywords:
+            arguments = (keywords.pop("root"),)
+        sent, received = _plain_size(sendbuf), _plain_size(recvbuf)
+        if sent is None or received is None or keywords or (unsafe and (sendbuf is _IN_PLACE or sendbuf is None)):
+            return self._call(method, (sendbuf, recvbuf, *arguments), keywords)
+        engine, nbytes = self._engine, sent if sent > received else received
+        if planned and engine.is_intra:
+            native = engine.uneven_is_native if uneven else nbytes * self.size <= engine.native_limit
+            # The check of a request is in the engine's queue.
+            if not native or (engine.checks and not blocks):
+                return self._call(method, (sendbuf, recvbuf, *arguments), keywords)
+        request = bypass(engine, nbytes, (self, sendbuf, recvbuf, *arguments))
+        return (
+            None
+            if blocks
+            else requests.started(request, (array_of(sendbuf), array_of(recvbuf)), (label, engine.monitor))
+        )
+
+    return move
 
 
 def add_collectives(cls: type[Base], theirs: type[MPI.Comm]) -> None:
     """Give `cls` all three forms of each collective that mpi4py's class `theirs` defines."""
-    for method in BUILDERS.keys() & vars(theirs).keys():
-        nonblocking, init = library.nonblocking_name(method), library.persistent_name(method)
-        moves = re.search("gather|^scatter|alltoall", method.lower())
-        for name, override in {
-            method: _moving(method, method) if moves else _blocking(method),
-            nonblocking: (_moving if moves else _nonblocking)(method, nonblocking),
-            init: _persistent(method, init),
-        }.items():
-            if name not in vars(cls):
-                setattr(cls, name, functools.wraps(getattr(theirs, name))(override))
+    for method in (Method(kind, form) for kind in kinds.KINDS for form in (BLOCKING, NONBLOCKING, PERSISTENT)):
+        if method.label in vars(theirs) and method.label not in vars(cls):
+            make = _moving if _moves_blocks(method.kind) and method.form is not PERSISTENT else _through_engine
+            setattr(cls, method.label, functools.wraps(getattr(theirs, method.label))(make(method)))
 
 
-_allgather = _moving("Allgather", "Allgather")
+def _moves_blocks(kind: Kind) -> bool:
+    return not (kind.reduces or kind.elementwise)
+
+
+_allgather = _moving(Method(kinds.ALLGATHER))
 add_collectives(Collectives, MPI.Comm)

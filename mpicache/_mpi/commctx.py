@@ -7,7 +7,6 @@ we make the same MPI calls without it, and hand mpi4py the result. A rank that l
 
 import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,6 @@ from mpi4py import MPI
 from .._calls import describe
 from .._diagnostics.counters import count_fallback
 from .._runtime import threads, world
-from .patches import amend
 
 _Handle = ctypes.c_uint32 if MPI._sizeof(MPI.Comm) == 4 else ctypes.c_size_t
 _KEYVAL_DISTANCE = 2048  # Libraries number their keys in sequence.
@@ -39,7 +37,7 @@ class _Commctx(ctypes.Structure):
 
 
 def prepare(comm: MPI.Comm, for_reduction: bool = True) -> None:
-    """Collective, with the other ranks' call."""
+    """Make mpi4py's duplicate without the GIL, unless it has one. It is collective with the other ranks' call."""
     if not comm or (for_reduction and not _trial()[1]):
         return
     if (keyval := _keyval()) is None or comm.Get_attr(keyval) is not None:
@@ -59,7 +57,7 @@ def prepare(comm: MPI.Comm, for_reduction: bool = True) -> None:
 
 
 def _keyval() -> int | None:
-    """mpi4py does not tell its key, and takes a new one inside MPI_Finalize. So it is read off a trial communicator."""
+    """mpi4py's key, read off a trial communicator: it does not tell it, and takes a new one inside MPI_Finalize."""
     with _lock:
         duplicate, tag = _commctx_intra(trial := _trial()[0])
         if duplicate.handle not in _keyvals:
@@ -69,7 +67,7 @@ def _keyval() -> int | None:
 
 @functools.cache
 def _trial() -> tuple[MPI.Intracomm, bool]:
-    """With whether reductions make a duplicate at all, which without mpi4py.rc.fast_reduce they do not."""
+    """A communicator to try on, and whether reductions make a duplicate: without mpi4py.rc.fast_reduce they do not."""
     trial = world.private_self()
     REDUCTIONS["allreduce"](trial, 0)
     _, earlier_uses = _commctx_intra(trial)
@@ -97,21 +95,27 @@ def _attribute(comm: MPI.Comm, keyval: int) -> Any:
 
 
 # These keep `threads` in their closures, as a finalizer may run when this module's names are gone.
-def _preparing(native: Callable[..., Any], has_root: bool, pool: Any = threads) -> Callable[..., Any]:
-    def rooted(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
+def preparing_rooted(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
+    @functools.wraps(native)
+    def reduce(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
         if pool.busy:
             prepare(self)
         return native(self, sendobj, op, root)
 
-    def rootless(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM) -> Any:
+    return reduce
+
+
+def preparing(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
+    @functools.wraps(native)
+    def reduce(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM) -> Any:
         if pool.busy:
             prepare(self)
         return native(self, sendobj, op)
 
-    return functools.wraps(native)(rooted if has_root else rootless)
+    return reduce
 
 
-def _preparing_for_pkl5(native: Callable[[Any], Any], pool: Any = threads) -> Callable[[Any], Any]:
+def preparing_for_pkl5(native: Callable[[Any], Any], pool: Any = threads) -> Callable[[Any], Any]:
     @functools.wraps(native)
     def commctx(comm: MPI.Comm) -> Any:
         if pool.busy:
@@ -121,7 +125,7 @@ def _preparing_for_pkl5(native: Callable[[Any], Any], pool: Any = threads) -> Ca
     return commctx
 
 
-def _counting(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
+def counting(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
     @functools.wraps(native)
     def scatter(self: MPI.Comm, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, *rest: Any, **keywords: Any) -> Any:
         if recvcounts is None and pool.busy and not (sendbuf is None or sendbuf is MPI.IN_PLACE or self.is_inter):
@@ -130,16 +134,3 @@ def _counting(native: Callable[..., Any], pool: Any = threads) -> Callable[..., 
         return native(self, sendbuf, recvbuf, recvcounts, *rest, **keywords)
 
     return scatter
-
-
-for _name in "_commctx_intra", "_commctx_inter":
-    _wrapped = _preparing_for_pkl5(getattr(MPI, _name))
-    for _module in filter(None, (MPI, sys.modules.get("mpi4py.util.pkl5"))):
-        setattr(_module, _name, _wrapped)
-
-for _name in "Reduce_scatter", "Ireduce_scatter", "Reduce_scatter_init":
-    amend(MPI.Comm, _name, _counting(getattr(MPI.Comm, _name)))
-
-# A plain communicator's reduction holds our threads up just the same.
-for _name, _native in REDUCTIONS.items():
-    amend(MPI.Comm if hasattr(MPI.Comm, _name) else MPI.Intracomm, _name, _preparing(_native, _name == "reduce"))

@@ -7,7 +7,6 @@ and the builtins have lost their names too. Their calls on host data go to mpi4p
 
 import builtins
 import functools
-import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -16,7 +15,10 @@ from typing import Any
 
 from mpi4py import MPI
 
+from .._calls.kinds import KINDS, Form
+
 _IMPORT_SYSTEM = ("meta_path", "path", "path_hooks", "path_importer_cache")
+_REDUCTIONS = {kind.label(form) for kind in KINDS if kind.reduces for form in Form} | {"Allreduce_many"}
 _Method = Callable[..., Any]
 _namespaces: list[dict[str, Any]] = []
 
@@ -30,7 +32,7 @@ def names_are_gone(namespaces: list[dict[str, Any]] = _namespaces) -> bool:
 
 
 def prepare(*classes: type) -> None:
-    """An exit action."""
+    """At exit, make the methods of these classes safe for finalizers."""
     # It has no use any more. A hook that aborts the job would keep the program's module for the very last.
     sys.excepthook = sys.__excepthook__
     _namespaces.extend(vars(each) for name, each in sys.modules.copy().items() if name.startswith("mpicache.") and each)
@@ -46,7 +48,7 @@ def prepare(*classes: type) -> None:
 def _at_shutdown(ours: _Method, theirs: _Method | None, restore: Callable[[], None]) -> _Method:
     is_finalizing, is_gone, attribute, kind = sys.is_finalizing, names_are_gone, getattr, type
     specs, extrema = (list, tuple), (MPI.MAX, MPI.MIN)
-    reduces = ours.__name__[0].isupper() and re.search("reduce|scan", ours.__name__.lower()) is not None
+    reduces = ours.__name__ in _REDUCTIONS
 
     @functools.wraps(ours)
     def call(*arguments: Any, **keywords: Any) -> Any:

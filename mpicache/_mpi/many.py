@@ -1,25 +1,27 @@
 """The collectives that mpi4py lacks: each takes a whole list or dict of arrays."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from mpi4py import MPI
 
 from .._calls import lists
-from .._engine import fused
+from .._engine.entry import enter_list
 from .base import Base
 
 FUSED = ("Bcast_many", "Allreduce_many", "Bcast_sharded")
 
 
 class Many(Base):
+    """The fused collectives of an intracommunicator."""
+
     def Bcast_many(self, arrays: Any, root: int = 0, *, memory_level: int | None = None) -> None:
         """Copy each of the root's `arrays`, a list or a dict, to the same entry on every other rank."""
-        self._fuse("Bcast_many", lists.bcast, arrays, root, memory_level)
+        enter_list(self._open_engine(), "Bcast_many", lists.bcast, (arrays, root), memory_level, None)
 
     def Allreduce_many(self, arrays: Any, op: MPI.Op = MPI.SUM, *, memory_level: int | None = None) -> None:
         """Combine each of the `arrays`, a list or a dict, over all ranks with `op`, in place."""
-        self._fuse("Allreduce_many", lists.allreduce, arrays, op, memory_level, op=op)
+        enter_list(self._open_engine(), "Allreduce_many", lists.allreduce, (arrays, op), memory_level, op)
 
     def Bcast_sharded(
         self,
@@ -36,7 +38,11 @@ class Many(Base):
         Member i of a group of n gets slice i of n along an array's entry in `axes`, or all of it where that is None.
         Only the root's `sendbufs` and `axes` count. A rank that is in no group passes None for `recvbufs`.
         """
-        self._fuse("Bcast_sharded", lists.sharded, sendbufs, recvbufs, groups, axes, root, memory_level)
-
-    def _fuse(self, label: str, read: Callable[..., lists.Request], *arguments: Any, op: MPI.Op | None = None) -> None:
-        fused.run(self._set_up(label), label, read, *arguments, op=op)
+        enter_list(
+            self._open_engine(),
+            "Bcast_sharded",
+            lists.sharded,
+            (sendbufs, recvbufs, groups, axes, root),
+            memory_level,
+            None,
+        )

@@ -1,7 +1,7 @@
 """The lowercase methods, which pickle. Each first tries mpi4py's own, as programs make millions of small calls.
 
 A device array stops that attempt before anything is sent. The second one waits for the GPU, has the array rebuilt on
-the receiver's own, and sends an object that is too long as a parcel.
+the receiver's own, and sends an object that is too long in pieces.
 """
 
 import functools
@@ -13,25 +13,24 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from .._calls import on_device, pickling
+from .._calls import kinds, on_device, pickling
+from .._calls.arguments import peer_count
+from .._calls.kinds import Kind, Pattern
 from .._calls.pickling import HoldsDeviceArray, wait_for_arrays_in, watched
 from .._diagnostics.counters import count_call
-from .._diagnostics.flight_recorder import note
-from .._engine.tasks import Watched
+from .._diagnostics.flight_recorder import OUTCOME, note
+from .._engine.polling import PolledTask
 from .._errors import UnsupportedError
 from .._runtime import threads
 from .._runtime.shutdown import outlive_python
 from .._transports import library
 from . import commctx, large_pickle
 from .base import Base
-
-COLLECTIVES = (
-    *("bcast", "gather", "scatter", "allgather", "alltoall", "reduce", "allreduce", "scan", "exscan"),
-    *("neighbor_allgather", "neighbor_alltoall"),
-)
+from .large_pickle import Header, LargePickle
 
 _ANY_SOURCE, _ANY_TAG, _SUM = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUM
-_ONE_ITEM_EACH = ("scatter", "alltoall", "neighbor_alltoall")
+_ONE_ITEM_EACH = (Pattern.SCATTER, Pattern.ALLTOALL)
+_NO_ROOT: Any = object()
 _modules_seen = 0
 _unfinished: list[MPI.Request] = []
 outlive_python(_unfinished)
@@ -42,60 +41,60 @@ def _look_for_libraries() -> None:
     _modules_seen = pickling.watch_libraries()
 
 
-def _destinations(comm: Any, name: str, peer: int) -> Sequence[int]:
-    """The ranks that get this rank's object, or in turn its items. `peer` is the call's dest or root."""
-    everyone = range(comm.remote_size if comm.is_inter else comm.size)
-    if name.startswith("neighbor"):
-        return list(comm.outedges)
-    if name in ("bcast", "scatter", "allgather", "alltoall"):
-        return everyone
-    if name == "allreduce":
-        return everyone if comm.is_inter else [0]
-    if name.endswith("scan"):
-        return everyone[comm.rank + (name == "exscan") :]
-    return [peer]
+def _destinations(comm: Any, kind: Kind, root: int) -> Sequence[int]:
+    """The ranks that get this rank's object, or in turn its items."""
+    everyone = range(peer_count(comm))
+    match kind:
+        case Kind(neighbors=True):
+            return list(comm.outedges)
+        case kinds.GATHER | kinds.REDUCE:
+            return [root]
+        case kinds.ALLREDUCE:
+            return everyone if comm.is_inter else [0]
+        case kinds.SCAN | kinds.EXSCAN:
+            return everyone[comm.rank + (kind is kinds.EXSCAN) :]
+    return everyone
 
 
-def _parcel_if_long(comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int]) -> large_pickle.Parcel | None:
+def _in_pieces(comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], alone: bool) -> LargePickle | None:
+    """A stand-in, if the pickle is too long. Unless it goes `alone`, the library may count all ranks' as one."""
     nbytes = pickling.size_with_device_arrays(obj)
     if not nbytes:
         return None
     count_call(name, "staged", nbytes)
-    # The library may have to count the pickles of all ranks as one.
-    together = 1 if "send" in name or name == "bcast" else len(_destinations(comm, "allgather", 0)) + comm.size
-    return large_pickle.pack(comm, obj, destinations) if nbytes * together > large_pickle.LIMIT else None
+    too_long = nbytes * (1 if alone else peer_count(comm) + comm.size) > large_pickle.LIMIT
+    return large_pickle.pack(comm, obj, destinations) if too_long else None
 
 
 @pickling.converts
-def _send_again(comm: MPI.Comm, name: str, obj: Any, dest: int, tag: int) -> Any:
-    parcel = _parcel_if_long(comm, name, obj, [dest])
-    result = library.method("isend" if name == "sendrecv" else name)(comm, parcel or obj, dest, tag)
-    # After the claim, which a receive with any tag must get first. And the receiver may unpickle much later.
-    if parcel and threads.possible():
-        Watched(parcel.post()).watch(None).ignore()
-    elif parcel:
-        _unfinished[:] = [request for request in (*_unfinished, *parcel.post()) if not request.Test()]
+def _send_again(comm: MPI.Comm, name: str, native: Callable[..., Any], obj: Any, dest: int, tag: int) -> Any:
+    large = _in_pieces(comm, name, obj, [dest], alone=True)
+    result = native(comm, large or obj, dest, tag)
+    # After the header, which a receive with any tag must get first. And the receiver may unpickle much later.
+    if large and threads.possible():
+        PolledTask(large.post()).watch(None).ignore()
+    elif large:
+        _unfinished[:] = [request for request in (*_unfinished, *large.post()) if not request.Test()]
     return result
 
 
 @pickling.converts
-def _collective_again(comm: Base, name: str, obj: Any, *root: int) -> Any:
-    destinations = _destinations(comm, name, root[0] if root else 0)
+def _collective_again(comm: Base, kind: Kind, obj: Any, root: int) -> Any:
+    name, destinations = kind.name.lower(), _destinations(comm, kind, root)
     sends: list[MPI.Request] = []
 
     def posted(item: Any, ranks: Sequence[int]) -> Any:
-        parcel = _parcel_if_long(comm, name, item, ranks)
-        sends.extend(parcel.post() if parcel else ())
-        return parcel or item
+        large = _in_pieces(comm, name, item, ranks, alone=kind is kinds.BCAST)
+        sends.extend(large.post() if large else ())
+        return large or item
 
-    if name in _ONE_ITEM_EACH:
+    if kind.pattern in _ONE_ITEM_EACH:
         obj = [posted(item, [rank]) for item, rank in zip(obj, destinations, strict=True)]
     else:
         obj = posted(obj, destinations)
-    with comm._noted(name) as entry:
-        result = library.method(name)(comm, obj, *root)
+    with comm._recorded(name, "staged"):
+        result = library.method(name)(comm, obj, *[root] * kind.rooted)
         MPI.Request.Waitall(sends)
-        entry[3] = "staged"
     return result
 
 
@@ -113,65 +112,36 @@ def _send(name: str) -> Callable[..., Any]:
             return native(self, obj, dest, tag)
         except HoldsDeviceArray:
             pass
-        return _send_again(self, name, obj, dest, tag)
+        return _send_again(self, name, native, obj, dest, tag)
 
     return send
 
 
-def _collective(name: str) -> Callable[..., Any]:
+def _collective(kind: Kind) -> Callable[..., Any]:
+    name, items = kind.name.lower(), kind.pattern in _ONE_ITEM_EACH
     native = library.method(name)
 
-    @pickling.stops
-    def bcast(self: Base, obj: Any, root: int = 0) -> Any:
-        if len(modules) != _modules_seen:
-            _look_for_libraries()
-        if watched and is_tracked(obj):
-            wait_for_arrays_in(obj)
-        note(entry := [name, None, self._monitor, None])
-        try:
-            return native(self, obj, root)
-        except HoldsDeviceArray:
-            pass
-        finally:
-            entry[3] = "native"
-        return _collective_again(self, name, obj, root)
-
-    @pickling.stops
-    def rooted(self: Base, sendobj: Any, root: int = 0) -> Any:
+    def collective(self: Base, sendobj: Any, root: int = 0 if kind.rooted else _NO_ROOT) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
         if watched and is_tracked(sendobj):
             wait_for_arrays_in(sendobj)
-        if items and type(sendobj) is not list and sendobj is not None:
-            sendobj = _repeatable(sendobj)
-        note(entry := [name, None, self._monitor, None])
+        if items and type(sendobj) is not list and sendobj is not None and isinstance(sendobj, Iterator):
+            sendobj = _Recorded(sendobj)
+        note(entry := [name, None, self._engine.monitor, None])
         try:
-            return native(self, sendobj, root)
+            return native(self, sendobj) if root is _NO_ROOT else native(self, sendobj, root)
         except HoldsDeviceArray:
             pass
         finally:
-            entry[3] = "native"
-        return _collective_again(self, name, sendobj, root)
+            entry[OUTCOME] = "native"
+        return _collective_again(self, kind, sendobj, root)
 
-    @pickling.stops
-    def rootless(self: Base, sendobj: Any) -> Any:
-        if len(modules) != _modules_seen:
-            _look_for_libraries()
-        if watched and is_tracked(sendobj):
-            wait_for_arrays_in(sendobj)
-        if items and type(sendobj) is not list:
-            sendobj = _repeatable(sendobj)
-        note(entry := [name, None, self._monitor, None])
-        try:
-            return native(self, sendobj)
-        except HoldsDeviceArray:
-            pass
-        finally:
-            entry[3] = "native"
-        return _collective_again(self, name, sendobj)
-
-    items = name in _ONE_ITEM_EACH
-    return functools.wraps(native)({"bcast": bcast, "gather": rooted, "scatter": rooted}.get(name, rootless))
+    if kind is kinds.BCAST:
+        # mpi4py calls this one's parameter `obj`.
+        code = collective.__code__
+        collective.__code__ = code.replace(co_varnames=("self", "obj", *code.co_varnames[2:]))
+    return functools.wraps(native)(pickling.stops(collective))
 
 
 class _Recorded:
@@ -186,12 +156,8 @@ class _Recorded:
         return iter(self._items)
 
 
-def _repeatable(items: Any) -> Any:
-    return _Recorded(items) if isinstance(items, Iterator) else items
-
-
 class _Operands(NamedTuple):
-    """A reduction that mpi4py has left undone, because some operands are parcels' claims."""
+    """A reduction that mpi4py has left undone, because some operands are the headers of large pickles."""
 
     operands: list[Any]
 
@@ -208,59 +174,44 @@ def _apply(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
 _guarded_sum = MethodType(_apply, _SUM)
 
 
-def _reduction(name: str) -> Callable[..., Any]:
+def _reduction(kind: Kind) -> Callable[..., Any]:
     """mpi4py cannot be asked to try one of these again, so the object is looked through first."""
-    native = commctx.REDUCTIONS[name]
+    native = commctx.REDUCTIONS[name := kind.name.lower()]
 
+    @functools.wraps(native)
     @pickling.converts
-    def rooted(self: Base, sendobj: Any, op: Any = _SUM, root: int = 0) -> Any:
+    def reduction(self: Base, sendobj: Any, op: Any = _SUM, root: int = 0 if kind.rooted else _NO_ROOT) -> Any:
         if len(modules) != _modules_seen:
             _look_for_libraries()
         sends = None
         if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
-            sendobj, sends = _operand(self, name, sendobj, root)
-        note(entry := [name, None, self._monitor, None])
+            sendobj, sends = _operand(self, kind, sendobj, root)
+        guarded = _guarded_sum if op is _SUM else MethodType(_apply, op)
+        note(entry := [name, None, self._engine.monitor, None])
         try:
             if threads.busy:
                 commctx.prepare(self)
-            result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op), root)
+            result = native(self, sendobj, guarded) if root is _NO_ROOT else native(self, sendobj, guarded, root)
         finally:
-            entry[3] = "native"
-        return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
+            entry[OUTCOME] = "native"
+        return _finish(self, kind, result, op, sends or []) if sends or type(result) is _Operands else result
 
-    @pickling.converts
-    def rootless(self: Base, sendobj: Any, op: Any = _SUM) -> Any:
-        if len(modules) != _modules_seen:
-            _look_for_libraries()
-        sends = None
-        if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
-            sendobj, sends = _operand(self, name, sendobj, 0)
-        note(entry := [name, None, self._monitor, None])
-        try:
-            if threads.busy:
-                commctx.prepare(self)
-            result = native(self, sendobj, _guarded_sum if op is _SUM else MethodType(_apply, op))
-        finally:
-            entry[3] = "native"
-        return _finish(self, name, result, op, sends or []) if sends or type(result) is _Operands else result
-
-    return functools.wraps(native)(rooted if name == "reduce" else rootless)
+    return reduction
 
 
-def _operand(comm: MPI.Comm, name: str, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
+def _operand(comm: MPI.Comm, kind: Kind, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
     wait_for_arrays_in(obj)
-    parcel = _parcel_if_long(comm, name, obj, _destinations(comm, name, root))
-    return (_Operands([parcel.claim]), parcel.post()) if parcel else (obj, [])
+    large = _in_pieces(comm, kind.name.lower(), obj, _destinations(comm, kind, root), alone=False)
+    return (_Operands([large.header]), large.post()) if large else (obj, [])
 
 
-def _finish(comm: MPI.Comm, name: str, result: Any, op: Any, sends: list[MPI.Request]) -> Any:
-    # Every rank of an allreduce finds it undone. Only one collects the parcels.
-    relayed = name == "allreduce" and not comm.is_inter
+def _finish(comm: MPI.Comm, kind: Kind, result: Any, op: Any, sends: list[MPI.Request]) -> Any:
+    # Every rank of an allreduce finds it undone. Only one collects the pieces.
+    relayed = kind is kinds.ALLREDUCE and not comm.is_inter
     if type(result) is _Operands and not (relayed and comm.rank):
-        operands = (
-            large_pickle.collect(item) if type(item) is large_pickle.Claim else item for item in result.operands
+        result = functools.reduce(
+            op, (large_pickle.collect(each) if type(each) is Header else each for each in result.operands)
         )
-        result = functools.reduce(op, operands)
     MPI.Request.Waitall(sends)
     return comm.bcast(result) if relayed else result
 
@@ -274,10 +225,12 @@ def _refuse_device_buffer(name: str, buf: Any) -> None:
 
 
 class Objects(Base):
+    """The lowercase methods that every kind of communicator has."""
+
     send, ssend, bsend, isend, issend, ibsend = map(_send, ("send", "ssend", "bsend", "isend", "issend", "ibsend"))
-    bcast, gather, scatter = map(_collective, ("bcast", "gather", "scatter"))
-    allgather, alltoall = map(_collective, ("allgather", "alltoall"))
-    reduce, allreduce = map(_reduction, ("reduce", "allreduce"))
+    bcast, gather, scatter = map(_collective, (kinds.BCAST, kinds.GATHER, kinds.SCATTER))
+    allgather, alltoall = map(_collective, (kinds.ALLGATHER, kinds.ALLTOALL))
+    reduce, allreduce = map(_reduction, (kinds.REDUCE, kinds.ALLREDUCE))
 
     def recv(
         self, buf: Any = None, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None
@@ -315,12 +268,12 @@ class Objects(Base):
             return _sendrecv(self, sendobj, dest, sendtag, recvbuf, source, recvtag, status)
         except HoldsDeviceArray:
             pass
-        request = _send_again(self, "sendrecv", sendobj, dest, sendtag)
+        request = _send_again(self, "sendrecv", MPI.Comm.isend, sendobj, dest, sendtag)
         received = _recv(self, recvbuf, source, recvtag, status)
         request.Wait()
         return received
 
 
 _recv, _irecv, _sendrecv = MPI.Comm.recv, MPI.Comm.irecv, MPI.Comm.sendrecv
-scan, exscan = map(_reduction, ("scan", "exscan"))
-neighbor_allgather, neighbor_alltoall = map(_collective, ("neighbor_allgather", "neighbor_alltoall"))
+scan, exscan = map(_reduction, (kinds.SCAN, kinds.EXSCAN))
+neighbor_allgather, neighbor_alltoall = map(_collective, (kinds.NEIGHBOR_ALLGATHER, kinds.NEIGHBOR_ALLTOALL))

@@ -7,8 +7,9 @@ from typing import Any
 from mpi4py import MPI
 from numpy import ndarray
 
-from .._calls import Buffer, describe, likely_size, on_device
+from .._calls import Buffer, describe, kinds, likely_size, on_device
 from .._calls.arrays import array_of, is_instance, without_host_jax
+from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
 from .._diagnostics.counters import Tally, count_call, tally
 from .._engine import call_cache, messages
@@ -18,7 +19,6 @@ from .._transports.context import Local, process_defaults
 from .._transports.library import PLAIN_TYPES
 from . import requests
 from .base import Base
-from .patches import amend
 
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
 _NATIVE = {name: tally(name, "native") for name in ("Recv", "Sendrecv", "Sendrecv_replace", "Isendrecv_replace")}
@@ -29,25 +29,26 @@ _Post = Callable[[Any], MPI.Request]
 
 def _start(
     local: Local,
-    label: str,
+    message: Message,
     send: Buffer | None,
     recv: Buffer | None,
     post_send: _Post | None,
     post_recv: _Post | None,
     keep: object,
 ) -> MPI.Request:
-    _require_threads(label, send, recv)
-    return requests.started(messages.start(local, label, send, recv, post_send, post_recv, keep), None)
+    _require_threads(message.label, send, recv)
+    return requests.started(messages.start(local, message, send, recv, post_send, post_recv, keep), None)
 
 
-def _init(comm: Base, label: str, buf: Any, peer: int, tag: int) -> MPI.Prequest:
-    buffer = describe(buf, receives := label == "Recv_init")
-    _require_threads(label, buffer)
+def _request(local: Local, message: Message, buf: Any, post: Callable[[Any], Any]) -> MPI.Request:
+    """A nonblocking or persistent send or receive of a device array. `post` makes the library's from a spec."""
+    buffer = describe(buf, message.receives)
+    send, recv = (None, buffer) if message.receives else (buffer, None)
+    if message.form is not PERSISTENT:
+        return _start(local, message, send, recv, post if send else None, post if recv else None, array_of(buf))
+    _require_threads(message.label, buffer)
     buffer.retain()
-    send, recv = (None, buffer) if receives else (buffer, None)
-    native = getattr(MPI.Comm, label)
-    source = messages.Persistent(comm._local(), label, send, recv, lambda spec: native(comm, spec, peer, tag))
-    return requests.restartable(source, [array_of(buf)])
+    return requests.restartable(messages.Persistent(local, message, send, recv, post), [array_of(buf)])
 
 
 def _require_threads(label: str, *buffers: Buffer | None) -> None:
@@ -75,7 +76,7 @@ def _on_host(buf: Any, peer: int, writable: bool) -> Any:
 
 
 def _needs_us(buf: Any) -> bool:
-    """In Isendrecv, which some libraries lack. Half types on the host work there too."""
+    """Whether Isendrecv, which some libraries lack, must be ours. Half types on the host work there too."""
     return on_device(buf) or is_misread(buf)
 
 
@@ -88,7 +89,7 @@ def _for_replacing(label: str, buf: Any, dest: int, source: int) -> Any:
 
 
 def _replaced_by_us(buf: Any) -> bool:
-    """mpi4py refuses a JAX array as read-only even where nothing is received."""
+    """Whether a replacing call must be ours. mpi4py refuses a JAX array even where nothing is received."""
     return on_device(buf) or is_instance(array_of(buf), "jax", "Array")
 
 
@@ -97,60 +98,36 @@ def attachable(buf: Any) -> Any:
     return bytearray(describe([buf, MPI.BYTE], True).nbytes) if on_device(buf) else buf
 
 
-def _send(label: str) -> Callable[..., Any]:
-    native, counter = getattr(MPI.Comm, label), tally(label, "native")
+def _one_way(message: Message) -> Callable[..., Any]:
+    native, counter = getattr(MPI.Comm, message.label), tally(message.label, "native")
 
-    @functools.wraps(native)
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
-        known = call_cache.sent.get(id(buf))
+        known = None if type(buf) is ndarray else call_cache.find((None, id(buf)))
         # A description names the stream that was current, which matters only if the call does not wait for them all.
         if known and dest != _PROC_NULL and (local := self._local()).settings.sync_device:
-            messages.send(local, label, known[0], native, self, dest, tag)
+            messages.send(local, message, known, native, self, dest, tag)
         elif (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
             native(self, spec, dest, tag)
         else:
-            messages.send(self._local(), label, buffer := describe(buf, False), native, self, dest, tag)
-            call_cache.remember_sent(buf, buffer)
+            messages.send(self._local(), message, buffer := describe(buf, False), native, self, dest, tag)
+            call_cache.remember((None, id(buf)), buffer, [buf])
 
-    return send
-
-
-def _send_later(label: str) -> Callable[..., Any]:
-    native, counter = getattr(MPI.Comm, label), tally(label, "native")
-
-    @functools.wraps(native)
-    def send(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
+    def send_later(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
         if (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
             return native(self, spec, dest, tag)
-        if label.endswith("_init"):
-            return _init(self, label, buf, dest, tag)
-        buffer = describe(buf, False)
-        return _start(
-            self._local(), label, buffer, None, lambda spec: native(self, spec, dest, tag), None, array_of(buf)
-        )
+        return _request(self._local(), message, buf, lambda spec: native(self, spec, dest, tag))
 
-    return send
-
-
-def _recv_later(label: str) -> Callable[..., Any]:
-    native, counter = getattr(MPI.Comm, label), tally(label, "native")
-
-    @functools.wraps(native)
-    def recv(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
+    def recv_later(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
         if (spec := _for_library(counter, buf, source, True)) is not _ON_DEVICE:
             return native(self, spec, source, tag)
-        if label.endswith("_init"):
-            return _init(self, label, buf, source, tag)
-        buffer = describe(buf, True)
-        return _start(
-            self._local(), label, None, buffer, None, lambda spec: native(self, spec, source, tag), array_of(buf)
-        )
+        return _request(self._local(), message, buf, lambda spec: native(self, spec, source, tag))
 
-    return recv
+    method: Any = send if message.form is BLOCKING else recv_later if message.receives else send_later
+    return functools.wraps(native)(method)
 
 
-def _partitioned(label: str) -> Callable[..., Any]:
-    """Open MPI loses the completion of these if a second thread calls it meanwhile, which an upload would need."""
+def _partitioned(label: str, receives: bool) -> Callable[..., Any]:
+    """Host arrays only: Open MPI loses the completion if a second thread calls it meanwhile, as an upload must."""
     native = getattr(MPI.Comm, label)
 
     @functools.wraps(native)
@@ -160,18 +137,15 @@ def _partitioned(label: str) -> Callable[..., Any]:
                 f"{label} does not take a device array. Use a Send_init or Recv_init for each partition, "
                 "or pass a host array."
             )
-        return native(self, for_mpi4py(buf, label == "Precv_init", partitions), partitions, *arguments, **keywords)
+        return native(self, for_mpi4py(buf, receives, partitions), partitions, *arguments, **keywords)
 
     return init
 
 
 class PointToPoint(Base):
-    Send, Ssend, Bsend, Rsend = map(_send, ("Send", "Ssend", "Bsend", "Rsend"))
-    Isend, Issend, Ibsend, Irsend = map(_send_later, ("Isend", "Issend", "Ibsend", "Irsend"))
-    Send_init, Ssend_init = map(_send_later, ("Send_init", "Ssend_init"))
-    Bsend_init, Rsend_init = map(_send_later, ("Bsend_init", "Rsend_init"))
-    Irecv, Recv_init = map(_recv_later, ("Irecv", "Recv_init"))
-    Psend_init, Precv_init = map(_partitioned, ("Psend_init", "Precv_init"))
+    """The messages on buffers. The sends, and the receives that return a request, are generated."""
+
+    Psend_init, Precv_init = _partitioned("Psend_init", receives=False), _partitioned("Precv_init", receives=True)
 
     def Recv(self, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG, status: MPI.Status | None = None) -> None:
         """Blocking receive."""
@@ -195,7 +169,7 @@ class PointToPoint(Base):
         if spec is not _ON_DEVICE:
             MPI.Comm.Sendrecv(self, spec, dest, sendtag, _on_host(recvbuf, source, True), source, recvtag, status)
         else:
-            self._exchange("Sendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+            self._exchange(kinds.SENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
 
     def Sendrecv_replace(
         self,
@@ -208,7 +182,7 @@ class PointToPoint(Base):
     ) -> None:
         """Send and receive a message in one buffer."""
         if _replaced_by_us(buf):
-            self._exchange("Sendrecv_replace", buf, dest, sendtag, buf, source, recvtag, status)
+            self._exchange(kinds.SENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag, status)
         else:
             spec = _for_replacing("Sendrecv_replace", buf, dest, source)
             MPI.Comm.Sendrecv_replace(self, spec, dest, sendtag, source, recvtag, status)
@@ -225,7 +199,7 @@ class PointToPoint(Base):
         """Nonblocking send and receive."""
         sendbuf = without_host_jax(sendbuf)
         if _needs_us(recvbuf) or (dest != _PROC_NULL and _needs_us(sendbuf)):
-            return self._start_exchange("Isendrecv", sendbuf, dest, sendtag, recvbuf, source, recvtag)
+            return self._start_exchange(kinds.ISENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag)
         count_call("Isendrecv", "native", likely_size(sendbuf) or 0)
         return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
 
@@ -234,7 +208,7 @@ class PointToPoint(Base):
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
         if _replaced_by_us(buf):
-            return self._start_exchange("Isendrecv_replace", buf, dest, sendtag, buf, source, recvtag)
+            return self._start_exchange(kinds.ISENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag)
         spec = _for_replacing("Isendrecv_replace", buf, dest, source)
         return MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
 
@@ -243,20 +217,28 @@ class PointToPoint(Base):
         super().Attach_buffer(attachable(buf))
 
     def _exchange(
-        self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int, status: Any
+        self,
+        message: Message,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int,
+        recvbuf: Any,
+        source: int,
+        recvtag: int,
+        status: Any,
     ) -> None:
         def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
             MPI.Comm.Sendrecv(self, send, dest, sendtag, recv, source, recvtag, status)
 
         send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
-        messages.run(self._local(), label, send, recv, post, status)
+        messages.run(self._local(), message, send, recv, post, status)
 
     def _start_exchange(
-        self, label: str, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
+        self, message: Message, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
     ) -> MPI.Request:
         return _start(
             self._local(),
-            label,
+            message,
             _described(sendbuf, dest, False),
             _described(recvbuf, source, True),
             lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
@@ -265,29 +247,27 @@ class PointToPoint(Base):
         )
 
 
-def _amend_matched_receives() -> None:
-    """MPI.Message.Probe(comm) makes a message without asking the communicator, so a subclass would miss it."""
-    recv, irecv = MPI.Message.Recv, MPI.Message.Irecv
+for _message in kinds.ONE_WAY:
+    setattr(PointToPoint, _message.label, _one_way(_message))
 
-    @functools.wraps(recv)
-    def Recv(self: MPI.Message, buf: Any, status: MPI.Status | None = None) -> None:
+
+def matched_recv(native: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(native)
+    def recv(self: MPI.Message, buf: Any, status: MPI.Status | None = None) -> None:
         if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
-            recv(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True), status)
+            native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True), status)
             return
-        buffer = describe(buf, True)
-        messages.run(
-            process_defaults(), "Mrecv", None, buffer, lambda _, spec, status: recv(self, spec, status), status
-        )
+        post = functools.partial(native, self)
+        messages.run(process_defaults(), kinds.MRECV, None, describe(buf, True), lambda _, *rest: post(*rest), status)
 
-    @functools.wraps(irecv)
-    def Irecv(self: MPI.Message, buf: Any) -> MPI.Request:
+    return recv
+
+
+def matched_irecv(native: Callable[..., MPI.Request]) -> Callable[..., MPI.Request]:
+    @functools.wraps(native)
+    def irecv(self: MPI.Message, buf: Any) -> MPI.Request:
         if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
-            return irecv(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
-        post = functools.partial(irecv, self)
-        return _start(process_defaults(), "Imrecv", None, describe(buf, True), None, post, array_of(buf))
+            return native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
+        return _request(process_defaults(), kinds.IMRECV, buf, functools.partial(native, self))
 
-    amend(MPI.Message, "Recv", Recv)
-    amend(MPI.Message, "Irecv", Irecv)
-
-
-_amend_matched_receives()
+    return irecv

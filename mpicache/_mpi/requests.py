@@ -1,5 +1,6 @@
 """The requests that users get. Their handles are real, so MPI.Request.Waitall and its kin take them."""
 
+import ctypes
 import functools
 import sys
 import time
@@ -12,27 +13,27 @@ from .._calls.arrays import wait_for_named_stream
 from .._control import abort
 from .._control.monitor import Monitor
 from .._diagnostics.counters import clocks
-from .._diagnostics.flight_recorder import OUTCOME, Entry, note
-from .._engine import completion, persistent
+from .._diagnostics.flight_recorder import OUTCOME, note
+from .._engine import completion
 from .._engine.persistent import Restartable
-from .._engine.tasks import Operation, Watched
-from . import unattended
-from .patches import amend
+from .._engine.task import Task
 
-_startall, _free, _wait = MPI.Prequest.Startall, MPI.Request.Free, MPI.Request.Wait
+_free, _wait = MPI.Request.Free, MPI.Request.Wait
 _Collective = tuple[str, Monitor]
-"""The name of one that the library runs by itself, which the journal sees only while it is waited for."""
+"""The name and monitor of one that the library runs by itself. It is recorded only while it is waited for."""
 
 
 class Request(MPI.Request):
-    _operation: Operation | None = None
+    """A request that owns its buffers, and whose own Wait and Test do the work of its task, if it has one."""
+
+    _task: Task | None = None
     _keep: object = None
     _collective: _Collective | None = None
     _is_finalizing = staticmethod(sys.is_finalizing)
     """A finalizer may run when this module's names are gone."""
 
     def Wait(self, status: MPI.Status | None = None) -> Literal[True]:
-        if (collective := self._collective) is None or self._is_finalizing() or self.handle == _NULL:
+        if (collective := self._collective) is None or self._is_finalizing() or self.handle == NULL:
             return self._wait(status)
         note(entry := [f"Wait for {collective[0]}", None, collective[1], None])
         begun = clocks.running and time.perf_counter()
@@ -44,14 +45,14 @@ class Request(MPI.Request):
                 clocks.collectives += time.perf_counter() - begun
 
     def _wait(self, status: MPI.Status | None) -> Literal[True]:
-        operation = self._pending()
-        if operation is None:
+        task = self._pending()
+        if task is None:
             super().Wait(status)
             self._keep = None
             return True
-        operation.wait()
+        task.wait()
         # Through MPI, an exception of ours would arrive as a mere error code.
-        error, operation.error = operation.error, None
+        error, task.error = task.error, None
         # Freeing it saves the library's call back for the status. At shutdown Wait has to renew it first.
         _free(self) if status is None and not self._is_finalizing() else super().Wait(status)
         if error is not None:
@@ -60,20 +61,18 @@ class Request(MPI.Request):
         return True
 
     def Test(self, status: MPI.Status | None = None) -> bool:
-        operation = self._pending()
-        if operation is None:
+        task = self._pending()
+        if task is None:
             if done := super().Test(status):
                 self._keep = None
             return done
-        if not operation.done:
-            operation.poll()
-        return operation.done and self.Wait(status)
+        return (task.done or task.test()) and self.Wait(status)
 
     def Cancel(self) -> None:
         # Not through the library, which may hold its lock while its callback waits for the GIL.
-        if operation := self._pending():
-            operation.cancel()
-            operation.poll()
+        if task := self._pending():
+            task.cancel()
+            task.test()
         else:
             super().Cancel()
 
@@ -86,26 +85,26 @@ class Request(MPI.Request):
     def test(self, status: MPI.Status | None = None) -> tuple[bool, None]:
         return self.Test(status), None
 
-    def _pending(self) -> Operation | None:
-        return self._operation if self.handle != _NULL else None
+    def _pending(self) -> Task | None:
+        return self._task if self.handle != NULL else None
 
 
 class Prequest(Request, MPI.Prequest):
-    """Holds the handle of the run in progress. Between runs it is null, which MPI waits for as for an inactive one."""
+    """A persistent request with the handle of the run in progress. Between runs it is null, as if inactive."""
 
     _source: Restartable | None = None
     _owners: Sequence[object] = ()
 
     def Start(self) -> None:
-        if self._source is None or self.handle != _NULL:
+        if self._source is None or self.handle != NULL:
             raise MPI.Exception(MPI.ERR_REQUEST)
         started = self._start_run(self._source)
-        self._operation = started if isinstance(started, Operation) else None
+        self._task = started if isinstance(started, Task) else None
         # The library's own request owns the counts of a v form.
-        self._keep = request = started.request if isinstance(started, Operation) else started
-        unattended.take_handle(self, request)
+        self._keep = request = started.request if isinstance(started, Task) else started
+        take_handle(self, request)
 
-    def _start_run(self, source: Restartable) -> MPI.Request | Operation:
+    def _start_run(self, source: Restartable) -> MPI.Request | Task:
         for array in self._owners:
             wait_for_named_stream(array)
         return source.start(self._owners)
@@ -113,7 +112,7 @@ class Prequest(Request, MPI.Prequest):
     def Free(self) -> None:
         if self._source is None:
             raise MPI.Exception(MPI.ERR_REQUEST)
-        if self.handle != _NULL:
+        if self.handle != NULL:
             _free(self)
         source, self._source, self._owners = self._source, None, ()
         source.free()
@@ -133,6 +132,8 @@ class Prequest(Request, MPI.Prequest):
 
 
 class _NativePrequest(Request, MPI.Prequest):
+    """The library's own persistent collective."""
+
     _owners: object = None
     """Unlike `_keep`, they outlast a run."""
 
@@ -144,24 +145,23 @@ class _CollectivePrequest(Prequest):
 
     @classmethod
     def make(cls) -> "_CollectivePrequest":
-        _raise_failures_in_every_wait()
         made = completion.Completion()
         request = _by_handle[made.request.handle] = cls(made.request)
         request._completion = made
         return request
 
     def Start(self) -> None:
-        if self._source is None or (self._operation and not self._operation.done):
+        if self._source is None or (self._task and not self._task.done):
             raise MPI.Exception(MPI.ERR_REQUEST)
         completion.failed.pop(self.handle, None)
-        operation = self._start_run(self._source)
-        assert isinstance(operation, Operation)
-        self._operation = operation
-        self._completion.follow(operation)
+        task = self._start_run(self._source)
+        assert isinstance(task, Task)
+        self._task = task
+        self._completion.follow(task)
 
     def _wait(self, status: MPI.Status | None) -> Literal[True]:
-        if self._operation:
-            self._operation.wait()
+        if self._task:
+            self._task.wait()
         _wait(self, status)
         if error := completion.failed.pop(self.handle, None):
             abort.note_raised(error)
@@ -173,8 +173,8 @@ class _CollectivePrequest(Prequest):
             raise MPI.Exception(MPI.ERR_REQUEST)
         del _by_handle[self.handle]
         self._completion.free()
-        unattended.take_handle(self, MPI.REQUEST_NULL)
-        self._operation = None
+        take_handle(self, MPI.REQUEST_NULL)
+        self._task = None
         super().Free()
 
     def __eq__(self, other: object) -> bool:
@@ -185,38 +185,16 @@ class _CollectivePrequest(Prequest):
 
 
 _by_handle: dict[int, _CollectivePrequest] = {}
-
-
-@functools.cache
-def _raise_failures_in_every_wait() -> None:
-    failed = completion.failed
-
-    def raising(native: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(native)
-        def wait(*arguments: Any, **keywords: Any) -> Any:
-            result = native(*arguments, **keywords)
-            for request in unattended.requests_in(*arguments, *keywords.values()) if failed else ():
-                if error := failed.pop(request.handle, None):
-                    _wait(request)
-                    abort.note_raised(error)
-                    raise MPI.Exception(MPI.ERR_OTHER) from error
-            return result
-
-        return wait
-
-    unattended.replace({name: raising(native) for name, native in unattended.natives.items()})
-
-
-_NULL = MPI.REQUEST_NULL.handle
+NULL = MPI.REQUEST_NULL.handle
 _STARTED_BY_US = frozenset({Prequest, _CollectivePrequest})
 OURS = _STARTED_BY_US | {Request, _NativePrequest}
 
 
-def started(work: MPI.Request | Operation, keep: object, collective: _Collective | None = None) -> MPI.Request:
-    """`keep` owns the buffers: mpi4py itself does not hold on to those of a collective."""
-    if isinstance(work, Operation):
+def started(work: MPI.Request | Task, keep: object, collective: _Collective | None = None) -> MPI.Request:
+    """The request for a nonblocking call. `keep` owns the buffers: mpi4py does not hold on to a collective's."""
+    if isinstance(work, Task):
         request = Request(work.request)
-        request._operation = work
+        request._task = work
     else:
         request = Request(work)
         request._keep = keep
@@ -231,59 +209,35 @@ def restartable(
         native = _NativePrequest(source)
         native._owners, native._collective = keep, collective
         return native
-    request = _CollectivePrequest.make() if persistent.runs_operations(source) else Prequest()
-    request._source, request._owners, request._collective = source, keep, collective
+    request = _CollectivePrequest.make() if source.runs_tasks else Prequest()
+    request._source, request._owners, request._collective = source, keep, None if source.is_recorded else collective
     return request
 
 
-def Startall(cls: Any, requests: list[MPI.Prequest]) -> None:
-    """Start a collection of persistent requests."""
-    # An iterator, which mpi4py refuses, would be used up by looking.
-    if not len(requests) or (not _by_handle and _STARTED_BY_US.isdisjoint(map(type, requests))):
-        _startall(requests)
-        return
-    if not all(isinstance(request, MPI.Prequest) for request in requests):
-        raise TypeError("Startall takes persistent requests")
-    for request in requests:
-        request.Start()
+def take_handle(request: MPI.Request, source: MPI.Request) -> None:
+    ctypes.memmove(MPI._addressof(request), MPI._addressof(source), MPI._sizeof(source))
 
 
-def _watched(name: str) -> Any:
-    """The library does the waiting, so the journal cannot tell which of the requests holds it up."""
-    natives, is_finalizing, needs_all = unattended.natives, Request._is_finalizing, name.endswith("all")
+def starting_all(native: Callable[[Any], None]) -> Any:
+    """A Startall that calls each request's Start, if one is ours."""
 
-    @functools.wraps(natives[name])
-    def wait(cls: Any, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
-        if is_finalizing():
-            return natives[name](requests, *arguments, **keywords)
-        entries: dict[Monitor, Entry] = {}
-        polled = []
+    @functools.wraps(native)
+    def start_all(cls: type, requests: list[MPI.Prequest]) -> None:
         # An iterator, which mpi4py refuses, would be used up by looking.
-        for request in requests if hasattr(requests, "__len__") else ():
-            if type(request) in OURS and request.handle != _NULL:
-                if needs_all and type(request._operation) is Watched:
-                    polled.append(request._operation)
-                if request._collective and (monitor := request._collective[1]) not in entries:
-                    note(entries.setdefault(monitor, [f"{name} with {request._collective[0]}", None, monitor, None]))
-        begun, before = clocks.running and bool(entries) and time.perf_counter(), clocks.collectives
-        try:
-            # The polling thread would take longer to notice than a small call takes.
-            for operation in polled:
-                operation.wait()
-            return natives[name](requests, *arguments, **keywords)
-        finally:
-            for entry in entries.values():
-                entry[OUTCOME] = "done"
-            if begun:
-                # A large collective in the list has added its own time.
-                clocks.collectives = max(clocks.collectives, before + time.perf_counter() - begun)
+        if not len(requests) or (not _by_handle and _STARTED_BY_US.isdisjoint(map(type, requests))):
+            native(requests)
+            return
+        if not all(isinstance(request, MPI.Prequest) for request in requests):
+            raise TypeError("Startall takes persistent requests")
+        for request in requests:
+            request.Start()
 
-    return classmethod(wait)
+    return classmethod(start_all)
 
 
-def _through_the_class(native: Callable[[Any], None], name: str) -> Callable[[Any], None]:
-    """As in MPI.Prequest.Start(request), which would pass an override by, and for copies."""
-    kinds, originals, kind = _STARTED_BY_US, _by_handle, type
+def through_the_class(native: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A method that finds our override for a copy, and for a call such as MPI.Prequest.Start(request)."""
+    name, kinds, originals, kind = native.__name__, _STARTED_BY_US, _by_handle, type
 
     @functools.wraps(native)
     def method(self: Any) -> None:
@@ -292,16 +246,6 @@ def _through_the_class(native: Callable[[Any], None], name: str) -> Callable[[An
             native(self)
         else:
             getattr(ours, name)()
-            unattended.take_handle(self, ours)
+            take_handle(self, ours)
 
     return method
-
-
-for _cls, _name in (MPI.Prequest, "Start"), (MPI.Request, "Free"), (MPI.Request, "free"):
-    amend(_cls, _name, _through_the_class(getattr(_cls, _name), _name))
-
-for _name in ("Waitall", "Waitany", "Waitsome", "waitall", "waitany", "waitsome"):
-    amend(MPI.Request, _name, _watched(_name))
-
-# mpi4py's hands the handles straight to the library, and no request can tell that it was started.
-amend(MPI.Prequest, "Startall", classmethod(Startall))

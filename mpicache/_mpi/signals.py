@@ -16,14 +16,16 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .._control.abort import is_ours
 from .._control.monitor import Monitor
-from .._engine.tasks import CALLBACKS, Queued, Watched
+from .._engine.polling import PolledTask
+from .._engine.progress import QueuedTask
+from .._engine.task import CALLBACKS
+from .._runtime.frames import is_ours
 from .._runtime.shutdown import Step, at_exit
 from . import objects
 
 _PATIENCE = 3.0  # Seconds. After that a handler runs all the same, so that Ctrl-C ends a call that is stuck.
-_WAITS = (Monitor._wait_long.__code__, Queued.wait.__code__, Watched.wait.__code__)
+_WAITS = (Monitor._wait_long.__code__, QueuedTask.wait.__code__, PolledTask.wait.__code__)
 """Where it may. A call that has come back from the library is about to end, however late that is."""
 _SIGACTION_SIZE = 256  # At least that of the C library's struct.
 
@@ -36,7 +38,7 @@ _reminders: dict[int, bool] = {}
 
 
 class _Handler:
-    """Stands in for one of the program's, which never sees it."""
+    """A signal handler that stands in for one of the program's, which never sees it."""
 
     def __init__(self, function: _Function) -> None:
         self.function = function
@@ -72,7 +74,7 @@ def _remind(delivered: _thread.LockType, main_thread: int, number: int) -> None:
 
 
 def _interrupts_us(frame: FrameType | None) -> bool:
-    """Not so in a handler, nor in the program's own code under a lowercase call, such as a __getstate__."""
+    """Whether a signal came in a call of ours. A handler, and a __getstate__ under a lowercase call, do not count."""
     inner = frame
     while frame and not is_ours(frame):
         frame = frame.f_back

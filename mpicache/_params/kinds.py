@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 TRANSPORTS = ("native", "staged", "shared", "direct", "twolevel", "nccl", "aware")
+"""The registry of transports: each name is a module of `_transports`."""
 SOURCE_GROUPS = ("default", "file", "enviro")
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}

@@ -1,4 +1,4 @@
-"""The threads that move requests on while the user's thread does something else, or spins inside MPI."""
+"""Every thread of ours starts here. Progress threads move requests on while the program does something else."""
 
 import contextlib
 import ctypes
@@ -10,12 +10,21 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from mpi4py import MPI
 
-from .._device import HOST, Device
 from . import world
 from .shutdown import Schedule, Step, at_exit
+
+
+class _Gpu(Protocol):
+    """A device that a thread can make its current one."""
+
+    is_host: bool
+
+    def adopt_thread(self) -> None: ...
+
 
 _NAME = "mpicache"
 _EXIT_PATIENCE = 2.0  # Seconds, in which a request that the program never waits for can still serve the others.
@@ -33,12 +42,12 @@ _threads = 0
 busy = 0
 """How many tasks have not ended."""
 _yielded_before = False
-library_gpu: Device | None = None
+library_gpu: _Gpu | None = None
 """One whose memory the MPI library has been given. It may work on that inside any call, so our threads adopt it."""
 stopping = False
 """MPI is about to be finalized: a task that could go on for ever must return."""
 recalling = False
-"""It has waited long enough: a task that can be taken up again later must raise Recalled."""
+"""The exit has waited long enough: a task that can be taken up again later must raise Recalled."""
 abandoned = False
 """MPI_Finalize has waited long enough: a task that still polls must `park`, and no other starts."""
 when_missing: list[Callable[[], None]] = []
@@ -61,6 +70,11 @@ def why_not(name: str) -> str:
         "Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults, or start MPI with "
         "MPI.Init_thread(MPI.THREAD_MULTIPLE), or use the blocking form."
     )
+
+
+def start(name: str, function: Callable[..., None], *arguments: Any) -> None:
+    """Start a thread that does not hold up the exit. Raises RuntimeError if the process may start none."""
+    threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
 
 
 def spawn(task: Callable[[], None], polls: bool = False) -> bool:
@@ -88,7 +102,7 @@ def _add_thread() -> bool:
     global _threads
     before_finalize(Step.PROGRESS, _stop, _stop_for_good)
     try:
-        threading.Thread(target=_serve, args=[_timer()], name=_NAME, daemon=True).start()
+        start(_NAME, _serve, _timer())
     except RuntimeError:
         return False
     _threads += 1
@@ -117,10 +131,10 @@ def in_ours() -> bool:
     return threading.current_thread().name == _NAME
 
 
-def adopt(device: Device = HOST) -> None:
-    """In a thread of ours, make `device` the current one."""
-    if in_ours():
-        ((library_gpu if device.is_host else None) or device).adopt_thread()
+def adopt(device: _Gpu | None = None) -> None:
+    """In a progress thread, make `device` the current GPU, or else the library's."""
+    if in_ours() and (gpu := device if device and not device.is_host else library_gpu):
+        gpu.adopt_thread()
 
 
 def park() -> None:
@@ -160,12 +174,12 @@ def _one_less() -> None:
 
 @functools.cache
 def _timer() -> int:
-    """Negative if there is none."""
+    """The descriptor of the timer that wakes a thread. Negative if there is none."""
     return int(_libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC))
 
 
 def _set_timer(nanoseconds: int) -> None:
-    """0 stops it."""
+    """Wake a thread after this time. 0 stops the timer."""
     if (timer := _timer()) >= 0:
         _libc.timerfd_settime(timer, 0, struct.pack("4l", 0, 0, 0, nanoseconds), None)
     elif nanoseconds:
@@ -191,16 +205,29 @@ def _yield_when_idle() -> Callable[[bool], bool]:
 
 @functools.cache
 def before_finalize(step: Step, action: Callable[[], None], in_finalize: Callable[[], None] | None = None) -> None:
-    """It may be called twice. `in_finalize` takes its place if the program calls MPI_Finalize itself."""
+    """Run `action` at exit, and it or `in_finalize` also if the program calls MPI_Finalize itself."""
     _in_finalize.add(step, in_finalize or action)
     at_exit(step, action)
     if world.exists():
         _watch_finalize()
 
 
+def stopping_first(native: Callable[[], None]) -> Callable[[], None]:
+    """mpi4py's Finalize, with `finalize` before it."""
+    is_finalizing = sys.is_finalizing
+
+    @functools.wraps(native)
+    def stop_and_finalize() -> None:
+        if not is_finalizing():
+            finalize()
+        native()
+
+    return stop_and_finalize
+
+
 def finalize() -> None:
-    """Before MPI_Finalize. MPICH takes no locks inside it, not even in the program's callbacks, so no thread of ours
-    may call it from then on."""
+    """Run the steps that must precede MPI_Finalize. No thread of ours may call MPI from then on, not even while the
+    program's callbacks run inside it."""
     global abandoned
     _in_finalize.run()
     abandoned = True
@@ -224,7 +251,7 @@ def _stop() -> None:
 
 
 def _stop_for_good() -> None:
-    """A thread that polled MPI after this would abort the job."""
+    """Stop the threads before MPI_Finalize, after which one that polled MPI would abort the job."""
     global abandoned
     _stop()
     abandoned = True

@@ -79,7 +79,7 @@ class _SwapOnImport:
                 # If a C library has started MPI, some ranks may never import this module.
                 in_step = not _mpi_is_running(module.__file__)
                 load(module)
-                importlib.import_module("mpicache._mpi.takeover").take_over(in_step)
+                importlib.import_module("mpicache._mpi.patches").take_over(in_step)
 
             loader.exec_module = load_and_swap
         return spec

@@ -1,1 +1,2 @@
-"""Moving and combining bytes between ranks, and choosing how. docs/architecture.md defines the terms."""
+"""The ways in which bytes move between ranks. Each name in `_params.kinds.TRANSPORTS` is a module here, whose
+`TRANSPORT` implements `base.Transport`. The other modules are what they share."""

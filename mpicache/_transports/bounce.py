@@ -1,4 +1,4 @@
-"""Host stand-ins for device buffers, in cached pinned memory."""
+"""Bounce buffers: host stand-ins for device buffers, in cached pinned memory."""
 
 from collections.abc import Collection
 
@@ -21,7 +21,7 @@ _WORD = np.dtype(np.int64)
 
 
 class BounceBuffer:
-    """The data of one device buffer. It is packed, unless `keep_layout`, which a user's op relies on.
+    """A host copy of one device buffer. It is packed, unless `keep_layout`, which a user's op relies on.
 
     Only the bytes that the datatypes select are copied, in either direction: the gaps may belong to a running
     kernel or to another request.
@@ -63,7 +63,7 @@ class BounceBuffer:
         )
 
     def download(self) -> None:
-        """Queued only."""
+        """Queue the copy from the device."""
         buffer = self._buffer
         if self._runs is not None:
             self._copy(self._runs, upload=False)
@@ -152,7 +152,7 @@ class Staging:
             self.recv = self._incoming.host
 
     def fill(self, recv_too: bool = False) -> None:
-        """`recv_too` is for a call that may leave part of the receive buffer unwritten."""
+        """Copy the data to send to the host. `recv_too` is for a call that may not write all of its destination."""
         outgoing, incoming = self._outgoing, self._incoming
         self._pending = True
         if outgoing:
@@ -173,9 +173,9 @@ class Staging:
             self._pending = False
 
     def close(self) -> None:
-        for mirror in (self._outgoing, self._incoming):
-            if mirror:
+        for bounce in (self._outgoing, self._incoming):
+            if bounce:
                 # After an exception, copies may still be queued on memory that is about to be given up.
                 if self._pending:
-                    mirror.synchronize()
-                mirror.close()
+                    bounce.synchronize()
+                bounce.close()

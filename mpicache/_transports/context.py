@@ -1,19 +1,22 @@
 """Everything that a transport may use, for one communicator."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from .. import _params
 from .._calls.alignment import ALIGNMENT, round_down
-from .._control.plan_cache import Links
-from .._control.plane import Team
+from .._calls.call import Call
+from .._control.plan_cache import PlanCache
+from .._control.plane import ControlPlane
 from .._control.topology import Topology
 from .._memory import pools
 
 
 @dataclass(frozen=True)
 class Local:
-    """What staging needs, which a rank has without asking the others."""
+    """The parameters and caches, which a rank has without asking the others. Staging needs no more."""
 
     settings: _params.Settings
     pools: pools.Pools
@@ -24,19 +27,34 @@ def process_defaults() -> Local:
     return Local(_params.current().settings, pools.default())
 
 
+class SubEngine(Protocol):
+    """What a transport gets for running the parts of a call, each by the transport that suits it."""
+
+    @property
+    def context(self) -> "Context": ...
+
+    def carry(self, call: Call) -> str:
+        """Collective. Returns the transport, for the caller to count."""
+
+    def close(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Context(Local):
-    team: Team
-    links: Links
+    """What the ranks of a communicator have settled at set-up, and their means of agreeing on more."""
+
+    control: ControlPlane
+    plans: PlanCache
     topology: Topology
     gpus_possible: bool
     """On every rank."""
     threads: bool
     """Every rank may call MPI from a thread of ours."""
+    set_up: Callable[[ControlPlane, Local], SubEngine]
 
     @property
     def one_node(self) -> bool:
-        return self.team.one_node
+        return self.control.one_node
 
     def segment_size(self, on_host: bool, bucket: int = 0) -> int:
         settings = self.settings
@@ -46,14 +64,16 @@ class Context(Local):
             size = min(size, bucket // 4 if on_host else bucket)
         return max(ALIGNMENT, round_down(size))
 
+    def split(self, color: int | None, key: int, local: Local) -> SubEngine | None:
+        """Collective. A sub-engine for the ranks that give the same color. `close` ends it."""
+        if (control := self.control.split(color, key)) is None:
+            return None
+        engine = self.set_up(control, local)
+        self.plans.children.append(engine.context.plans)
+        return engine
 
-class Unavailable(Exception):
-    """A transport cannot carry this call. All ranks raise it together, before any buffer has changed."""
-
-    trouble = True
-
-
-class Unsuited(Unavailable):
-    """That is how the job is set up, and no failure."""
-
-    trouble = False
+    def close(self, *engines: SubEngine | None) -> None:
+        """Collective."""
+        for engine in filter(None, engines):
+            self.plans.children.remove(engine.context.plans)
+            engine.close()

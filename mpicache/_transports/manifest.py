@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._calls import alignment
-from .._calls.lists import Listing, Request
+from .._calls.lists import ListCall, Listing
 from .._calls.views import View, c_strides
 from .._device import HOST
 from .._device.base import DRIVER_PAGE
 from .._device.exports import IpcHandle
 from .._errors import MismatchError, error_text
-from .._memory.mappings import MAX_COUNT
-from . import peer_info
+from .._memory.registration import MAX_COUNT
+from . import exchange
 from .context import Context
 from .scratch import SMALLEST_SEGMENT
 
@@ -27,12 +27,16 @@ class End(NamedTuple):
 
 
 class _Side(NamedTuple):
+    """The list that a rank sends, or the one that it receives."""
+
     argument: str
     ends: dict[str, End]
     twins: dict[str, str]
 
 
 class Manifest(NamedTuple):
+    """One rank's description of its side of a fused call."""
+
     summary: str
     sends: _Side | None
     recvs: _Side | None
@@ -58,17 +62,17 @@ class Item(NamedTuple):
         return tuple(end.view.place for ends in (self.sources, self.targets) for end in ends.values())
 
 
-def gather(context: Context, request: Request) -> dict[int, Manifest]:
-    """Collective, as peer_info.same_call."""
-    mine = _make(context, request)
+def gather(context: Context, call: ListCall) -> dict[int, Manifest]:
+    """Collective, after a miss. The manifests, if all ranks made the same call."""
+    mine = _make(context, call)
     if context.one_node:
-        return peer_info.same_call(context, mine)
-    manifests = peer_info.same_call(context, mine._replace(sends=_anonymous(mine.sends), recvs=_anonymous(mine.recvs)))
-    return {**manifests, context.team.rank: mine}
+        return exchange.same_call(context, mine)
+    manifests = exchange.same_call(context, mine._replace(sends=_anonymous(mine.sends), recvs=_anonymous(mine.recvs)))
+    return {**manifests, context.control.rank: mine}
 
 
 def _anonymous(side: _Side | None) -> _Side | None:
-    """Without what tells one rank from another like it. Addresses and places say only which are the same."""
+    """A side without what tells one rank from another like it. Addresses and places say only which are equal."""
     if side is None:
         return None
     places = {HOST.uuid: HOST.uuid}
@@ -81,24 +85,24 @@ def _anonymous(side: _Side | None) -> _Side | None:
     return side._replace(ends=ends)
 
 
-def _make(context: Context, request: Request) -> Manifest:
-    details = {"op": request.op, "root": request.root, "groups": request.groups, "memory level": request.level}
-    summary = ", ".join([request.label, *(f"{name} {value}" for name, value in details.items() if value is not None)])
+def _make(context: Context, call: ListCall) -> Manifest:
+    details = {"op": call.op_name, "root": call.root, "groups": call.groups, "memory level": call.level}
+    summary = ", ".join([call.label, *(f"{name} {value}" for name, value in details.items() if value is not None)])
     sends, recvs = (
-        _Side(each.argument, _ends(context, request, each), each.twins()) if each else None
-        for each in (request.sends, request.recvs)
+        _Side(each.argument, _ends(context, call, each), each.twins()) if each else None
+        for each in (call.sends, call.recvs)
     )
-    shares = next((len(group) for group in request.groups or () if context.team.rank in group), 1)
-    return Manifest(summary, sends, recvs, request.axes, _bucket(context, request.level), shares)
+    shares = next((len(group) for group in call.groups or () if context.control.rank in group), 1)
+    return Manifest(summary, sends, recvs, call.axes, _bucket(context, call.level), shares)
 
 
-def _ends(context: Context, request: Request, listing: Listing) -> dict[str, End]:
+def _ends(context: Context, call: ListCall, listing: Listing) -> dict[str, End]:
     ends = {name: End(view, None) for name, view in listing.views.items()}
     if not context.one_node or "direct" not in context.settings.transport:
         return ends
     # An executor maps the arrays of all other ranks. Past its bounds it would do so anew in every call.
-    peers = context.team.size - 1
-    crowded = request.allocation_count * peers > MAX_COUNT
+    peers = context.control.size - 1
+    crowded = call.allocation_count * peers > MAX_COUNT
     mappable = {
         name: view
         for name, view in listing.views.items()
@@ -106,9 +110,9 @@ def _ends(context: Context, request: Request, listing: Listing) -> dict[str, End
     }
     for name, view in () if crowded else mappable.items():
         try:
-            place = request.devices[view.place]
+            place = call.devices[view.place]
             ends[name] = End(
-                view, context.links.ipc_handle(place, view.address), None, peer_info.unreachable_from(place)
+                view, context.plans.registrations.export(place, view.address), None, exchange.unreachable_from(place)
             )
         except Exception as error:
             ends[name] = End(view, None, error_text(error))
@@ -131,15 +135,15 @@ def _bucket(context: Context, level: int) -> int:
     return max(alignment.ALIGNMENT, alignment.round_down(min(bound, size_class(size))))
 
 
-def items(request: Request, manifests: dict[int, Manifest]) -> list[Item]:
-    """Those that have bytes to move. Raises MismatchError, on all ranks alike, if the lists do not fit together."""
+def items(call: ListCall, manifests: dict[int, Manifest]) -> list[Item]:
+    """The items that have bytes to move. Raises MismatchError, on all ranks alike, if the lists do not match."""
     receivers = {rank: each.recvs for rank, each in manifests.items() if each.recvs}
-    root = request.root or 0
+    root = call.root or 0
     model, axes = manifests[root].sends or receivers[root], manifests[root].axes
     for rank, side in receivers.items():
-        for name, there, here in _differences(model, side, axes, manifests[rank].shares, bool(request.op)):
+        for name, there, here in _differences(model, side, axes, manifests[rank].shares, bool(call.op_name)):
             raise MismatchError(
-                f"the lists of {request.label} differ: {side.argument}{name} on rank {rank} is {here}, "
+                f"the lists of {call.label} differ: {side.argument}{name} on rank {rank} is {here}, "
                 f"but to match rank {root} it must be {there}"
             )
     result = []
@@ -147,7 +151,7 @@ def items(request: Request, manifests: dict[int, Manifest]) -> list[Item]:
         # A twin is served with its original.
         if end.view.nbytes and not all(name in side.twins for side in receivers.values()):
             targets = {rank: side.ends[name] for rank, side in receivers.items()}
-            result.append(Item(targets if request.op else {root: end}, targets, axes.get(name)))
+            result.append(Item(targets if call.op_name else {root: end}, targets, axes.get(name)))
     return result
 
 

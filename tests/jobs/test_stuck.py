@@ -226,6 +226,44 @@ def test_ctrl_c_on_one_rank_reaches_the_others_and_spares_its_memory(launch):
     assert all("rank 1 left Allreduce of" in line for line in lines if "CollectiveError" in line)
 
 
+def test_an_aborted_call_keeps_its_arrays_however_they_were_passed(launch):
+    script = """
+        import gc, weakref
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        def with_a_spec_that_is_reused(each, held):
+            spec = [held.pop(), MPI.DOUBLE]
+            try:
+                each.Scan(MPI.IN_PLACE, spec)
+            finally:
+                spec.clear()
+        calls = (
+            with_a_spec_that_is_reused,
+            lambda each, held: each.Scan(MPI.IN_PLACE, recvbuf=held.pop()),
+            lambda each, held: each.Allreduce_many(held.pop() for _ in "1"),
+            lambda each, held: each.Iallreduce(MPI.IN_PLACE, held.pop()).Wait(),
+        )
+        for call in calls:
+            each, held = comm.Dup(), [np.ones(1 << 19)]
+            kept = weakref.ref(held[0])
+            if comm.rank:
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                try:
+                    call(each, held)
+                except KeyboardInterrupt:
+                    pass
+                gc.collect()
+                say(kept() is not None)
+            comm.Barrier()
+            each.Free()
+    """
+    # Under a profiler a handler is not held back.
+    prelude = "import sys; sys.setprofile(lambda *_: None); internals = __import__('internals')"
+    prelude += "\ninternals.set_bound(internals.FOR_GOOD, 'nanoseconds before a thread takes a request', 900_000_000)"
+    assert launch("-c", program(script, prelude), ranks=2).stdout.split() == ["True"] * 4
+
+
 @pytest.mark.parametrize(
     "trouble", ["os.kill(os.getpid(), signal.SIGINT); time.sleep(9)", "comm.Allreduce(np.ones(2), np.ones(3))"]
 )

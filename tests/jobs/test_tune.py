@@ -8,7 +8,7 @@ from mpicache._params.registry import BY_KEY
 from mpicache._tools.tune import output
 
 TUNE = ("-m", "mpicache", "tune", "--max-size", "64K", "--seconds", "60")
-SHOW = "import mpicache; print(mpicache.wrap(mpicache.comm)._engine.context.settings.tuned_for)"
+SHOW = "import mpicache, internals; mpicache.wrap(mpicache.comm); print(internals.parameter('tuned_for'))"
 
 
 def test_it_writes_a_file_that_knows_its_layout(launch, tmp_path):

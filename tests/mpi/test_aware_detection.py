@@ -9,6 +9,7 @@ from mpi4py import MPI
 import internals
 
 aware = internals.unit("aware detection")
+threshold = internals.unit("aware").threshold
 
 OPEN_MPI_4, OPEN_MPI_5, MPICH = ("Open MPI", (4, 1, 6)), ("Open MPI", (5, 0, 0)), ("MPICH", (4, 2, 0))
 YES, NO = {"MPIX_Query_cuda_support": lambda: 1}, {"MPIX_Query_cuda_support": lambda: 0}
@@ -51,7 +52,7 @@ def test_support(monkeypatch, vendor, symbols, loaded, environ, supported):
     monkeypatch.setattr(aware, "os", types.SimpleNamespace(environ=environ))
     monkeypatch.setattr(aware, "_loaded", lambda name: any(name in each for each in loaded))
     layer = next(iter(loaded), "ob1") if vendor[0] == "Open MPI" else None
-    monkeypatch.setattr(aware, "_open_mpi_layer", lambda: layer)
+    monkeypatch.setattr(aware, "open_mpi_layer", lambda: layer)
     monkeypatch.setattr(aware.driver, "listed_models", list)
     assert (aware.unsupported.__wrapped__() is None) == supported
 
@@ -75,7 +76,7 @@ def guard(monkeypatch):
         monkeypatch.setattr(aware, "os", types.SimpleNamespace(environ=environ))
         monkeypatch.setattr(aware, "_reports_support", lambda _: True)
         monkeypatch.setattr(aware, "_ucx_has_cuda", lambda: True)
-        monkeypatch.setattr(aware, "_open_mpi_layer", lambda: layer)
+        monkeypatch.setattr(aware, "open_mpi_layer", lambda: layer)
         monkeypatch.setattr(aware, "_open_mpi_integer", lambda _: in_force)
         monkeypatch.setattr(aware.driver, "listed_models", lambda: ["a GPU"] * listed)
         monkeypatch.setattr(internals.frontend(), "count", lambda: visible)
@@ -106,15 +107,15 @@ def test_open_mpis_switch_is_the_value_in_force(guard):
 
 def test_the_running_open_mpi_gives_its_parameters():
     assert aware._open_mpi_integer("no_such_parameter") is None
-    if aware._open_mpi_layer() == "ob1":
+    if aware.open_mpi_layer() == "ob1":
         assert aware._open_mpi_integer("pml_ob1_free_list_inc") == 64
 
 
 def test_the_running_open_mpi_names_its_pml():
-    assert aware._open_mpi_layer() in (("ob1", "ucx", "cm") if MPI.get_vendor()[0] == "Open MPI" else (None,))
+    assert aware.open_mpi_layer() in (("ob1", "ucx", "cm") if MPI.get_vendor()[0] == "Open MPI" else (None,))
 
 
 def test_ob1_is_no_default(monkeypatch):
-    monkeypatch.setattr(aware, "_open_mpi_layer", lambda: "ob1")
-    assert aware.threshold(internals.settings()) > 1 << 40
-    assert aware.threshold(internals.settings(aware_threshold=4096)) == 4096
+    monkeypatch.setattr(aware, "open_mpi_layer", lambda: "ob1")
+    assert threshold(internals.settings()) > 1 << 40
+    assert threshold(internals.settings(aware_threshold=4096)) == 4096

@@ -152,7 +152,7 @@ def test_a_kernel_that_fails_raises_on_all_ranks(make_comm, gpu, monkeypatch, tr
         raise RuntimeError("made to fail")
 
     monkeypatch.setattr(gpu.device, "prepare", lambda *arguments: broken)
-    with pytest.raises(internals.CollectiveError, match=r"rank 0.*made to fail"):
+    with pytest.raises(mpicache.CollectiveError, match=r"rank 0.*made to fail"):
         check_sum(make_comm(transport), gpu, 4 * KIB)
 
 

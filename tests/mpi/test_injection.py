@@ -202,3 +202,23 @@ def test_a_failed_copy_gives_all_ranks_the_same_error(route, trouble):
         trouble.watch(stream, "copy")
     _, errors = trouble.sweep(route.comm, of_case(route.comm, route.place, "Allreduce", 3000))
     assert all(error.startswith("CollectiveError") for error in errors)
+
+
+class PoolExhausted(MemoryError):
+    """As another library might name it."""
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize(
+    ("error", "seen_as"),
+    [(PoolExhausted("full"), mpicache.OutOfMemoryError), (RuntimeError("no MemoryError"), mpicache.MismatchError)],
+    ids=["memory", "other"],
+)
+def test_other_ranks_raise_by_the_type_of_an_error_and_not_by_its_words(make_comm, gpu, monkeypatch, error, seen_as):
+    comm, array = make_comm(), gpu.put(np.ones(8192))
+    with_gaps = MPI.DOUBLE.Create_vector(4096, 1, 2).Commit()
+    if WORLD.rank == 1:
+        internals.fail(monkeypatch, "make bounce buffers", error)
+    with pytest.raises(type(error) if WORLD.rank == 1 else seen_as, match=str(error)):
+        comm.Bcast([array, 1, with_gaps])
+    with_gaps.Free()

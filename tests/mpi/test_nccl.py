@@ -125,7 +125,7 @@ def test_a_call_in_progress_that_never_takes_effect(
     comm = make_comm(node_size=0)
     case = Case("Allreduce", LARGE, in_place=True).prepare(comm, lone_gpu)
     if step == "launch":
-        with pytest.raises(internals.CollectiveError, match="NCCL failed on rank"):
+        with pytest.raises(mpicache.CollectiveError, match="NCCL failed on rank"):
             case.run()
     elif step == "finalize":
         case.run()
@@ -157,7 +157,7 @@ def test_trouble_on_one_rank(make_comm, lone_gpu, takes, monkeypatch):
         case.run()
     if RANK == 1:
         internals.fail(monkeypatch, "launch on NCCL", RuntimeError("made to fail"))
-    with pytest.raises(internals.CollectiveError, match="made to fail"):
+    with pytest.raises(mpicache.CollectiveError, match="made to fail"):
         case.run()
     with takes("direct", "NCCL failed on rank 1"):
         case.run()
@@ -176,7 +176,7 @@ def test_no_fallback_hides_that_an_earlier_call_was_cancelled(make_comm, lone_gp
     lone_gpu.get(second)
     comm.Allreduce(MPI.IN_PLACE, first, stream=stream)
     internals.fail(monkeypatch, "launch on NCCL", MemoryError())
-    with pytest.raises(internals.CollectiveError, match="Earlier stream-ordered calls may not have finished"):
+    with pytest.raises(mpicache.CollectiveError, match="Earlier stream-ordered calls may not have finished"):
         comm.Allreduce(MPI.IN_PLACE, second, stream=stream if stream_ordered else None)
     lone_gpu.finish(stream)
 
@@ -189,7 +189,7 @@ def test_an_error_that_one_rank_sees_later_ends_the_wait_of_all(make_comm, lone_
     record = mock.Mock(side_effect=RuntimeError("made to fail")) if RANK == 1 else lambda: event
     internals.hook(monkeypatch, "launch on NCCL", lambda _: None)
     monkeypatch.setattr(internals.nccl_stream(lone_gpu.device), "record", record)
-    with pytest.raises(internals.CollectiveError, match=r"rank 1.*made to fail"):
+    with pytest.raises(mpicache.CollectiveError, match=r"rank 1.*made to fail"):
         case.call()
 
 
@@ -203,7 +203,7 @@ def test_a_call_in_rounds_is_never_started_again(make_comm, lone_gpu, takes, mon
         return launch() if len(turns) < 3 else 1 / 0
 
     internals.hook(monkeypatch, "launch on NCCL", failing_later)
-    with pytest.raises(internals.CollectiveError, match="in the middle of the call"):
+    with pytest.raises(mpicache.CollectiveError, match="in the middle of the call"):
         Case("Allreduce", LARGE, "f2", in_place=True).prepare(comm, lone_gpu).run()
     assert (turns, times_asked()) == ([True] * 3, 1)
 

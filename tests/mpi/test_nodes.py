@@ -160,7 +160,7 @@ def test_a_failure_inside_one_node_raises_on_all(make_comm, gpu, monkeypatch):
     comm = make_comm(node_size=2, **SMALL)
     if RANK == 0:
         monkeypatch.setattr(gpu.device, "prepare", lambda *_: mock.Mock(side_effect=RuntimeError("made to fail")))
-    with pytest.raises(internals.CollectiveError, match="made to fail"):
+    with pytest.raises(mpicache.CollectiveError, match="made to fail"):
         Case("Allreduce", 3000).prepare(comm, gpu).run()
 
 
@@ -212,7 +212,7 @@ def test_a_rank_whose_gpu_cannot_combine_uses_its_host(make_comm, gpu, takes, mo
 def test_a_gpu_that_fails_while_it_combines_raises_on_all_ranks(make_comm, gpu, monkeypatch, step):
     comm = make_comm(node_size=1, **SMALL)
     case = Case("Allreduce", 30_000).prepare(comm, gpu)
-    with monkeypatch.context() as patch, pytest.raises(internals.CollectiveError, match=r"rank 1.*made to fail"):
+    with monkeypatch.context() as patch, pytest.raises(mpicache.CollectiveError, match=r"rank 1.*made to fail"):
         if RANK == 1:
             patch.setattr(gpu.device.stream, step, mock.Mock(side_effect=RuntimeError("made to fail")))
         case.call()

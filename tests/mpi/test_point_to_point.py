@@ -113,7 +113,7 @@ def test_replace_waits_for_the_producer(comm, gpu, name):
 
 def test_send_and_recv_of_plain_data_need_no_mirror(comm, gpu, monkeypatch):
     """stats() says staged either way, but a mirror costs a small message a fifth of its time."""
-    array, mirrors = gpu.put(np.zeros(4)), internals.spy(monkeypatch, "make a bounce buffer for a message")
+    array, mirrors = gpu.put(np.zeros(4)), internals.spy(monkeypatch, "make bounce buffers")
     comm.Bsend(gpu.put(np.full(4, RANK + 1.0)), RIGHT)
     comm.Recv(array, LEFT)
     assert_array_equal(gpu.get(array), LEFT + 1)

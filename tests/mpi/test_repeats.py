@@ -155,9 +155,9 @@ def test_a_repeated_list_is_neither_checked_nor_planned_nor_tabled_again(make_co
     assert_array_equal(gpu.get(arrays[2]), SIZE**4)
 
 
-def test_the_driver_is_not_asked_about_arrays_that_hold_their_memory(make_comm, gpu):
+def test_the_driver_is_not_asked_about_arrays_that_hold_their_memory(make_comm, gpu, monkeypatch):
     comm, arrays = make_comm(), [gpu.put(np.ones(8)), mpicache.empty(8)]
-    first = internals.described_list(comm, arrays, MPI.SUM)
+    first = internals.described_list(monkeypatch, comm, arrays, MPI.SUM)
     with mock.patch.object(gpu.device, "identify", wraps=gpu.device.identify) as identify:
-        assert internals.described_list(comm, arrays, MPI.SUM) is first
+        assert internals.described_list(monkeypatch, comm, arrays, MPI.SUM) == first
     assert not identify.called

@@ -14,9 +14,10 @@ from mpi4py import MPI
 from ... import _params
 from ..._memory.pools import Pools
 from ..._mpi import wrap
-from ..._mpi.state import engine_of
+from ..._mpi.engines import engine_of
 from ..._params.kinds import TRANSPORTS
-from ..._transports import aware
+from ..._transports.aware import detection
+from ..._transports.context import Local
 from .. import job
 from .methods import STREAM_ORDERED
 
@@ -83,8 +84,8 @@ class Mpicache(Contender):
             settings = dataclasses.replace(settings, max_cache_size=0)
         if "reproducible" in options:
             settings = dataclasses.replace(settings, reproducible=True)
-        self.engine = engine_of(comm, settings)
-        self.pools = self.engine.context.pools
+        self.pools = Pools(settings)
+        self.planner = engine_of(comm).set_up("wrap", Local(settings, self.pools))
         super().__init__(name, wrap(comm))
 
     def bind(self, method: str, send: Any, recv: Any) -> Callable[[], object]:
@@ -97,7 +98,7 @@ class Mpicache(Contender):
 
     def close(self) -> None:
         super().close()
-        self.engine.context.pools.empty()
+        self.planner.context.pools.empty()
 
 
 class ByHand(Contender):
@@ -201,7 +202,7 @@ class Gloo(Contender):
 def create(name: str, label: str, on_device: bool) -> Contender:
     world = MPI.COMM_WORLD
     if name == "mpi":
-        if on_device and (reason := job.first_problem(aware.unsupported())):
+        if on_device and (reason := job.first_problem(detection.unsupported())):
             raise CannotCompete(reason)
         library = Contender(label, world.Dup())
         # Open MPI adds on the host in its nonblocking collectives, and crashes.

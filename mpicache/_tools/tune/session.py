@@ -58,16 +58,16 @@ class _Session:
             for memory, module in ([("device", "cupy")] * gpus + [("host", "numpy")])
         }
         probe = Mpicache("mpicache", _world.Dup())
-        context = probe.engine.context
-        self._settings, self._eager_limit = context.settings, probe.engine.eager_limit
+        context = probe.planner.context
+        self._settings, self._eager_limit = context.settings, probe.planner.eager_limit
         self._layout = knobs.Layout(
             context.one_node,
             context.topology.has_two_levels,
             gpus,
-            gpus and topology.gpus_apart(context.team, context.topology, _device.frontend().current()[0].uuid),
-            gpus and not job.first_problem(aware.unsupported()),
+            gpus and topology.gpus_apart(context.control, context.topology, _device.frontend().current()[0].uuid),
+            gpus and not job.first_problem(aware.detection.unsupported()),
         )
-        self.layout = layout.describe(context.topology)
+        self.layout = layout.in_words(context.topology)
         probe.close()
         self._sizes = sorted({min(max_size, _SMALLEST << shift) for shift in range(0, 32, 2)})
 

@@ -10,33 +10,37 @@ call stands for the earlier ones too.
 
 import contextlib
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..._calls.call import Call
+from ..._calls.peers import Peers
 from ..._control.plane import Attempt
 from ..._device import Device
 from ..._device.base import IpcEvent
+from ..._diagnostics.counters import count_fallback
 from ..._errors import error_text
 from ..._runtime.shutdown import Step, at_exit
-from .. import direct, pack, peer_info
-from ..context import Context, Unavailable
-from ..peer_info import PeerInfo, executors_of
+from ..base import Run, Unavailable
+from ..context import Context
+from ..pipeline import perform
+from . import kernels
 
 
-class _Signals(NamedTuple):
+class _Events(NamedTuple):
+    """This process's interprocess events on one GPU."""
+
     ready: IpcEvent
     done: IpcEvent
 
 
-_known: dict[Device, _Signals | str] = {}
+_known: dict[Device, _Events | str] = {}
 
 
-def _signals(device: Device) -> _Signals | str:
-    """Or why there are none."""
+def _events(device: Device) -> _Events | str:
+    """The events, or why there are none."""
     if device not in _known:
         try:
-            made: _Signals | str = _Signals(device.ipc_event(), device.ipc_event())
+            made: _Events | str = _Events(device.ipc_event(), device.ipc_event())
         except Exception as error:
             made = error_text(error)
         _known.setdefault(device, made)
@@ -45,7 +49,7 @@ def _signals(device: Device) -> _Signals | str:
 
 @functools.cache
 def _drain_at_exit(device: Device) -> None:
-    """Peers' kernels may still be using this process's memory."""
+    """Wait for the stream at exit, as peers' kernels may still be using this process's memory."""
 
     def drain() -> None:
         with contextlib.suppress(RuntimeError):
@@ -54,54 +58,50 @@ def _drain_at_exit(device: Device) -> None:
     at_exit(Step.STREAMS, drain)
 
 
+def enter(context: Context, call: Call, device: Device, stream: int) -> None:
+    """Make a call follow the work on the program's `stream`, which is on `device`."""
+    if call.device is device:
+        device.stream.follow(stream)
+    else:
+        device.wait(stream)
+        for buffer in call.buffers:
+            buffer.device.wait(None)
+    if not call.device.is_host:
+        announce(context, call.device)
+        if call.device is not device:
+            count_fallback(call.label, "stream", "the stream is on another GPU than the arrays", trouble=True)
+
+
 def announce(context: Context, device: Device) -> None:
-    """Before the exchange."""
+    """Record `ready`, before the exchange that starts a call."""
     _drain_at_exit(device)
-    if context.one_node and not isinstance(signals := _signals(device), str):
-        signals.ready.record()
+    if context.one_node and not isinstance(events := _events(device), str):
+        events.ready.record()
 
 
-def prepare_direct(context: Context, call: Call, offers: list[PeerInfo]) -> Callable[[Call], None]:
+def prepare(context: Context, call: Call, peers: Peers) -> Run:
     """Collective."""
-    team, stream, executors = context.team, call.device.stream, executors_of(offers)
-    signals = _signals(call.device)
-    if problem := team.agree(signals if isinstance(signals, str) else None):
+    control, stream, executors = context.control, call.device.stream, peers.executors
+    events = _events(call.device)
+    if problem := control.first_error(events if isinstance(events, str) else None):
         raise Unavailable(problem)
-    assert not isinstance(signals, str)
-    handles = team.share((signals.ready.handle, signals.done.handle))
+    assert not isinstance(events, str)
+    handles = control.allgather_objects((events.ready.handle, events.done.handle))
     before, after = [], []
     with Attempt() as attempt:
         for rank, (ready, done) in enumerate(handles):
-            if rank != team.rank and team.rank in executors:
+            if rank != control.rank and control.rank in executors:
                 before.append(stream.follower(ready))
-            if rank != team.rank and rank in executors:
+            if rank != control.rank and rank in executors:
                 after.append(stream.follower(done))
-    if problem := team.agree(attempt.problem):
+    if problem := control.first_error(attempt.error):
         raise Unavailable(problem)
-    kernels = direct.kernels_for(context, call, offers)
-    work = [*before, *kernels, signals.done.record] if team.rank in executors else []
+    launches = kernels.prepare(context, call, peers)
+    work = [*before, *launches, events.done.record] if control.rank in executors else []
 
     def run(_: Call) -> None:
         # The second barrier keeps an executor's next call from recording `done` before all have queued this wait.
-        team.perform(work)
-        team.perform(after)
+        perform(control, work)
+        perform(control, after)
 
     return run
-
-
-def prepare_shared(context: Context) -> Callable[[Call], None]:
-    """For arrays that cannot be exported: the same, on scratch."""
-    links = context.links
-
-    def inner(call: Call) -> None:
-        announce(context, call.device)
-        # Marked, as the block may come to be a user's array, whose call has a plan of another kind.
-        key, run = links.look_up(b"\2" + peer_info.fingerprint(call, context.team.rank, for_library=False)[1:])
-        if run is None:
-            offers = peer_info.gather(context, call, export=True)
-            if reason := next((each.not_exported for each in offers if each.not_exported), None):
-                raise Unavailable(reason)
-            links.remember(key, run := prepare_direct(context, call, offers))
-        run(call)
-
-    return functools.partial(pack.run, context, pack.Needs("shared", widen=False, mapper=links), inner)

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ..._calls import Buffer, elements
+from ..._calls import elements, kinds
+from ..._calls.buffer import Buffer
 from ..._calls.call import Call
+from ..._calls.kinds import REQUESTS, Form, Kind, Pattern
+from ..._calls.peers import Peers
 from ..._device.host import view
 from ..._device.reduction import Reduction
 from . import encodings
@@ -21,18 +24,20 @@ MAX_BYTES = (1 << 31) - 1
 PLAIN_TYPES = frozenset(np.dtype(code) for code in "?bhilqBHILQfdFD")
 """Types that every library has."""
 
-UNSAFE_IN_PLACE = ("Ialltoallv", "Ialltoallw", "Alltoallv_init", "Alltoallw_init")
-"""Open MPI delivers wrong data if some blocks are empty. So every rank gives the library a copy to send."""
+
+def is_unsafe_in_place(kind: Kind, form: Form) -> bool:
+    """Whether every rank must give the library a copy to send: Open MPI delivers wrong data if blocks are empty."""
+    return form in REQUESTS and kind in (kinds.ALLTOALLV, kinds.ALLTOALLW)
+
+
+def too_long(peers: Peers) -> str | None:
+    """The reason against giving the library a call in one piece, where it could be cut."""
+    return "the message is 2 GiB or more" if peers.divisible and peers.size > MAX_BYTES else None
 
 
 def widens(reduction: Reduction | None) -> bool:
     """Whether the library must be given float32. Where it has float16 at all, it rounds after every addition."""
     return reduction is not None and reduction.accumulator is not reduction.dtype
-
-
-def converts(reduction: Reduction | None) -> bool:
-    """Whether the library gets something else than the user's values and op."""
-    return reduction is not None and (encodings.has_no_carrier(reduction) or encodings.of(reduction) is not None)
 
 
 def check_op(call: Call) -> None:
@@ -54,31 +59,28 @@ def method(name: str) -> Callable[..., Any]:
 
 
 @functools.cache
+def method_for(kind: Kind, form: Form) -> Callable[..., Any]:
+    return method(kind.label(form))
+
+
+@functools.cache
 def has_persistent_collectives() -> bool:
-    """Intel MPI matches its own by the order in which they are started, which MPI leaves to each rank.
+    """False for Intel MPI, which matches its own by the order in which they are started, which MPI leaves to each rank.
 
     Where a library lacks them altogether, mpi4py raises NotImplementedError.
     """
     return MPI.get_vendor()[0] != "Intel MPI"
 
 
-def nonblocking_name(blocking: str) -> str:
-    return f"I{blocking.lower()}"
-
-
-def persistent_name(blocking: str) -> str:
-    return f"{blocking}_init"
-
-
 class Invocation:
     """A call as the library gets it, on host buffers that are, or stand for, its own."""
 
-    __slots__ = ("_call", "_snapshot", "arguments", "copies", "method")
+    __slots__ = ("_call", "_snapshot", "arguments", "copies", "kind")
 
     def __init__(self, call: Call, send: Buffer | None, recv: Buffer | None, encodes: bool = True) -> None:
         self._call = call
         self.copies = None
-        self.method = call.method
+        self.kind = call.kind
         in_place, reduction = send is recv is not None, call.reduction
         if encodes and reduction and (encoding := encodings.of(reduction)):
             outgoing = _Encoded(send, reduction, encoding) if send else None
@@ -86,14 +88,14 @@ class Invocation:
             self.copies = outgoing, incoming
             send, recv = (side.buffer if side else None for side in self.copies)
         self._snapshot = None
-        if in_place and call.label in UNSAFE_IN_PLACE and send:
+        if in_place and is_unsafe_in_place(call.kind, call.form) and send:
             self._snapshot = Snapshot(send)
             send, in_place = self._snapshot.buffer, False
         arguments: list[Any] = [send and send.spec(), recv and recv.spec()]
-        if call.method == "Bcast":
+        if call.kind is kinds.BCAST:
             arguments = [arguments[0] or arguments[1]]
         elif in_place:
-            arguments[call.method.startswith("Scatter")] = MPI.IN_PLACE
+            arguments[call.kind.pattern is Pattern.SCATTER] = MPI.IN_PLACE
         if call.counts is not None:
             arguments.append(call.counts)
         if call.op is not None:
@@ -146,8 +148,10 @@ def blocking_invocation(
     comm: MPI.Comm, call: Call, send: Buffer | None, recv: Buffer | None, reproducible: bool
 ) -> Invocation | Ordered:
     """Collective. `send` must hold its values."""
-    if gathers(call, reproducible) or not may_skip_encoding(comm, call):
-        return invocation(comm, call, send, recv, reproducible)
+    if gathers(call, reproducible):
+        return Ordered(comm, call, send, recv)
+    if call.nbytes <= encodings.ALWAYS_UP_TO or not may_skip_encoding(comm, call):
+        return Invocation(call, send, recv)
     encoding = call.reduction and encodings.of(call.reduction)
     assert send and call.reduction and encoding
     needed = np.array(encoding.is_needed(view(send.address, send.nbytes, call.reduction.dtype), comm.size), np.int32)
@@ -157,7 +161,7 @@ def blocking_invocation(
 
 def run(comm: MPI.Comm, what: Invocation | Ordered) -> None:
     what.before()
-    method(what.method)(comm, *what.arguments)
+    method(what.kind.name)(comm, *what.arguments)
     what.after()
 
 

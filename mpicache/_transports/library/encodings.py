@@ -42,7 +42,7 @@ class Encoding:
 
 
 class _Rounded(Encoding):
-    """For half types, whose sums may overflow."""
+    """Half types as float32. Their sums may overflow when they are rounded back."""
 
     @np.errstate(all="ignore")
     def decode(self, carried: _Array, values: _Array) -> None:
@@ -113,13 +113,13 @@ def _wrapped(number: int, largest: int) -> int:
 
 
 def has_no_carrier(reduction: Reduction | None) -> bool:
-    """MAX and MIN of long double, which no integer type can hold."""
+    """True for MAX and MIN of long double, which no integer type can hold."""
     return reduction is not None and reduction.op in ("MAX", "MIN") and reduction.dtype.itemsize > 8
 
 
 @functools.cache
 def of(reduction: Reduction) -> Encoding | None:
-    """None if the library takes the values as they are."""
+    """The encoding for a reduction. None if the library takes the values as they are."""
     dtype, kind = reduction.dtype, kind_of(reduction.dtype)
     if reduction.op in ("MAX", "MIN"):
         if kind == "i" or has_no_carrier(reduction):

@@ -10,7 +10,7 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Snapshot:
-    """Only what the datatypes select is read: it may lie below the buffer's address, or in several allocations."""
+    """A copy of just what the datatypes select, which may lie below the buffer's address or in several allocations."""
 
     def __init__(self, original: Buffer) -> None:
         self._room = np.empty(original.nbytes, _BYTE)

@@ -1,29 +1,31 @@
-"""A collective handed to the MPI library in one piece, with mirrors for its device buffers.
+"""A collective handed to the MPI library in one piece, with bounce buffers for its device arrays.
 
 It needs no exchange and no set-up, so it meets ranks that went straight to the library, on any communicator.
 """
 
-from collections.abc import Callable
+import contextlib
 from typing import Any
 
 from mpi4py import MPI
 
-from ..._calls.call import ELEMENTWISE, Call, wait_for_producers
-from ..._control.plane import Attempt, Team
-from ..._diagnostics.counters import count_call
-from ..._engine.tasks import Watched
-from ..._errors import MismatchError, OutOfMemoryError, error_text
+from ..._calls.call import Call
+from ..._calls.kinds import NONBLOCKING, Form
+from ..._control.plane import Attempt
+from ..._errors import MismatchError, OutOfMemoryError
 from .. import library
 from ..bounce import Staging
-from ..context import Local
+from ..context import Context, Local
+from ..pipeline import perform
 
 
-class Whole:
-    def __init__(self, local: Local, comm: MPI.Comm, call: Call, blocks: bool = False) -> None:
-        self._comm, self._call = comm, call
-        self._whole_device, self._reproducible = local.settings.sync_device, local.settings.reproducible
+class SingleShot:
+    """One call of the library's, in any form, with the copies before and after it. The producers must have finished."""
+
+    def __init__(self, local: Local, comm: MPI.Comm, call: Call, blocking: bool = False) -> None:
+        self._comm, self._call, self._reproducible = comm, call, local.settings.reproducible
         self._staging = staging = Staging(local, call.label, call.send, call.recv, keep_layout=call.op is not None)
-        self._asks = blocks and library.may_skip_encoding(comm, call)
+        self.close = staging.close
+        self._asks = blocking and library.may_skip_encoding(comm, call)
         try:
             if not self._asks:
                 self._invocation = library.invocation(comm, call, staging.send, staging.recv, self._reproducible)
@@ -36,20 +38,12 @@ class Whole:
         """Whether anything remains to be done once the library has finished."""
         return not self._call.device.is_host or self._invocation.has_an_end
 
-    def post(self, form: Callable[[str], str], *more: Any) -> Any:
-        """Call mpi4py's method. `form` gives its name from that of the blocking form."""
-        return library.method(form(self._invocation.method))(self._comm, *self._invocation.arguments, *more)
-
-    def wait_for_producers(self) -> None:
-        wait_for_producers(self._call.send, self._call.recv, self._whole_device)
-
     def fill(self) -> None:
-        call = self._call
         # A block from MPI.PROC_NULL, or one with too large a count, is not written in full.
-        self._staging.fill(recv_too=call.op is None and call.method not in ELEMENTWISE)
+        self._staging.fill(recv_too=not (self._call.kind.reduces or self._call.kind.elementwise))
 
     def block(self) -> None:
-        """The blocking form, between `fill` and `flush`."""
+        """Make the blocking call, between `fill` and `flush`."""
         if self._asks:
             send, recv = self._staging.send, self._staging.recv
             self._invocation = library.blocking_invocation(self._comm, self._call, send, recv, self._reproducible)
@@ -58,8 +52,11 @@ class Whole:
     def flush(self) -> None:
         self._staging.flush(self._call.receives)
 
+    def post(self, form: Form, *more: Any) -> Any:
+        """Make the library's request. Each start of it goes between `begin` and `end`."""
+        return library.method_for(self._invocation.kind, form)(self._comm, *self._invocation.arguments, *more)
+
     def begin(self) -> None:
-        """Before each start of a request, as `end` follows it."""
         self.fill()
         self._invocation.before()
 
@@ -67,73 +64,54 @@ class Whole:
         self._invocation.after()
         self.flush()
 
-    def close(self) -> None:
-        self._staging.close()
-
 
 def transport(call: Call) -> str:
+    """The name under which a call that goes this way is counted."""
     return "native" if call.device.is_host and not (call.nbytes and library.widens(call.reduction)) else "staged"
 
 
-def run(local: Local, comm: MPI.Comm, call: Call, team: Team | None = None) -> None:
-    """The producers must have finished. With a `team`, all ranks raise if one cannot take part."""
+def run(local: Local, comm: MPI.Comm, call: Call) -> None:
+    """The blocking form. A failure on this rank does not reach the others."""
+    if call.device.is_host and not local.settings.reproducible:
+        library.run_native(comm, call)
+        return
+    shot = SingleShot(local, comm, call, blocking=True)
     try:
-        whole = Whole(local, comm, call, blocks=True)
-    except Exception as error:
-        if team:
-            team.agree(error_text(error))
-        raise
-    try:
-        if team is None:
-            whole.fill()
-            whole.block()
-            whole.flush()
-            return
+        shot.fill()
+        shot.block()
+        shot.flush()
+    finally:
+        shot.close()
+
+
+def run_together(context: Context, call: Call) -> None:
+    """The blocking form after an exchange. All ranks raise if one cannot take part."""
+    control, shot = context.control, None
+    with contextlib.ExitStack() as stack:
         with Attempt() as attempt:
-            whole.fill()
-        if problem := team.agree(attempt.problem):
-            raise _not_staged(problem) from attempt.error
-        whole.block()
-        team.perform([whole.flush])
-    finally:
-        whole.close()
+            shot = SingleShot(context, control.comm, call, blocking=True)
+            stack.callback(shot.close)
+            shot.fill()
+        problem = control.first_error(attempt.error)
+        if shot is None:
+            assert attempt.error
+            raise attempt.error
+        if problem:
+            kind = OutOfMemoryError if issubclass(problem.kind, MemoryError) else MismatchError
+            raise kind(f"the call cannot be staged on {problem}") from attempt.error
+        shot.block()
+        perform(control, [shot.flush])
 
 
-def _not_staged(problem: str) -> Exception:
-    kind = OutOfMemoryError if "MemoryError" in problem else MismatchError
-    return kind(f"the call cannot be staged on {problem}")
-
-
-def meet_request(local: Local, team: Team, call: Call) -> None:
-    """`run` in the nonblocking form, which is the only one that matches another rank's `start`."""
-    whole = Whole(local, team.private, call)
+def meet_request(context: Context, call: Call) -> None:
+    """`run` in the nonblocking form, which is the only one that matches the request of a rank with no thread."""
+    monitor = context.control.monitor
+    shot = monitor.own(SingleShot(context, context.control.comm, call))
     try:
-        whole.begin()
-        team.monitor.wait(whole.post(library.nonblocking_name).Test)
-        whole.end()
+        shot.begin()
+        monitor.wait(monitor.own(shot.post(NONBLOCKING)).Test)
+        shot.end()
     finally:
-        # The library still has the mirrors of an abandoned call.
-        if not team.monitor.failure:
-            whole.close()
-
-
-def start(
-    local: Local, comm: MPI.Comm, call: Call, keep: object, announce: Callable[[], MPI.Request] | None = None
-) -> MPI.Request | Watched:
-    """Posted at once, as the order of posting is what matches collectives. So it waits for this rank's kernels.
-
-    `announce` posts another collective just before it.
-    """
-    whole = Whole(local, comm, call)
-    try:
-        whole.wait_for_producers()
-        whole.begin()
-        earlier = [announce()] if announce else []
-        request: MPI.Request = whole.post(library.nonblocking_name)
-    except BaseException:
-        whole.close()
-        raise
-    count_call(call.label, transport(call), call.nbytes)
-    if not (whole.has_an_end or earlier):
-        return request
-    return Watched([request, *earlier], whole.end, whole.close).watch(keep)
+        # The library still has the bounce buffers of an aborted call.
+        if not monitor.failure:
+            shot.close()

@@ -1,27 +1,16 @@
-"""The aware transport: the MPI library gets device addresses, if it says at run time that it can take them."""
+"""Asking the running MPI library whether it can take device memory."""
 
 import ctypes
 import functools
-import math
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from mpi4py import MPI
 
-from .. import _device
-from .._calls import Buffer
-from .._calls.call import Call
-from .._device.cuda import driver
-from .._params import Settings
-from .._runtime import threads
-from . import library
-
-METHODS = ("Bcast", "Allgather", "Alltoall")
-"""Libraries do their arithmetic on the host, and are slow or unsafe in the other forms."""
+from ... import _device
+from ..._device.cuda import driver
 
 _MPICH_CUDA = 0  # MPIX_GPU_SUPPORT_CUDA
-_THRESHOLD = 1 << 20
 
 
 class _Component(ctypes.Structure):
@@ -39,10 +28,10 @@ class _Component(ctypes.Structure):
 
 @functools.cache
 def unsupported() -> str | None:
-    """Why the running library cannot take them. One that cannot say counts as unable: a trial could crash."""
+    """Why the running library cannot take device memory. One that cannot say counts as unable: a trial may crash."""
     if not _reports_support(ctypes.CDLL(MPI.__file__)):
         return "the MPI library reports no CUDA support"
-    layer = _open_mpi_layer()
+    layer = open_mpi_layer()
     # Open MPI answers for its own code, whatever the library under it can do.
     if layer == "ucx":
         # UCX tries a peer's handle first, and goes another way if it will not open.
@@ -58,7 +47,7 @@ def unsupported() -> str | None:
 
 
 def _some_gpus_are_hidden() -> bool:
-    """As under Slurm's --gpus-per-task. A message has no exchange in which to ask which GPUs the peer really uses."""
+    """True under Slurm's --gpus-per-task, for one. A message has no exchange in which to ask what the peer uses."""
     # Slurm's count serves where a container hides the driver's list.
     allotted = os.environ.get("SLURM_GPUS_ON_NODE", "")
     present = max(len(driver.listed_models()), int(allotted) if allotted.isdecimal() else 0)
@@ -95,16 +84,9 @@ def _is_cray() -> bool:
     return "CRAY" in MPI.Get_library_version().upper()
 
 
-def threshold(settings: Settings) -> float:
-    if settings.aware_threshold is not None:
-        return settings.aware_threshold
-    # Unless it can map the peer's memory, ob1 copies through the host, at a third of staged's speed.
-    return math.inf if _open_mpi_layer() == "ob1" else _THRESHOLD
-
-
 @functools.cache
-def _open_mpi_layer() -> str | None:
-    """The name of the pml that it has chosen. None for another library."""
+def open_mpi_layer() -> str | None:
+    """The name of the pml that Open MPI has chosen. None for another library."""
     if MPI.get_vendor()[0] != "Open MPI":
         return None
     try:
@@ -138,35 +120,3 @@ def _ucx_has_cuda() -> bool:
 
 def _loaded(name: str) -> bool:
     return name in Path("/proc/self/maps").read_text(errors="replace")
-
-
-def refusal(buffers: Sequence[Buffer]) -> str | None:
-    """Why these device buffers cannot go to the library as they are."""
-    if reason := unsupported():
-        return reason
-    if not all(buffer.plain and buffer.element.predefined for buffer in buffers):
-        return "a datatype is derived"
-    # Libraries export what they are given, and some abort if that fails.
-    if not all(buffer.device.exportable(buffer.address) for buffer in buffers):
-        return "an array is not in cudaMalloc's memory"
-    return None
-
-
-def run(comm: MPI.Comm, call: Call) -> None:
-    threads.library_gpu = call.device
-    call.device.within(library.run_native, comm, call)
-
-
-def suits_message(settings: Settings, buffer: Buffer) -> bool:
-    """Whether a buffer of a point-to-point call is meant to go to the library."""
-    if buffer.device.is_host or not buffer.nbytes or "aware" not in settings.transport:
-        return False
-    return "staged" not in settings.transport or (not unsupported() and buffer.nbytes >= threshold(settings))
-
-
-def message_refusal(buffer: Buffer) -> str | None:
-    # A library moves a message on in any of its calls, on whichever GPU is current then.
-    if not buffer.device.is_current():
-        return "the array is not on the current GPU"
-    threads.library_gpu = buffer.device
-    return refusal([buffer])

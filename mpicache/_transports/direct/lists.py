@@ -7,19 +7,23 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from ..._calls import steps
-from ..._calls.lists import Request, element_of
+from ..._calls.lists import ListCall, element_of
 from ..._calls.views import View
 from ..._control.plane import Attempt
 from ..._device import HOST, Device, boxes
 from ..._device.base import ReduceCopy
 from ..._device.reduction import Reduction
 from .. import peer_access
-from ..context import Context, Unavailable
+from ..base import Unavailable
+from ..context import Context
 from ..manifest import End, Item
-from ..packing import Copier
+from ..packed_list import Copier
+from ..pipeline import perform
 
 
-class Route(NamedTuple):
+class Reached(NamedTuple):
+    """The part of a fused call that `direct` carries."""
+
     run: Callable[[], None] | None
     """Collective. None if no array can be reached."""
     nbytes: int
@@ -27,62 +31,62 @@ class Route(NamedTuple):
     """Why arrays are left to the buckets, and whether that is a failure."""
 
 
-def prepare(context: Context, request: Request, items: list[Item]) -> tuple[Route, list[Item]]:
-    """Collective. The route for the items that can be reached, and the others."""
+def prepare(context: Context, call: ListCall, items: list[Item]) -> tuple[Reached, list[Item]]:
+    """Collective. What can be reached, and the items that are left."""
     reached: list[Item] = []
     left: list[Item] = []
     reasons = {}
     refusals: dict[object, Unavailable | None] = {}
     for item in items:
-        reason = _obstacle(context, request, item)
-        if reason is None and (refusal := _peer_refusal(context, request, item, refusals)):
+        reason = _obstacle(context, call, item)
+        if reason is None and (refusal := _peer_refusal(context, call, item, refusals)):
             reasons[str(refusal)] = refusal.trouble
             reason = ""
         (reached if reason is None else left).append(item)
         if reason:
             reasons[reason] = False
     if reached:
-        share = _Share(context, request)
+        share = _Share(context, call)
         with Attempt() as attempt:
             share.take(reached)
         # No executor may write until all are able to.
-        if not (problem := context.team.agree(attempt.problem)):
-            return Route(share.run, sum(item.whole.nbytes for item in reached), list(reasons.items())), left
-        reasons[problem] = True
-    return Route(None, 0, list(reasons.items())), list(items)
+        if not (problem := context.control.first_error(attempt.error)):
+            return Reached(share.run, sum(item.whole.nbytes for item in reached), list(reasons.items())), left
+        reasons[str(problem)] = True
+    return Reached(None, 0, list(reasons.items())), list(items)
 
 
-def _obstacle(context: Context, request: Request, item: Item) -> str | None:
-    """Empty where `direct` is not what such arrays normally take."""
+def _obstacle(context: Context, call: ListCall, item: Item) -> str | None:
+    """Why an item cannot be reached. It is empty where `direct` is not what such arrays normally take."""
     ends = [*item.sources.items(), *item.targets.items()]
     on_host = [end.view.place == HOST.uuid for _, end in ends]
     if "direct" not in context.settings.transport or not context.one_node:
         return ""
     if any(on_host) and not (all(on_host) and all(end.ipc_handle or end.not_exported for _, end in ends)):
         return ""
-    if request.op and not hasattr(MPI, request.op):
+    if call.op_name and not hasattr(MPI, call.op_name):
         return "only the MPI library can apply a user-defined op"
     for rank, end in ends:
         if end.not_exported:
             return f"rank {rank} cannot export an array. {end.not_exported}"
         if end.unreachable and (other := next((r for r, peer in ends if peer.view.place in end.unreachable), -1)) >= 0:
             return f"the GPU of rank {rank} has no peer access to that of rank {other}"
-    if request.op and not all(_alike(item.whole, end.view) for _, end in ends):
+    if call.op_name and not all(_alike(item.whole, end.view) for _, end in ends):
         return "an array has gaps, or its strides differ between ranks"
     return None
 
 
 def _peer_refusal(
-    context: Context, request: Request, item: Item, known: dict[object, Unavailable | None]
+    context: Context, call: ListCall, item: Item, known: dict[object, Unavailable | None]
 ) -> Unavailable | None:
-    """Collective. A root may send from another GPU than it receives on, so each side comes first in one layout."""
+    """Collective. Prove peer access. A root may send from another GPU than it receives on, so there are two layouts."""
     for ends in {**item.sources, **item.targets}, {**item.targets, **item.sources}:
         places = {rank: end.view.place for rank, end in sorted(ends.items())}
         count = len(places if context.settings.own_gpu else set(places.values()))
         if (layout := tuple(places.items())) not in known and count > 1 and item.whole.place != HOST.uuid:
             try:
                 known[layout] = None
-                peer_access.require(context, request.devices.get(places.get(context.team.rank, b"")), layout)
+                peer_access.require(context, call.devices.get(places.get(context.control.rank, b"")), layout)
             except Unavailable as error:
                 known[layout] = error
         if known.get(layout):
@@ -98,34 +102,35 @@ def _alike(source: View, target: View) -> bool:
 class _Share:
     """What this rank executes. A copy falls to the executor of the GPU that it goes to."""
 
-    def __init__(self, context: Context, request: Request) -> None:
-        self._context, self._request = context, request
+    def __init__(self, context: Context, call: ListCall) -> None:
+        self._context, self._call = context, call
         self._executors: dict[bytes, int] = {}
         self._works: dict[tuple[Device, Reduction | None], list[ReduceCopy]] = defaultdict(list)
         self._boxes: dict[Device, list[boxes.Box]] = defaultdict(list)
         self._queues: dict[Device, list[Callable[[], None]]] = defaultdict(list)
-        self._positions = {rank: (at, len(group)) for group in request.groups or () for at, rank in enumerate(group)}
+        self._positions = {rank: (at, len(group)) for group in call.groups or () for at, rank in enumerate(group)}
 
     def take(self, items: list[Item]) -> None:
         for item in items:
             for rank, end in item.targets.items():
                 self._executors.setdefault(end.view.place, rank)
         for item in items:
-            if self._request.op:
+            if self._call.op_name:
                 dtype = element_of(item.whole.type).dtype
                 assert dtype is not None
                 sources = [(rank, end, 0) for rank, end in item.sources.items()]
-                self._add_work(sources, item.targets, Reduction(self._request.op, dtype))
+                self._add_work(sources, item.targets, Reduction(self._call.op_name, dtype))
             else:
                 self._add_copies(item)
         for (device, reduction), works in self._works.items():
             self._queues[device].append(device.prepare(works, reduction))
         for device, strided in self._boxes.items():
-            self._queues[device].append(Copier(self._context, self._request.label, device, strided).queue)
+            self._queues[device].append(Copier(self._context, self._call.label, device, strided).queue)
 
     def run(self) -> None:
-        self._context.team.perform(
-            step for device, queues in self._queues.items() for step in (*queues, device.stream.synchronize)
+        perform(
+            self._context.control,
+            (step for device, queues in self._queues.items() for step in (*queues, device.stream.synchronize)),
         )
 
     def _add_copies(self, item: Item) -> None:
@@ -137,8 +142,8 @@ class _Share:
             offset = shard.address - source.view.address
             if _alike(shard, view):
                 runs[offset, shard.nbytes][rank] = target
-            elif self._executor(rank, view) == self._context.team.rank:
-                device = self._request.devices[view.place]
+            elif self._executor(rank, view) == self._context.control.rank:
+                device = self._call.devices[view.place]
                 to, from_ = self._address(device, rank, target), self._address(device, root, source) + offset
                 box = boxes.between(to, from_, (*view.shape, view.itemsize), (*view.strides, 1), (*shard.strides, 1))
                 self._boxes[device].append(box)
@@ -148,12 +153,12 @@ class _Share:
     def _add_work(
         self, sources: list[tuple[int, End, int]], targets: dict[int, End], reduction: Reduction | None
     ) -> None:
-        me = self._context.team.rank
+        me = self._context.control.rank
         views = [end.view for end in targets.values()]
         places = {self._executor(rank, end.view): end.view.place for rank, end in targets.items()}
         start, stop = steps.share_of(views[0].nbytes, list(places), me)
         if start < stop:
-            device = self._request.devices[places[me]]
+            device = self._call.devices[places[me]]
             reads = [self._address(device, rank, end) + offset + start for rank, end, offset in sources]
             writes = [self._address(device, rank, end) + start for rank, end in targets.items()]
             self._works[device, reduction].append(ReduceCopy(reads, writes, stop - start))
@@ -162,9 +167,9 @@ class _Share:
         return rank if view.place == HOST.uuid or self._context.settings.own_gpu else self._executors[view.place]
 
     def _address(self, device: Device, rank: int, end: End) -> int:
-        if rank != self._context.team.rank:
+        if rank != self._context.control.rank:
             assert end.ipc_handle
-            return self._context.links.mappings.address(device, rank, end.ipc_handle, end.view.nbytes)
+            return self._context.plans.registrations.map(device, rank, end.ipc_handle, end.view.nbytes)
         if end.view.place != device.uuid:
             raise RuntimeError("a kernel would need this rank's arrays on two GPUs")
         return end.view.address

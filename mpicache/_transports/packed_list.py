@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from mpi4py import MPI
 
 from .._calls import Buffer, Part, elements
-from .._calls.lists import Request, element_of
+from .._calls.lists import ListCall, element_of
 from .._calls.views import View, c_strides
 from .._device import Device, boxes, locate
 from .._diagnostics.counters import count_fallback
@@ -75,17 +75,17 @@ class Copier:
 class Packed(Buffer):
     """Lists of arrays, all as long in bytes, one after another. Each array is in C order."""
 
-    __slots__ = ("_copiers", "_lists", "_local", "_parts", "_request", "_start", "_starts", "_windows")
+    __slots__ = ("_call", "_copiers", "_lists", "_local", "_parts", "_start", "_starts", "_windows")
 
-    def __init__(self, local: Local, request: Request, lists: list[list[View]], start: int = 0, width: int = 0) -> None:
-        self._local, self._request, self._lists, self._start = local, request, lists, start
+    def __init__(self, local: Local, call: ListCall, lists: list[list[View]], start: int = 0, width: int = 0) -> None:
+        self._local, self._call, self._lists, self._start = local, call, lists, start
         self._starts = list(itertools.accumulate((view.nbytes for view in lists[0]), initial=0))
         self._copiers: dict[tuple[int, int, int, bool], Copier] = {}
         self._windows: dict[tuple[int, int], Packed] = {}
         self._parts: Sequence[Part] = ()
         first, nbytes = lists[0][0], (width or self._starts[-1]) * len(lists)
-        element = element_of(first.type) if request.op else elements.of_datatype(MPI.BYTE)
-        super().__init__(0, nbytes // element.size, nbytes, element, request.devices[first.place])
+        element = element_of(first.type) if call.op_name else elements.of_datatype(MPI.BYTE)
+        super().__init__(0, nbytes // element.size, nbytes, element, call.devices[first.place])
 
     @property
     def in_reach(self) -> bool:
@@ -102,7 +102,7 @@ class Packed(Buffer):
     def window(self, start: int, width: int) -> "Packed":
         """The same range of bytes from each list."""
         if (start, width) not in self._windows:
-            self._windows[start, width] = Packed(self._local, self._request, self._lists, start, width)
+            self._windows[start, width] = Packed(self._local, self._call, self._lists, start, width)
         return self._windows[start, width]
 
     def read(self, _: Callable[[int, int, int], None], target: int, offset: int, nbytes: int) -> None:
@@ -123,7 +123,7 @@ class Packed(Buffer):
                 else:
                     copies.append(boxes.between(address, at, shape, strides, c_strides(shape, 1)))
                 at += math.prod(shape)
-            self._copiers[key] = Copier(self._local, self._request.label, self.device, copies, bucket)
+            self._copiers[key] = Copier(self._local, self._call.label, self.device, copies, bucket)
         return self._copiers[key]
 
     def _slabs(self, start: int, stop: int) -> Iterator[_Slab]:

@@ -1,0 +1,97 @@
+"""What the ranks have told each other about a call. The choice of a transport rests on this and nothing else."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from .._device.exports import IpcHandle
+from .call import Range
+
+
+class PeerInfo(NamedTuple):
+    """One rank's description of its side of a call."""
+
+    summary: str
+    """What MPI requires to be equal on all ranks, in words."""
+    type_name: str | None
+    """Equal on the ranks that give one."""
+    divisible: bool
+    on_host: bool
+    gpu: bytes | None
+    """The UUID of the GPU that holds all of the rank's buffers, if one does. On several nodes, a word for any."""
+    in_place: bool
+    longest: int
+    """The bytes in its longest block."""
+    objections: dict[str, str]
+    """By transport, why that cannot take this rank's buffers."""
+    sends: Sequence[Range] = ()
+    recvs: Sequence[Range] = ()
+    """Its blocks. On several nodes nobody needs them, and they are left out."""
+    unreachable: tuple[bytes, ...] = ()
+    """GPUs to which its own has no peer access."""
+    own_gpu: bool = False
+    """It is to be taken as alone on its GPU."""
+    misfit: str | None = None
+    """On several nodes, how the block that it sends to itself differs from the place for it."""
+    send: IpcHandle | None = None
+    recv: IpcHandle | None = None
+    not_exported: str | None = None
+
+
+class Step(NamedTuple):
+    """Combine the sources' bytes in rank order (copy them, if there is one source) and give them to the targets."""
+
+    nbytes: int
+    sources: list[tuple[int, int]]
+    """Ranks, each with an offset into its send buffer."""
+    targets: list[tuple[int, int]]
+    """Ranks, each with an offset into its receive buffer."""
+
+
+class Peers(list[PeerInfo]):
+    """Every rank's description, by rank. On several nodes each distinct one stands once."""
+
+    size = 0
+    """The bytes in the call, as all ranks know them alike."""
+    steps: Sequence[Step] = ()
+    """What the call amounts to. It is known on one node only."""
+    gpus_apart = False
+    """Each of several ranks really has a GPU of its own. It is found out only where nccl is allowed."""
+
+    @cached_property
+    def on_gpus(self) -> bool:
+        return all(peer.gpu for peer in self)
+
+    @cached_property
+    def on_host(self) -> bool:
+        return all(peer.on_host for peer in self)
+
+    @cached_property
+    def any_on_host(self) -> bool:
+        return any(peer.on_host for peer in self)
+
+    @cached_property
+    def any_split(self) -> bool:
+        """Whether some rank has its two buffers in different places."""
+        return not all(peer.gpu or peer.on_host for peer in self)
+
+    @cached_property
+    def any_in_place(self) -> bool:
+        return any(peer.in_place for peer in self)
+
+    @cached_property
+    def divisible(self) -> bool:
+        return all(peer.divisible for peer in self)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(peer.longest for peer in self)
+
+    @cached_property
+    def executors(self) -> list[int]:
+        """The ranks that do the work: all on the host, and the first on each GPU, as its processes take turns."""
+        first: dict[bytes | int, int] = {}
+        for rank, peer in enumerate(self):
+            if peer.longest:
+                first.setdefault(rank if peer.gpu is None or peer.own_gpu else peer.gpu, rank)
+        return list(first.values())

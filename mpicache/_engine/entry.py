@@ -1,0 +1,131 @@
+"""The way in: from the arguments of a collective, in any form, to a call that its engine runs."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from .. import _device
+from .._calls.arguments import BUILDERS, likely_nbytes
+from .._calls.arrays import on_device
+from .._calls.call import Call, op_name
+from .._calls.kinds import BLOCKING, NONBLOCKING, REQUESTS, STREAM_ORDERED, Method
+from .._calls.lists import Arguments, ListCall
+from .._diagnostics.counters import count_fallback
+from .._errors import MismatchError, UnsupportedError
+from .._runtime import threads
+from .._transports import library
+from . import call_cache, persistent
+from .engine import Engine
+
+
+def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any], extra: Any) -> Any:
+    """Make a call, and return what stands behind its request, if it has one.
+
+    `extra` is a stream-ordered call's stream, a nonblocking one's arrays, or a persistent one's info.
+    If this rank's arguments are refused, the other ranks hear of it wherever they will be listening.
+    """
+    kind, form = method.kind, method.form
+    if engine.planner is None and kind.planned and engine.is_intra and form is not NONBLOCKING:
+        engine.set_up(method.label)
+    key = call_cache.key_of(engine.serial, method, arguments, keywords)
+    call: Call | None = call_cache.find(key)
+    try:
+        stream = _stream(method, extra) if form is STREAM_ORDERED else None
+        if call is None:
+            call = _describe(engine, method, arguments, keywords)
+            if engine.planner and not call.device.is_host and _may_repeat(call, engine.local.settings.sync_device):
+                call_cache.remember(key, call, (*arguments, *keywords.values()))
+        elif form is NONBLOCKING:
+            # A request asks whether the current stream is busy, and the recorded one may be gone.
+            for buffer in call.buffers:
+                buffer.stream = buffer.device.current_stream()
+    except Exception as error:
+        _announce(engine, method, arguments, keywords, error)
+        raise
+    if form is BLOCKING:
+        return engine.run(call, (*arguments, *keywords.values()) if keywords else arguments)
+    if stream:
+        return engine.run_on_stream(call, arguments, *stream)
+    if form is NONBLOCKING:
+        return engine.submit(call, extra)
+    if engine.planner and kind.planned and (problem := engine.first_error(method.label, None)):
+        raise MismatchError(f"{method.label} was refused on {problem}")
+    return persistent.create(engine, call, extra)
+
+
+def enter_list(
+    engine: Engine,
+    label: str,
+    read: Callable[..., Arguments],
+    arguments: tuple[Any, ...],
+    level: Any,
+    op: MPI.Op | None,
+) -> None:
+    """The same for a fused call. `read` is the function of lists.py for its arguments."""
+    settings = engine.set_up(label).context.settings
+    # A generator, or a mapping, may hold no reference to the arrays that it gives.
+    keep: list[Any] = []
+    try:
+        key = engine.serial, read(engine.comm, keep, *arguments, settings.memory_level if level is None else level)
+        known: ListCall | None = call_cache.find(key)
+        if known is None or not known.is_current():
+            known = ListCall(key[1], keep)
+            call_cache.remember(key, known, listed_arrays=known.count)
+    except Exception as error:
+        engine.refuse(label, error, later=False)
+        raise
+    call = copy.copy(known)
+    call.op = op
+    engine.drain()
+    engine.run(call, keep)
+
+
+def _stream(method: Method, stream: Any) -> tuple[_device.Device, int]:
+    if not _device.has_gpu():
+        raise UnsupportedError(f"{method.label} was given a stream, but this rank has no GPU: pass stream=None")
+    return _device.frontend().queue_of(stream)
+
+
+def _describe(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+    kind, form, label = method.kind, method.form, method.label
+    if form in REQUESTS and not threads.possible():
+        if any(map(on_device, (*arguments, *keywords.values()))):
+            raise UnsupportedError(threads.why_not(f"{label} on a device array"))
+        if kind.reduces and engine.local.settings.reproducible:
+            raise UnsupportedError(threads.why_not(f"with coll_mpicache_reproducible, {label}"))
+    call = BUILDERS[kind](engine.comm, *arguments, **keywords).named(label, form)
+    if call.op is not None and call.reduction is None:
+        if form in REQUESTS:
+            library.check_op(call)
+        if engine.local.settings.reproducible:
+            what = f"{op_name(call.op)} on {call.first.element.name}"
+            count_fallback(label, "reproducible", f"the MPI library chooses the order of {what}", trouble=True)
+    return call
+
+
+def _may_repeat(call: Call, sync_device: bool) -> bool:
+    """Whether the same device array objects will always make this call."""
+    # A user's op can be freed, and Reduce_scatter's counts may have come from the other ranks.
+    if (call.op is not None and call.reduction is None) or call.counts is not None:
+        return False
+    # A call records the current stream, which matters only if it does not wait for them all.
+    return call.kind.planned and (call.stream_ordered or (sync_device and call.form in (BLOCKING, NONBLOCKING)))
+
+
+def _announce(
+    engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any], error: Exception
+) -> None:
+    """Take this rank's part in the exchange, if any, with which the others start a call that it has refused."""
+    planner, form = engine.planner, method.form
+    if planner is None or not method.kind.planned or (form is NONBLOCKING and not planner.context.threads):
+        return
+    if form in (BLOCKING, NONBLOCKING):
+        exchanges = planner.exchanges(method.kind, likely_nbytes(method.kind, engine.comm.size, arguments, keywords))
+        if exchanges or (form is NONBLOCKING and engine.checks):
+            engine.refuse(method.label, error, later=form is NONBLOCKING)
+    elif form is STREAM_ORDERED:
+        engine.refuse(method.label, error, later=False)
+    else:
+        engine.first_error(method.label, error)

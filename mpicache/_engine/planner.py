@@ -1,0 +1,128 @@
+"""Choosing a transport with the other ranks, and running a call on it."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from .._calls.call import Call
+from .._calls.kinds import Kind
+from .._calls.lists import ListCall
+from .._control.plan_cache import Subject
+from .._diagnostics.counters import NOT_ALLOWED, count_fallback
+from .._params.kinds import TRANSPORTS
+from .._runtime.log import INFO, is_logged, log
+from .._transports import exchange, library
+from .._transports.base import Transport
+from .._transports.context import Context
+from .._transports.staged import single_shot
+from . import choice, producers
+from .fused import ListPlan
+from .plan import Plan
+from .producers import Ready
+from .relay import Relays
+
+NO_THREAD = "a rank has no thread for it, as it is ending or can start none, so the MPI library runs it"
+_CLASSES: dict[str, Callable[[Context], Transport]] = {
+    name: importlib.import_module(f".._transports.{name}", __package__).TRANSPORT for name in TRANSPORTS
+}
+
+
+class Planner:
+    """The part of an engine that set-up makes: the communicator's transports and its plans.
+
+    By itself it is a sub-engine, which runs the parts of a larger call.
+    """
+
+    def __init__(self, context: Context) -> None:
+        """Collective."""
+        self.context = context
+        self.eager_limit = choice.eager_limit(context)
+        self.transports = {
+            name: _CLASSES[name](context) for name in dict.fromkeys(("staged", *context.settings.transport))
+        }
+        self._uneven_calls_exchange = choice.may_leave_library(context) or not self.eager_limit
+        self._sync_device, self._monitor = context.settings.sync_device, context.control.monitor
+        self._relays = Relays(context)
+        self._explained: set[tuple[str, str]] = set()
+
+    def exchanges(self, kind: Kind, nbytes: int) -> bool:
+        """Whether a call starts with an exchange. All ranks get the same answer."""
+        return self._uneven_calls_exchange if kind.uneven else nbytes > self.eager_limit
+
+    def carry(self, call: Call | ListCall, ready: Ready = ()) -> str:
+        """Collective. Exchange fingerprints, and run the plan that they find. Returns the transport."""
+        context, plans = self.context, self.context.plans
+        with plans.registrations.lock:
+            try:
+                fingerprint = call.fingerprint or self._fingerprint(call)
+                producers.wait(call, ready, self._sync_device, self._monitor)
+            except Exception as error:
+                exchange.refuse(context, error)
+                raise
+            key, plan = plans.look_up(fingerprint)
+            if plan is None:
+                if isinstance(call, Call) and plans.any_sent_to_library(key):
+                    count_fallback(call.label, "request", NO_THREAD, trouble=False)
+                    single_shot.meet_request(context, call)
+                    return single_shot.transport(call)
+                if isinstance(call, Call) and plans.all_prefer_mpi(key):
+                    return self.carry_eagerly(context.control.comm, call)
+                plan = self._plan(call)
+                plans.remember(key, plan, plan.weight)
+            transport: str = plan.run(call)
+            plans.end_call()
+        if type(call) is ListCall:
+            # Each bucket is a call of its own, between which other threads may close the mappings.
+            transport = plan.run_buckets(self, self._relays, call)
+        return transport
+
+    def carry_eagerly(self, comm: MPI.Comm, call: Call) -> str:
+        """Collective. Give a call to the MPI library with no exchange. Its producers must have finished."""
+        allowed, transport = self.context.settings.transport, single_shot.transport(call)
+        single_shot.run(self.context, comm, call)
+        if call.nbytes and transport not in allowed:
+            transport = "staged"
+            if transport not in allowed:
+                count_fallback(call.label, ",".join(allowed), NOT_ALLOWED, trouble=True)
+        if is_logged(INFO):
+            unseen = call.kind.uneven and not self._uneven_calls_exchange
+            why = "at every size here" if unseen else f"up to the eager limit of {self.eager_limit} bytes"
+            self._explain(call.kind.name, transport, f" {why}")
+        return transport
+
+    def close(self) -> None:
+        """Collective."""
+        context = self.context
+        # After an abort, what the others may still use, or would have to help to close, stays.
+        if not context.control.monitor.failure:
+            self._relays.close()
+            for transport in self.transports.values():
+                transport.close()
+            with context.plans.registrations.lock:
+                context.plans.reset()
+        context.control.close()
+
+    def _fingerprint(self, call: Call | ListCall) -> bytes:
+        if isinstance(call, ListCall):
+            return Subject.LIST.fingerprint(b"%d" % call.serial)
+        # Counts of the v forms often change with every call. Where no rank would gain from a plan, none is made.
+        native = call.device.is_host and "native" in self.context.settings.transport
+        prefers_mpi = call.kind.uneven and call.nbytes <= (library.MAX_BYTES if native else self.eager_limit)
+        call.fingerprint = exchange.fingerprint(Subject.CALL, call, self.context.control.rank, prefers_mpi)
+        return call.fingerprint
+
+    def _plan(self, call: Call | ListCall) -> Any:
+        if isinstance(call, ListCall):
+            return ListPlan(self.context, call)
+        plan = Plan(self.context, self.transports, call)
+        if is_logged(INFO):
+            what = plan.summary if call.label == call.kind.name else f"{call.label} ({plan.summary})"
+            self._explain(what, plan.transport, f": {plan.why}")
+        return plan
+
+    def _explain(self, what: str, transport: str, why: str) -> None:
+        if (what, transport) not in self._explained:
+            self._explained.add((what, transport))
+            log(INFO, f"{what} takes {transport}{why}")

@@ -1,0 +1,148 @@
+"""The registration cache: peers' allocations that are mapped here, and ours that peers may have mapped."""
+
+import contextlib
+import os
+import threading
+import weakref
+
+from .._device.base import Device
+from .._device.exports import AllocationId, Exports, IpcHandle
+from .._runtime.log import DEBUG, log
+from .._runtime.shutdown import Step, at_exit
+from .cache import BucketCache
+
+MAX_COUNT = 4096
+_Key = tuple[Device, int, AllocationId]
+
+_caches: "weakref.WeakSet[RegistrationCache]" = weakref.WeakSet()
+_caches_lock = threading.Lock()
+
+
+class RegistrationCache:
+    """The memory that one communicator's ranks share. Hold `lock` for as long as mapped addresses are in use."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.lock = threading.Lock()
+        self.stale = False
+        """Set when addresses given out earlier must no longer be used. Whoever holds such addresses clears it."""
+        self.promised = False
+        """A call that has let go of the lock half way still needs them."""
+        self.overfull = False
+        """More is mapped than may stay so between calls."""
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        self._open: dict[_Key, tuple[int, int]] = {}
+        self._exported: dict[AllocationId, Exports] = {}
+        self._held: set[tuple[BucketCache, int]] = set()
+        # The counts of freed allocations and of evicted blocks that this rank last acted on.
+        self._frees: dict[Exports, int] = {}
+        self._evictions: dict[BucketCache, int] = {}
+        self._process = os.getpid()
+        with _caches_lock:
+            _caches.add(self)
+
+    def export(self, device: Device, address: int) -> IpcHandle:
+        """Offer memory to the peers. Once it has been freed, `take_freed` lists it for them to unmap."""
+        exports = device.exports
+        if exports not in self._frees:
+            self._frees[exports] = exports.deaths()
+        ipc_handle = exports.ipc_handle(address)
+        self._exported[ipc_handle.allocation] = exports
+        return ipc_handle
+
+    def any_freed(self) -> bool:
+        for exports, seen in self._frees.items():  # noqa: SIM110
+            if exports.deaths() != seen:
+                return True
+        return False
+
+    def take_freed(self) -> list[AllocationId]:
+        """The exported allocations that have been freed since the last time."""
+        frees = {exports: exports.deaths() for exports in self._frees}
+        if frees == self._frees:
+            return []
+        self._frees = frees
+        freed = [allocation for allocation, exports in self._exported.items() if exports.is_dead(allocation)]
+        for allocation in freed:
+            del self._exported[allocation]
+        return freed
+
+    def hold(self, cache: BucketCache, address: int) -> None:
+        """Keep a block of scratch from being freed under the peers' mappings."""
+        if (cache, address) not in self._held:
+            self._evictions.setdefault(cache, cache.condemnations())
+            self._held.add((cache, address))
+            cache.hold(address)
+
+    def holds_evicted(self) -> bool:
+        """Whether a cache may be waiting to free a block that is held."""
+        return any(cache.condemnations() != seen for cache, seen in self._evictions.items())
+
+    def release_holds(self) -> None:
+        self._evictions.clear()
+        while self._held:
+            cache, address = self._held.pop()
+            cache.release(address)
+
+    def map(self, device: Device, rank: int, ipc_handle: IpcHandle, nbytes: int) -> int:
+        """Where `device` can reach the memory of an IPC handle from `rank`, of which it will use `nbytes`.
+
+        Only whole allocations can be mapped, but just the bytes that are used count against the bound. A pool may cut a
+        small array from a block of any size.
+        """
+        key = (device, rank, ipc_handle.allocation)
+        if key not in self._open:
+            try:
+                base = device.open(ipc_handle.handle)
+            except Exception:
+                # Another communicator's mappings may fill the address space, or hold the old life of this range.
+                close_all_idle()
+                base = device.open(ipc_handle.handle)
+            self._open[key] = base, 0
+            log(DEBUG, f"mapped {ipc_handle.size} bytes of rank {rank}")
+        base, before = self._open[key]
+        self._open[key] = base, (used := min(ipc_handle.size, before + nbytes))
+        self._bytes += used - before
+        self.overfull = self._bytes > self._max_bytes or len(self._open) > MAX_COUNT
+        return base + ipc_handle.offset
+
+    def unmap(self, dead: set[tuple[int, AllocationId]]) -> None:
+        """Close the mappings of these ranks' allocations."""
+        for key in [key for key in self._open if key[1:] in dead]:
+            self._close(key)
+
+    def unmap_all(self) -> None:
+        # A forked child has no share in its parent's CUDA context.
+        for key in list(self._open) if self._process == os.getpid() else ():
+            self.stale = True
+            self._close(key)
+
+    def _close(self, key: _Key) -> None:
+        base, used = self._open.pop(key)
+        self._bytes -= used
+        self.overfull = self._bytes > self._max_bytes or len(self._open) > MAX_COUNT
+        # A stream-ordered call returns before its kernel has run.
+        key[0].stream.synchronize()
+        key[0].close(base)
+
+
+def close_all_idle() -> None:
+    """Close the mappings of every communicator that is not in a call."""
+    with _caches_lock:
+        caches = list(_caches)
+    for cache in caches:
+        if cache.lock.acquire(blocking=False):
+            try:
+                if not cache.promised:
+                    cache.unmap_all()
+            finally:
+                cache.lock.release()
+
+
+def _close_before_cuda_shuts_down() -> None:
+    # After a CUDA error, which the program has already seen, every close fails too.
+    with contextlib.suppress(RuntimeError):
+        close_all_idle()
+
+
+at_exit(Step.MEMORY, _close_before_cuda_shuts_down)

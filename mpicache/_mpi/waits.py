@@ -1,0 +1,127 @@
+"""What mpi4py's tests and waits do for our requests, whose own methods they never call.
+
+They finish a task that no thread can: at exit, inside MPI_Finalize, or if the process may start none. They raise the
+error of a persistent collective. And the waits on a list keep a collective in the flight recorder.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mpi4py import MPI
+
+from .._control import abort
+from .._diagnostics.counters import clocks
+from .._diagnostics.flight_recorder import OUTCOME, note
+from .._engine import completion
+from .._engine.polling import PolledTask, poller
+from .._engine.progress import QueuedTask
+from .finalizers import names_are_gone
+from .requests import NULL, OURS, take_handle
+
+_Function = Callable[..., Any]
+_WAITS: dict[str, tuple[str, Callable[[Any], tuple[bool, Any]]]] = {
+    "Wait": ("Test", lambda done: (done, True)),
+    "Waitall": ("Testall", lambda done: (done, True)),
+    "Waitany": ("Testany", lambda result: (result[1], result[0])),
+    "Waitsome": ("Testsome", lambda indices: (indices != [], indices)),
+    "wait": ("test", lambda result: result),
+    "waitall": ("testall", lambda result: result),
+    "waitany": ("testany", lambda result: (result[1], (result[0], result[2]))),
+    "waitsome": ("testsome", lambda result: (result[0] != [], result)),
+}
+"""Each with its test, and what makes of that one's result whether the wait is over and what it returns."""
+_FOR_ALL = ("Waitall", "waitall")
+
+ON_ONE = ("Wait", "wait", "Test", "test", "Get_status", "get_status", "Cancel", "cancel")
+ON_LISTS = tuple(
+    verb + which
+    for verb in ("Wait", "wait", "Test", "test", "Get_status_", "get_status_")
+    for which in ("all", "any", "some")
+)
+_NATIVE: dict[str, _Function] = {name: getattr(MPI.Request, name) for name in (*ON_ONE, *ON_LISTS)}
+
+for_every_request: list[bool] = []
+"""Not empty once a plain copy of a request may need any of this too."""
+
+
+def on_one(native: _Function) -> _Function:
+    name, is_gone = native.__name__, names_are_gone
+
+    @functools.wraps(native)
+    def method(self: MPI.Request, *arguments: Any, **keywords: Any) -> Any:
+        if is_gone():
+            return native(self, *arguments, **keywords)
+        return _attend(name, [self], (self, *arguments), keywords)
+
+    return method
+
+
+def on_list(native: _Function) -> Any:
+    # A finalizer may run when this module's names are gone.
+    name, waits, always, is_gone = native.__name__, native.__name__ in _WAITS, for_every_request, names_are_gone
+    has_none_of_ours, is_finalizing = OURS.isdisjoint, sys.is_finalizing
+
+    @functools.wraps(native)
+    def method(cls: type, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
+        # An iterator, which mpi4py refuses, would be used up by looking.
+        if not (always or waits) or (is_finalizing() and is_gone()) or not hasattr(requests, "__len__"):
+            return native(requests, *arguments, **keywords)
+        if waits and not (is_finalizing() or has_none_of_ours(map(type, requests))):
+            return _wait_recorded(name, requests, (requests, *arguments), keywords)
+        return (
+            _attend(name, requests, (requests, *arguments), keywords)
+            if always
+            else native(requests, *arguments, **keywords)
+        )
+
+    return classmethod(method)
+
+
+def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The library does the waiting, so the record cannot tell which of the requests holds it up."""
+    pending = [request for request in requests if type(request) in OURS and request.handle != NULL]
+    labels = {each._collective[1]: each._collective[0] for each in reversed(pending) if each._collective}
+    entries = [[f"{name} with {label}", None, monitor, None] for monitor, label in labels.items()]
+    for entry in entries:
+        note(entry)
+    begun, before = clocks.running and bool(entries) and time.perf_counter(), clocks.collectives
+    try:
+        # The polling thread would take longer to notice than a small call takes.
+        for request in pending if name in _FOR_ALL else ():
+            if type(request._task) is PolledTask:
+                request._task.wait()
+        return (
+            _attend(name, requests, arguments, keywords) if for_every_request else _NATIVE[name](*arguments, **keywords)
+        )
+    finally:
+        for entry in entries:
+            entry[OUTCOME] = "done"
+        if begun:
+            # A large collective in the list has added its own time.
+            clocks.collectives = max(clocks.collectives, before + time.perf_counter() - begun)
+
+
+def _attend(name: str, given: Sequence[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Call mpi4py's function, and meanwhile do the work of the threads that are missing."""
+    for request in given:
+        if (task := getattr(request, "_task", None)) and request.handle != NULL:
+            if sys.is_finalizing() and not task.is_ignored:
+                task.renew_for_shutdown()
+                take_handle(request, task.request)
+            if type(task) is QueuedTask:
+                task.run_if_unattended()
+    done = False
+    while not done and poller.poll_if_unattended() and name in _WAITS:
+        test, outcome = _WAITS[name]
+        done, result = outcome(_NATIVE[test](*arguments, **keywords))
+    if not done:
+        result = _NATIVE[name](*arguments, **keywords)
+    for request in given if completion.failed else ():
+        if error := completion.failed.pop(request.handle, None):
+            _NATIVE["Wait"](request)
+            abort.note_raised(error)
+            raise MPI.Exception(MPI.ERR_OTHER) from error
+    return result
