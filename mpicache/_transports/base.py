@@ -23,6 +23,8 @@ class Transport(ABC):
     """Its sums have the bits that coll_mpicache_reproducible asks for."""
     stream_ordered = False
     """It can return before the GPU has finished. If not, it gets a stream-ordered call as a blocking one."""
+    takes_packed_lists = False
+    """It reaches a fused call's buffers, which have no address, only through their `read` and `write`."""
     maps_arrays = False
     """It needs IPC handles for the ranks' own arrays."""
 
@@ -46,6 +48,8 @@ class Transport(ABC):
             return f"only the MPI library can apply {op_name(call.op)} to {call.first.element.name}"
         if peers.any_split and (call.bucket or not peers.any_on_host):
             return SPLIT_BUFFERS
+        if call.bucket and not self.takes_packed_lists:
+            return f"it does not carry {call.label}"
         return None if call.kind in self.kinds else f"it does not carry {call.kind.name}"
 
     @abstractmethod

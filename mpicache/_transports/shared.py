@@ -33,7 +33,7 @@ _End = tuple[int, int, int, tuple[int, ...]]
 class Shared(Transport):
     """Collectives on one node through mapped scratch, for arrays that cannot be mapped themselves."""
 
-    keeps_rank_order = stream_ordered = True
+    keeps_rank_order = stream_ordered = takes_packed_lists = True
 
     def unsupported(self, call: Call, peers: Peers) -> str | None:
         return peer_access.several_nodes(self.context) or super().unsupported(call, peers) or peer_access.absent(peers)

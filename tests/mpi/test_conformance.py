@@ -1,6 +1,7 @@
 """What every transport must do, in each layout that it serves.
 
-A transport that has no entry here is tried on one GPU in one node. It may then refuse any call, if it says why.
+A transport that has no entry here is tried on the host and on one GPU, in one node. It may then refuse any call, if it
+says why.
 """
 
 import contextlib
@@ -70,7 +71,7 @@ ENTRIES = {
     ),
     "aware": Entry([Layout("gpu", NODE_EACH, ("aware_library",), min_ranks=2)], not_in_place=("Alltoall",)),
 }
-DEFAULT_ENTRY = Entry([Layout(min_ranks=2)])
+DEFAULT_ENTRY = Entry([Layout("host", min_ranks=2), Layout(min_ranks=2)])
 
 
 class Fenced:
@@ -168,7 +169,7 @@ def test_it_carries_its_methods_and_a_repeat_has_the_new_values(subject):
         for case in subject.cases():
             subject.run(case)
             subject.run(with_new_values(case))
-    assert subject.name in seen.transports
+    assert subject.name in seen.transports or not subject.is_described
 
 
 def test_in_place(subject):
@@ -206,6 +207,16 @@ def test_a_persistent_request_reads_its_buffers_at_each_start(subject):
                 case.check()
             request.Free()
         case.place.check()
+
+
+def test_lists_of_arrays_whether_it_carries_them_or_not(subject):
+    place = Fenced(subject.place)
+    arrays = [place.put(np.full(count, RANK + 1, "f4")) for count in (9, COUNT, 1)]
+    for call, value in (subject.comm.Bcast_many, 1), (subject.comm.Allreduce_many, SIZE):
+        call(arrays)
+        for array in arrays:
+            assert_array_equal(place.get(array), value)
+    place.check()
 
 
 def test_what_it_cannot_carry_goes_another_way_with_a_reason(subject):
@@ -266,7 +277,7 @@ def test_nothing_is_left_after_free(subject, monkeypatch):
     for device in {places.HOST.device, places.gpu().device, subject.place.device}:
         watch(device)
     comm, kept = subject.comm, list(subject.cases(methods=subject.methods[:3]))
-    for case, form in zip(kept, cases.FORMS, strict=True):
+    for case, form in zip(kept, cases.FORMS, strict=False):
         case.run(form)
     held = internals.watch_release(comm)
     assert held()

@@ -33,7 +33,7 @@ class Aware(Transport):
             return reason
         if call.kind is kinds.ALLTOALL and peers.any_in_place:
             return "it does not carry Alltoall in place"
-        return f"it does not carry {call.label}" if call.kind not in KINDS or call.bucket else objection_in(peers)
+        return f"it does not carry {call.label}" if call.kind not in KINDS else objection_in(peers)
 
     def prepare(self, call: Call, peers: Peers) -> Run:
         return self._run

@@ -72,7 +72,7 @@ def _load() -> libnccl.Library:
 class Nccl(Transport):
     """One communicator's use of NCCL, which starts with the first call that needs it."""
 
-    stream_ordered = True
+    stream_ordered = takes_packed_lists = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

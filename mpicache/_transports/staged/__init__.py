@@ -11,7 +11,7 @@ from . import gpu_reduce, segments, single_shot
 class Staged(Transport):
     """Copies through pinned memory: a segment at a time, or in one piece if the call cannot be cut."""
 
-    keeps_rank_order = True
+    keeps_rank_order = takes_packed_lists = True
 
     def unsupported(self, call: Call, peers: Peers) -> str | None:
         return None

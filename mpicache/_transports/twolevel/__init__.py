@@ -28,6 +28,8 @@ KINDS += (kinds.REDUCE_SCATTER, kinds.REDUCE_SCATTER_BLOCK)
 class TwoLevel(Transport):
     """Hierarchical collectives, in which only one rank of each node uses the network."""
 
+    takes_packed_lists = True
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._levels = None
