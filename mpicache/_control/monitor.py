@@ -88,7 +88,7 @@ class Monitor:
         entry[flight_recorder.OUTCOME] = entry[flight_recorder.OUTCOME] or "done"
         # A progress thread may be in a call meanwhile.
         if not self.arguments:
-            self.end()
+            self._owned = []
 
     def end(self) -> None:
         """Let go of the buffers of the call in progress."""

@@ -115,7 +115,8 @@ class MpiControlPlane(ControlPlane):
         return MpiControlPlane(MPI.Intracomm(comm), self.monitor, is_split=True) if comm else None
 
     def close(self) -> None:
-        if not self.monitor.failure if self._is_split else self.monitor.disconnect():
+        may_free = not self.monitor.failure if self._is_split else self.monitor.disconnect()
+        if may_free:
             self.comm.Free()
 
     def _post_allreduce(self, words: Any, op: MPI.Op) -> _Posted:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from mpi4py import MPI
 
 from .._calls.call import Call
-from .._calls.kinds import ALLTOALLV
+from .._calls.kinds import ALLTOALLV, Kind
 from .._calls.lists import ListCall
 from .._control import consistency
 from .._control.monitor import Monitor
@@ -149,8 +149,7 @@ class Engine:
     def submit(self, call: Call, keep: Sequence[object], then: Callable[[], None] | None = None) -> MPI.Request | Task:
         """Start a nonblocking call. `keep` owns its buffers. With `then` it is always queued, and that follows it."""
         if not (then or self.defers(call)):
-            if self.planner is None and call.kind.planned and self.is_intra:
-                self._note_early(call)
+            self.note_if_early(call.kind, call.label, not call.device.is_host)
             return polling.post(self.local, self.comm, call, keep)
         call.retain()
         try:
@@ -176,6 +175,19 @@ class Engine:
                 clocks.collectives += seconds
 
         return self._queue.add_or_run(work) if check else self._queue.add(work) or self._post_without_thread(call, keep)
+
+    def note_if_early(self, kind: Kind, label: str, on_gpu: bool) -> None:
+        """Count a nonblocking call that would have used set-up.
+
+        That cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls.
+        """
+        if self.planner is None and kind.planned and self.is_intra:
+            for action in when_early:
+                action()
+            self.early_calls += 1
+            if on_gpu:
+                persists = self.early_calls >= _EARLY_CALLS_BEFORE_WARNING
+                count_fallback(label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)
 
     def verify(self, signature: consistency.Signature) -> None:
         """Collective. The consistency check before a blocking call."""
@@ -253,12 +265,3 @@ class Engine:
         assert isinstance(task, Task)
         self._in_library = [*(each for each in self._in_library if not each.done), task]
         return task
-
-    def _note_early(self, call: Call) -> None:
-        """Set-up cannot be started in the background: Open MPI mismatches an Idup with later nonblocking calls."""
-        for action in when_early:
-            action()
-        self.early_calls += 1
-        if not call.device.is_host:
-            persists = self.early_calls >= _EARLY_CALLS_BEFORE_WARNING
-            count_fallback(call.label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)

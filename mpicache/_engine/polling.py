@@ -26,6 +26,8 @@ from .task import Task
 
 # The polling thread sleeps for an eighth of the time since anything last happened, within these seconds.
 _SHORTEST_NAP, _LONGEST_NAP = 1e-5, 2e-3
+# mpi4py's own. Where threads are missing the patched ones test every other task, each of which would do the same.
+_test, _cancel = MPI.Request.Test, MPI.Request.Cancel
 
 
 class PolledTask(Task):
@@ -86,10 +88,10 @@ class PolledTask(Task):
             for request in requests:
                 # A cancellation is allowed to fail.
                 with contextlib.suppress(MPI.Exception):
-                    request.Cancel()
+                    _cancel(request)
         while requests:
             try:
-                if not requests[-1].Test(self._status):
+                if not _test(requests[-1], self._status):
                     return False
             except MPI.Exception as error:
                 self.error = error

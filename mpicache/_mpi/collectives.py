@@ -16,6 +16,7 @@ from .._diagnostics.counters import tally
 from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import persistent
 from .._engine.engine import Engine
+from .._runtime import threads
 from .._transports import library
 from .._transports.library import PLAIN_TYPES, encodings
 from . import requests
@@ -209,38 +210,63 @@ class Collectives(Base):
 
 def _through_engine(method: Method) -> Callable[..., Any]:
     def collective(self: Base, *arguments: Any, **keywords: Any) -> Any:
-        info = keywords.pop("info", MPI.INFO_NULL) if method.form is PERSISTENT else None
-        if method.form is PERSISTENT and arguments and isinstance(arguments[-1], MPI.Info):
+        return self._call(method, arguments, keywords)
+
+    def init(self: Base, *arguments: Any, info: MPI.Info = MPI.INFO_NULL, **keywords: Any) -> Any:
+        if arguments and isinstance(arguments[-1], MPI.Info):
             arguments, info = arguments[:-1], arguments[-1]
         return self._call(method, arguments, keywords, info)
 
-    return collective
+    return _starting(method) if method.form is NONBLOCKING else init if method.form is PERSISTENT else collective
+
+
+def _starting(method: Method) -> Callable[..., Any]:
+    """Below THREAD_MULTIPLE the library gets every request, so plain NumPy arrays bypass the engine at any size."""
+    kind, bypass, buffers = method.kind, _bypass(method.label), 1 if method.kind is kinds.BCAST else 2
+    unsafe = library.is_unsafe_in_place(kind, NONBLOCKING)
+
+    def start(self: Base, *arguments: Any, **keywords: Any) -> Any:
+        if threads.possible() or keywords or len(arguments) < buffers:
+            return self._call(method, arguments, keywords)
+        engine, specs = self._open_engine(), arguments[:buffers]
+        sizes = [size for size in map(_plain_size, specs) if size is not None]
+        plain = len(sizes) == buffers and not (unsafe and not sizes[0])
+        if plain and kind.reduces:
+            op = next((each for each in arguments if type(each) is MPI.Op), _SUM)
+            arrays = [_bare(spec) for spec in specs if spec is not None and spec is not _IN_PLACE]
+            types = _NONE if engine.local.settings.reproducible else _AS_THEY_ARE.get(id(op), _NONE)
+            plain = all(type(array) is ndarray and array.dtype in types for array in arrays)
+        if not plain:
+            return self._call(method, arguments, keywords)
+        engine.note_if_early(kind, method.label, False)
+        request = bypass(engine, max(sizes), (self, *arguments))
+        return requests.started(request, [*map(array_of, specs)], (method.label, engine.monitor))
+
+    return start
 
 
 def _moving(method: Method) -> Callable[..., Any]:
     """For two buffers and no op. NumPy arrays that are sure to end up in the library bypass the engine."""
     kind, label, blocks = method.kind, method.label, method.form is BLOCKING
     bypass, unsafe = _bypass(label), library.is_unsafe_in_place(kind, method.form)
-    planned, uneven, rooted = kind.planned, kind.uneven, kind.rooted
+    start, planned, uneven, rooted = None if blocks else _starting(method), kind.planned, kind.uneven, kind.rooted
 
     def move(self: Base, sendbuf: Any, recvbuf: Any, *arguments: Any, **keywords: Any) -> Any:
         if rooted and not arguments and "root" in keywords:
             arguments = (keywords.pop("root"),)
         sent, received = _plain_size(sendbuf), _plain_size(recvbuf)
-        if sent is None or received is None or keywords or (unsafe and (sendbuf is _IN_PLACE or sendbuf is None)):
-            return self._call(method, (sendbuf, recvbuf, *arguments), keywords)
-        engine, nbytes = self._engine, sent if sent > received else received
-        if planned and engine.is_intra:
-            native = engine.uneven_is_native if uneven else nbytes * self.size <= engine.native_limit
+        if not (sent is None or received is None or keywords or (unsafe and (sendbuf is _IN_PLACE or sendbuf is None))):
+            engine, nbytes = self._engine, sent if sent > received else received
+            small = engine.uneven_is_native if uneven else nbytes * self.size <= engine.native_limit
             # The check of a request is in the engine's queue.
-            if not native or (engine.checks and not blocks):
-                return self._call(method, (sendbuf, recvbuf, *arguments), keywords)
-        request = bypass(engine, nbytes, (self, sendbuf, recvbuf, *arguments))
-        return (
-            None
-            if blocks
-            else requests.started(request, (array_of(sendbuf), array_of(recvbuf)), (label, engine.monitor))
-        )
+            if (small and (blocks or not engine.checks)) or not (planned and engine.is_intra):
+                request = bypass(engine, nbytes, (self, sendbuf, recvbuf, *arguments))
+                if blocks:
+                    return None
+                return requests.started(request, (array_of(sendbuf), array_of(recvbuf)), (label, engine.monitor))
+        if start:
+            return start(self, sendbuf, recvbuf, *arguments, **keywords)
+        return self._call(method, (sendbuf, recvbuf, *arguments), keywords)
 
     return move
 

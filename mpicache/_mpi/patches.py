@@ -34,8 +34,10 @@ def install() -> None:
     _patch(MPI.Comm, commctx.preparing, "allreduce")
     _patch(MPI.Intracomm, commctx.preparing, "scan", "exscan")
     _patch(MPI.Comm, commctx.counting, "Reduce_scatter", "Ireduce_scatter", "Reduce_scatter_init")
-    for module in filter(None, (MPI, sys.modules.get("mpi4py.util.pkl5"))):
-        _patch(module, commctx.preparing_for_pkl5, "_commctx_intra", "_commctx_inter")
+    _patch(MPI, commctx.preparing_for_pkl5, "_commctx_intra", "_commctx_inter")
+    # It binds them to names of its own, unless it is its import that has brought us here.
+    if pkl5 := sys.modules.get("mpi4py.util.pkl5"):
+        vars(pkl5).update(_commctx_intra=MPI._commctx_intra, _commctx_inter=MPI._commctx_inter)
 
     # MPI.Message.Probe(comm) makes a message without asking the communicator, and its buffer may be on a GPU.
     _patch(MPI.Message, point_to_point.matched_recv, "Recv")
@@ -48,9 +50,9 @@ def install() -> None:
     # A program may bind these to names, so they cannot be patched later, as the rest are.
     _patch(MPI.Request, waits.on_list, *waits.ON_LISTS)
 
-    threads.when_missing.append(_patch_every_wait)
+    threads.when_missing.append(_patch_waits_to_poll)
     completion.when_used.append(_patch_every_wait)
-    at_exit(Step.FINALIZERS, _patch_every_wait)
+    at_exit(Step.FINALIZERS, _patch_waits_to_poll)
     engine.when_early.append(_patch_barriers)
 
 
@@ -59,6 +61,12 @@ def _patch_every_wait() -> None:
     """Only once a thread may be missing, or a persistent collective may fail: until then plain requests pay nothing."""
     waits.for_every_request.append(True)
     _patch(MPI.Request, waits.on_one, *waits.ON_ONE)
+
+
+@functools.cache
+def _patch_waits_to_poll() -> None:
+    waits.without_threads.append(True)
+    _patch_every_wait()
 
 
 @functools.cache

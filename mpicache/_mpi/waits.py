@@ -45,16 +45,21 @@ _NATIVE: dict[str, _Function] = {name: getattr(MPI.Request, name) for name in (*
 
 for_every_request: list[bool] = []
 """Not empty once a plain copy of a request may need any of this too."""
+without_threads: list[bool] = []
+"""Not empty once a task may have no thread."""
 
 
 def on_one(native: _Function) -> _Function:
-    name, is_gone = native.__name__, names_are_gone
+    name, is_gone, polls, failed = native.__name__, names_are_gone, without_threads, completion.failed
 
     @functools.wraps(native)
     def method(self: MPI.Request, *arguments: Any, **keywords: Any) -> Any:
-        if is_gone():
-            return native(self, *arguments, **keywords)
-        return _attend(name, [self], (self, *arguments), keywords)
+        if polls and not is_gone():
+            return _attend(name, [self], (self, *arguments), keywords)
+        result = native(self, *arguments, **keywords)
+        if failed and not is_gone():
+            _raise_failure([self])
+        return result
 
     return method
 
@@ -106,7 +111,7 @@ def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...
 
 def _attend(name: str, given: Sequence[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     """Call mpi4py's function, and meanwhile do the work of the threads that are missing."""
-    for request in given:
+    for request in given if without_threads else ():
         if (task := getattr(request, "_task", None)) and request.handle != NULL:
             if sys.is_finalizing() and not task.is_ignored:
                 task.renew_for_shutdown()
@@ -119,9 +124,14 @@ def _attend(name: str, given: Sequence[Any], arguments: tuple[Any, ...], keyword
         done, result = outcome(_NATIVE[test](*arguments, **keywords))
     if not done:
         result = _NATIVE[name](*arguments, **keywords)
-    for request in given if completion.failed else ():
+    if completion.failed:
+        _raise_failure(given)
+    return result
+
+
+def _raise_failure(given: Sequence[Any]) -> None:
+    for request in given:
         if error := completion.failed.pop(request.handle, None):
             _NATIVE["Wait"](request)
             abort.note_raised(error)
             raise MPI.Exception(MPI.ERR_OTHER) from error
-    return result

@@ -96,18 +96,18 @@ def or_heap(
 ) -> Iterator[tuple[int, int]]:
     """Collective. The address and the segment size of scratch for which ordinary host memory may stand in."""
     scratch = Scratch(control, cache, segment, copies)
-    address = scratch.block
+    heap = None
     if scratch.error:
         scratch.segment = min(segment, SMALLEST_SEGMENT)
         scratch.shortage = f"ordinary host memory stands in after {error_text(scratch.error)}"
         with contextlib.suppress(MemoryError):
-            address, scratch.error = control.monitor.own(MPI.buffer.allocate(scratch.segment * copies)).address, None
+            heap, scratch.error = MPI.buffer.allocate(scratch.segment * copies), None
     try:
         terms = scratch.agree()
         if terms.problem:
             raise OutOfMemoryError(f"there is no host memory for scratch on {terms.problem}")
         if terms.shortage:
             count_fallback(label, "staged", terms.shortage, trouble=True)
-        yield address, terms.segment
+        yield scratch.block if heap is None else heap.address, terms.segment
     finally:
         scratch.free()

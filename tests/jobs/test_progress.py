@@ -162,6 +162,32 @@ def test_ranks_below_thread_multiple_do_the_same_arithmetic(launch, low):
     launch("-c", prelude + program(script), ranks=2)
 
 
+def test_many_requests_can_be_pending_with_no_thread_to_poll_them(launch):
+    script = """
+        mpicache.wrap(comm)
+        maxima, blocks = np.full((30, 2), comm.rank + 1.0), np.tile([0.0, 1.0], (30, 1))
+        comm.rank and comm.recv()
+        requests = [comm.Iallreduce(MPI.IN_PLACE, each, MPI.MAX) for each in maxima]
+        requests += [comm.Ialltoallv(MPI.IN_PLACE, [each, [1, 1]]) for each in blocks]
+        comm.rank or comm.send(None, 1)
+        MPI.Request.Waitall(requests)
+        assert (maxima == 2).all() and (blocks == comm.rank).all()
+    """
+    launch("-c", "import mpi4py; mpi4py.rc.thread_level = 'single'" + program(script), ranks=2)
+
+
+def test_below_thread_multiple_requests_on_plain_arrays_go_straight_to_the_library(launch):
+    script = """
+        import internals
+        described, ones = internals.spy(internals.FOR_GOOD, "describe a collective"), np.ones(300_000)
+        comm.Iallreduce(ones, sums := np.zeros_like(ones)).Wait()
+        comm.Ibcast([sums, MPI.DOUBLE], 1).Wait()
+        comm.Iallgather(sums, joined := np.zeros((2, len(ones)))).Wait()
+        assert (joined == 2).all() and not described
+    """
+    launch("-c", "import mpi4py; mpi4py.rc.thread_level = 'single'" + program(script), ranks=2)
+
+
 def test_a_request_that_ends_does_not_deadlock_with_a_thread_that_calls_mpi(launch):
     script = """
         def keep_calling():

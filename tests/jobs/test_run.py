@@ -94,6 +94,13 @@ def test_the_import_that_starts_mpi_sets_the_world_up(launch):
     assert launch(*RUN, "-c", script, ranks=1).stdout == "True\n"
 
 
+@pytest.mark.parametrize("module", ["mpi4py.util.pkl5", "mpi4py.util.dtlib", "mpi4py.util.sync", "mpi4py.futures"])
+def test_any_module_of_mpi4py_may_be_the_one_that_starts_mpi(launch, module):
+    script = f"import {module}; from mpi4py import MPI; from mpi4py.util import pkl5"
+    script += "; print(pkl5.Intracomm(MPI.COMM_WORLD).bcast(7), type(MPI.COMM_WORLD).__module__.partition('.')[0])"
+    assert launch(*RUN, "-c", script, ranks=1).stdout == "7 mpicache\n"
+
+
 def test_one_rank_alone_may_import_mpi_if_a_c_library_has_started_it(launch):
     script = """
 import ctypes, importlib.util

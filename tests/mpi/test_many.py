@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -284,6 +285,19 @@ def test_a_short_list_does_without_a_whole_bucket(make_comm, gpu, monkeypatch, t
             comm.Allreduce_many([array])
     assert not reclaim.called
     assert (comm.pools.stats()["device:0"]["misses"], gpu.get(array)[0]) == (1, SIZE**3)
+
+
+@several_ranks
+def test_host_memory_that_stands_in_for_pinned_is_given_back_after_each_segment(make_comm, gpu, monkeypatch):
+    comm, nbytes = make_comm("staged", bucket_size=256 * KIB), 16 * KIB * KIB
+    array = gpu.put(np.full(nbytes, RANK + 1, "u1"))
+    gpu.get(array)
+    monkeypatch.setattr(gpu.device.staging, "allocate", mock.Mock(side_effect=MemoryError))
+    tracemalloc.start()
+    comm.Bcast_sharded([array], [array] if RANK == 1 else None, [[1]])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < nbytes // 4 and (gpu.get(array) == (1 if RANK < 2 else RANK + 1)).all()
 
 
 @several_ranks
