@@ -1,7 +1,6 @@
 """What the ranks have told each other about a call. The choice of a transport rests on this and nothing else."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._device.exports import IpcHandle
@@ -58,40 +57,21 @@ class Peers(list[PeerInfo]):
     gpus_apart = False
     """Each of several ranks really has a GPU of its own. It is found out only where nccl is allowed."""
 
-    @cached_property
-    def on_gpus(self) -> bool:
-        return all(peer.gpu for peer in self)
-
-    @cached_property
-    def on_host(self) -> bool:
-        return all(peer.on_host for peer in self)
-
-    @cached_property
-    def any_on_host(self) -> bool:
-        return any(peer.on_host for peer in self)
-
-    @cached_property
-    def any_split(self) -> bool:
-        """Whether some rank has its two buffers in different places."""
-        return not all(peer.gpu or peer.on_host for peer in self)
-
-    @cached_property
-    def any_in_place(self) -> bool:
-        return any(peer.in_place for peer in self)
-
-    @cached_property
-    def divisible(self) -> bool:
-        return all(peer.divisible for peer in self)
-
-    @cached_property
-    def longest(self) -> int:
-        return max(peer.longest for peer in self)
-
-    @cached_property
-    def executors(self) -> list[int]:
-        """The ranks that do the work: all on the host, and the first on each GPU, as its processes take turns."""
+    def __init__(self, infos: Iterable[PeerInfo]) -> None:
+        super().__init__(infos)
+        column = dict(zip(PeerInfo._fields, zip(*self, strict=True), strict=True))
+        self.on_gpus, self.on_host, self.any_on_host = (
+            all(column["gpu"]),
+            all(column["on_host"]),
+            any(column["on_host"]),
+        )
+        self.divisible, self.any_in_place = all(column["divisible"]), any(column["in_place"])
+        self.longest: int = max(column["longest"])
+        self.any_split = not (self.on_gpus or all(peer.gpu or peer.on_host for peer in self))
+        """Some rank has its two buffers in different places."""
         first: dict[bytes | int, int] = {}
         for rank, peer in enumerate(self):
             if peer.longest:
                 first.setdefault(rank if peer.gpu is None or peer.own_gpu else peer.gpu, rank)
-        return list(first.values())
+        self.executors = list(first.values())
+        """The ranks that do the work: all on the host, and the first on each GPU, as its processes take turns."""

@@ -39,7 +39,10 @@ class Monitor:
         """The call that is using `wait`."""
         self.arguments: Sequence[object] = ()
         """The program's arrays or buffer specs in that call."""
-        self._owned: list[object] = []
+        self.owned: list[object] = []
+        """The buffers of its own requests."""
+        self.last_exchange: object = None
+        """Those of the latest exchange or barrier, which have no time for `own`."""
         self.on_gpu = False
         """A call is waiting for this rank's own kernels."""
         self.may_be_recalled = False
@@ -88,17 +91,12 @@ class Monitor:
         entry[flight_recorder.OUTCOME] = entry[flight_recorder.OUTCOME] or "done"
         # A progress thread may be in a call meanwhile.
         if not self.arguments:
-            self._owned = []
-
-    def end(self) -> None:
-        """Let go of the buffers of the call in progress."""
-        self.arguments, self._owned = (), []
+            self.owned.clear()
 
     def own(self, buffers: _T) -> _T:
         """Keep the buffers of a request until the call ends. Call it before posting: it also does a `check`."""
-        if self.failure:
-            self.check()
-        self._owned.append(buffers)
+        self.check()
+        self.owned.append(buffers)
         return buffers
 
     def check(self) -> None:
@@ -173,7 +171,7 @@ class Monitor:
         if self.failure:
             return
         # The program may reuse a spec's list.
-        outlive_python((self._owned, [*map(array_of, self.arguments)]))
+        outlive_python((self.last_exchange, self.owned.copy(), [*map(array_of, self.arguments)]))
         if isinstance(error, _errors.TimeoutError | _errors.CollectiveError):
             self.failure = type(error)(*error.args)
         else:

@@ -39,13 +39,16 @@ class MpiControlPlane(ControlPlane):
             # Unlike Dup, Split does not run the copy callbacks of the user's attributes.
             monitor.connect(comm := MPI.Intracomm(MPI.Intracomm(comm).Split(0, comm.rank)))
         super().__init__(comm, monitor)
+        self._iallgather = comm.Iallgather
         self._recalled: _Posted | None = None
         self._no_flags, self._flags = bytes(self.size), bytearray(self.size)
 
     def allgather(self, data: bytes) -> bytes:
         # Persistent messages are no faster on Open MPI 4.1, and slower from 4 ranks.
-        buffers = self.monitor.own((data, bytearray(len(data) * self.size)))
-        return bytes(self._finish(self._recalled or (self.comm.Iallgather(*buffers), buffers)))
+        if self.monitor.failure:
+            self.monitor.check()
+        self.monitor.last_exchange = buffers = data, bytearray(len(data) * self.size)
+        return bytes(self._finish(self._recalled or (self._iallgather(data, buffers[1]), buffers)))
 
     def allgather_among(self, ranks: Sequence[int], value: _T) -> list[_T]:
         requests = [self._send(value, rank) for rank in ranks]
@@ -80,9 +83,11 @@ class MpiControlPlane(ControlPlane):
     def any(self, flag: bool) -> bool:
         if not self.one_node:
             return self.or_bits(b"\1" if flag else b"\0") == b"\1"
-        self.monitor.own(self._flags)
-        self._wait(self.comm.Iallgather(b"\1" if flag else b"\0", self._flags).Test)
-        return self._flags != self._no_flags
+        if self.monitor.failure:
+            self.monitor.check()
+        self.monitor.last_exchange = flags = self._flags
+        self._wait(self._iallgather(b"\1" if flag else b"\0", flags).Test)
+        return flags != self._no_flags
 
     def post(self, data: bytes | Sequence[int]) -> MPI.Request:
         if isinstance(data, bytes):

@@ -50,16 +50,18 @@ class PlanCache:
         """Those of sub-communicators, which may not be called again. So they are reset with this one."""
         self._control = control
         self._plans: dict[bytes, Any] = {}
-        self._weight = self._failures = 0
+        self._weight = self.failures = 0
         self._anyone_lends = False
 
     def look_up(self, fingerprint: bytes) -> tuple[bytes, Any]:
         """Collective. The key for this call, and the plan remembered under it, if any."""
         control, registrations = self._control, self.registrations
         # `_must_reset`, without its calls where no scratch is lent.
-        has_news = registrations.any_freed() or registrations.stale or self._weight >= _MAX_PLANS
+        has_news = registrations.stale or self._weight >= _MAX_PLANS
         if self._anyone_lends or self.children:
             has_news = has_news or self._lends_evicted()
+        for exports, seen in registrations.frees_seen.items():
+            has_news |= exports.deaths() != seen
         try:
             if control.one_node:
                 key = control.allgather((b"\1" if has_news else b"\0") + fingerprint)
@@ -116,12 +118,12 @@ class PlanCache:
     def count_fallback(self, label: str, transport: str, reason: str, trouble: bool) -> None:
         """Count one that a plan remembers. All ranks get here together, so they come to retry together."""
         count_fallback(label, transport, reason, trouble)
-        self._failures += trouble
+        self.failures += trouble
 
-    def end_call(self) -> None:
+    def tidy(self) -> None:
         """Collective. Forget the plans if they have failed for long enough, and the mappings if they are too many."""
-        if self._failures >= _FAILURES_BEFORE_RETRY:
-            self._failures = 0
+        if self.failures >= _FAILURES_BEFORE_RETRY:
+            self.failures = 0
             self.reset()
         if self.registrations.overfull:
             self.registrations.unmap_all()

@@ -1,6 +1,6 @@
 """The order of preference among the transports, and the size up to which a call needs no choice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .._calls import kinds
 from .._calls.call import Call
@@ -35,9 +35,10 @@ def _aware_first(context: Context, call: Call, peers: Peers) -> bool:
 
 def _direct_first(context: Context, call: Call, peers: Peers) -> bool:
     """On the host, only if all the arrays are from the cache."""
+    if not context.one_node or call.bucket or not peers.on_host:
+        return context.one_node and not call.bucket and peers.on_gpus
     cached = [bool(peer.send or peer.recv or peer.not_exported) for peer in peers]
-    mappable = any(cached) and all(each or not peer.longest for each, peer in zip(cached, peers, strict=True))
-    return context.one_node and not call.bucket and (peers.on_gpus or (peers.on_host and mappable))
+    return any(cached) and all(each or not peer.longest for each, peer in zip(cached, peers, strict=True))
 
 
 def _shared_first(context: Context, call: Call, peers: Peers) -> bool:
@@ -68,13 +69,17 @@ ORDER: tuple[tuple[str, _Condition], ...] = (
     ("direct", lambda context, call, peers: not context.one_node),
 )
 """A transport stands at the first of its rows whose condition holds. One that has no row comes last."""
+_UNLISTED = [name for name in TRANSPORTS if name not in dict(ORDER)]
 
 
-def preference(context: Context, call: Call, peers: Peers) -> list[str]:
+def preference(context: Context, call: Call, peers: Peers) -> Iterator[str]:
     """The allowed transports that suit a call, the fastest first. All ranks get the same answer."""
-    order = [name for name, suits in ORDER if suits(context, call, peers)]
-    order += [name for name in TRANSPORTS if name not in dict(ORDER)]
-    return [name for name in dict.fromkeys(order) if name in context.settings.transport]
+    left = set(context.settings.transport)
+    for name, suits in ORDER:
+        if name in left and suits(context, call, peers):
+            left.remove(name)
+            yield name
+    yield from (name for name in _UNLISTED if name in left)
 
 
 def may_leave_library(context: Context) -> bool:

@@ -114,7 +114,8 @@ class Engine:
             raise
         finally:
             if in_turn:
-                monitor.end()
+                monitor.arguments = ()
+                monitor.owned.clear()
         # A list can take several transports, so its plan counts it.
         if type(call) is Call:
             count_call(call.label, transport, call.nbytes)

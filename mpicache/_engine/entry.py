@@ -26,11 +26,13 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
     `extra` is a stream-ordered call's stream, a nonblocking one's arrays, or a persistent one's info.
     If this rank's arguments are refused, the other ranks hear of it wherever they will be listening.
     """
-    kind, form = method.kind, method.form
+    key, form = call_cache.key_of(engine.serial, method, arguments, keywords), method.form
+    call: Call | None = call_cache.find(key)
+    if call is not None and form is BLOCKING and not keywords:
+        return engine.run(call, arguments)
+    kind = method.kind
     if engine.planner is None and kind.planned and engine.is_intra and form is not NONBLOCKING:
         engine.set_up(method.label)
-    key = call_cache.key_of(engine.serial, method, arguments, keywords)
-    call: Call | None = call_cache.find(key)
     try:
         stream = _stream(method, extra) if form is STREAM_ORDERED else None
         if call is None:

@@ -1,5 +1,6 @@
 """The transports that a call tries, in order. All ranks make the same plan, from the same descriptions."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -39,9 +40,14 @@ class Plan:
         peers = exchange.gather_peers(context, call, any(each.maps_arrays for each in transports.values()), objections)
         self._unprepared = _routes(context, transports, call, peers)
         self._routes = [next(self._unprepared)]
-        place = "on GPUs" if peers.on_gpus else "on the host" if peers.on_host else "on both the host and GPUs"
-        self.summary, self.transport = peers[0].summary, self._routes[0].transport
-        self.why = f"the fastest that is allowed and able for this size {place}, on {context.topology}"
+        self._peers, self.summary, self.transport = peers, peers[0].summary, self._routes[0].transport
+
+    @property
+    def why(self) -> str:
+        place = (
+            "on GPUs" if self._peers.on_gpus else "on the host" if self._peers.on_host else "on both the host and GPUs"
+        )
+        return f"the fastest that is allowed and able for this size {place}, on {self._context.topology}"
 
     def run(self, call: Call) -> str:
         """Collective. Returns the transport that it took."""
@@ -70,7 +76,7 @@ class Plan:
 
 def _routes(context: Context, transports: Mapping[str, Transport], call: Call, peers: Peers) -> Iterator[_Route]:
     passed: list[tuple[str, str, bool]] = []
-    for name in [*choice.preference(context, call, peers), ""]:
+    for name in itertools.chain(choice.preference(context, call, peers), [""]):
         if not name:
             name = "staged"
             passed.append((",".join(context.settings.transport), NOT_ALLOWED, True))

@@ -72,7 +72,8 @@ class Planner:
                 plan = self._plan(call)
                 plans.remember(key, plan, plan.weight)
             transport: str = plan.run(call)
-            plans.end_call()
+            if plans.failures or plans.registrations.overfull:
+                plans.tidy()
         if type(call) is ListCall:
             # Each bucket is a call of its own, between which other threads may close the mappings.
             transport = plan.run_buckets(self, self._relays, call)

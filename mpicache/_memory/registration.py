@@ -34,8 +34,8 @@ class RegistrationCache:
         self._open: dict[_Key, tuple[int, int]] = {}
         self._exported: dict[AllocationId, Exports] = {}
         self._held: set[tuple[BucketCache, int]] = set()
-        # The counts of freed allocations and of evicted blocks that this rank last acted on.
-        self._frees: dict[Exports, int] = {}
+        self.frees_seen: dict[Exports, int] = {}
+        """The counts of freed allocations when `take_freed` last looked."""
         self._evictions: dict[BucketCache, int] = {}
         self._process = os.getpid()
         with _caches_lock:
@@ -44,24 +44,18 @@ class RegistrationCache:
     def export(self, device: Device, address: int) -> IpcHandle:
         """Offer memory to the peers. Once it has been freed, `take_freed` lists it for them to unmap."""
         exports = device.exports
-        if exports not in self._frees:
-            self._frees[exports] = exports.deaths()
+        if exports not in self.frees_seen:
+            self.frees_seen[exports] = exports.deaths()
         ipc_handle = exports.ipc_handle(address)
         self._exported[ipc_handle.allocation] = exports
         return ipc_handle
 
-    def any_freed(self) -> bool:
-        for exports, seen in self._frees.items():  # noqa: SIM110
-            if exports.deaths() != seen:
-                return True
-        return False
-
     def take_freed(self) -> list[AllocationId]:
         """The exported allocations that have been freed since the last time."""
-        frees = {exports: exports.deaths() for exports in self._frees}
-        if frees == self._frees:
+        frees = {exports: exports.deaths() for exports in self.frees_seen}
+        if frees == self.frees_seen:
             return []
-        self._frees = frees
+        self.frees_seen = frees
         freed = [allocation for allocation, exports in self._exported.items() if exports.is_dead(allocation)]
         for allocation in freed:
             del self._exported[allocation]
@@ -76,7 +70,10 @@ class RegistrationCache:
 
     def holds_evicted(self) -> bool:
         """Whether a cache may be waiting to free a block that is held."""
-        return any(cache.condemnations() != seen for cache, seen in self._evictions.items())
+        for cache, seen in self._evictions.items():  # noqa: SIM110
+            if cache.condemnations() != seen:
+                return True
+        return False
 
     def release_holds(self) -> None:
         self._evictions.clear()

@@ -115,15 +115,14 @@ def _describe(context: Context, call: Call, export: bool, objections: dict[str, 
     gpu = b"any" if together and not device.is_host else None
     sends, recvs = call.ranges(rank)
     longest = max(nbytes for _, nbytes in sends + recvs)
-    summary = call.summary(call.kind.name)
+    summary, blocks = call.summary(call.kind.name), (sends, recvs) if context.one_node else ()
     info = PeerInfo(
-        summary, call.type_name, call.divisible(rank), device.is_host, gpu, call.in_place, longest, objections
+        summary, call.type_name, call.divisible(rank), device.is_host, gpu, call.in_place, longest, objections, *blocks
     )
     if not context.one_node:
         if call.kind.uneven:
             return info._replace(longest=longest and 1 << (longest - 1).bit_length())
         return info if call.kind.elementwise else _with_counts(info, call, rank, recvs if call.op is None else sends)
-    info = info._replace(sends=sends, recvs=recvs)
     if gpu:
         info = info._replace(gpu=device.uuid, unreachable=unreachable_from(device), own_gpu=context.settings.own_gpu)
     if not (export and together) or call.bucket:

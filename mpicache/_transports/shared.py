@@ -26,6 +26,7 @@ from .pipeline import Pipeline, Segment
 from .scratch import Scratch, Terms
 
 _FINGERPRINT = struct.Struct("<QQh??")
+_LAYOUT = Subject.SCRATCH_LAYOUT
 _End = tuple[int, int, int, tuple[int, ...]]
 """This rank's end of a step: the step's length, the offset in the array, the slot, and the step's executors."""
 
@@ -108,6 +109,7 @@ class _Slots:
             ]
             for side in ("sources", "targets")
         )
+        self._first = Segment(0, 0, self.width)
         self._splits: dict[object, tuple[int, int, list[tuple[int, int]]]] = {}
         self._cache = context.pools.of(self._device.memory)
 
@@ -117,7 +119,8 @@ class _Slots:
         try:
             if scratch.block:
                 identity = self._device.identify(scratch.block)
-                self._copy_in(call, scratch.block, Segment(0, 0, scratch.segment))
+                first = Segment(0, 0, scratch.segment) if scratch.shortage else self._first
+                self._copy_in(call, scratch.block, first)
         except Exception as error:
             scratch.error = error
         # Until the call is known to have ended well, copies may still be queued on the block.
@@ -130,7 +133,7 @@ class _Slots:
                 bool(scratch.shortage),
                 self.executes,
             )
-            fingerprint = Subject.SCRATCH_LAYOUT.fingerprint(_FINGERPRINT.pack(*mine))
+            fingerprint = _LAYOUT.fingerprint(_FINGERPRINT.pack(*mine))
             terms, blocks = self._plans.get(fingerprint, functools.partial(self._map_blocks, scratch))
             if not terms.problem:
                 if terms.shortage:
