@@ -66,6 +66,15 @@ def test_other_messages_are_staged(aware_library, make_comm, gpu, takes, count, 
     assert_array_equal(gpu.get(recv), LEFT + 1)
 
 
+def test_the_library_gets_a_stream_ordered_call_only_when_the_stream_is_done(aware_library, make_comm, gpu, takes):
+    comm, stream, array = make_comm("aware"), gpu.new_stream(), gpu.put(np.zeros(COUNT))
+    gpu.device.wait(None)
+    with gpu.on(stream), takes("aware", "can return before the GPU has finished"):
+        gpu.fill(array, RANK + 1, slowly=True)
+        comm.Bcast(array, stream=stream)
+    assert_array_equal(gpu.get(array), 1)
+
+
 def test_the_other_end_may_be_staged_or_on_the_host(aware_library, make_comm, gpu):
     place = [gpu, places.HOST, places.OfKind(gpu, "async")][RANK % 3]
     send, recv = place.put(np.full(COUNT, RANK + 1.0)), place.put(np.zeros(COUNT))

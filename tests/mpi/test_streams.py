@@ -161,6 +161,23 @@ def test_a_stream_on_another_gpu_than_the_arrays(make_comm, gpu, takes):
         case.run()
 
 
+@several_ranks
+@pytest.mark.skipif(places.REAL_GPU, reason="needs two GPUs")
+@pytest.mark.parametrize("inter", [False, True])
+def test_a_call_follows_a_stream_that_no_wait_for_the_arrays_gpu_covers(make_comm, gpu, inter):
+    comm, other, stream = make_comm(node_size=0), places.gpu(1), gpu.new_stream()
+    side = comm.Split(RANK > 0)
+    joined = side.Create_intercomm(0, comm, int(RANK == 0))
+    send, recv = other.put(np.zeros(100)), other.put(np.zeros(100))
+    other.device.wait(None)
+    with gpu.on(stream):
+        gpu.fill(send, 1)
+    (joined if inter else comm).Allreduce(send, recv, stream=stream)
+    assert_array_equal(other.get(recv), joined.remote_size if inter else SIZE)
+    joined.Free()
+    side.Free()
+
+
 def test_an_empty_array(make_comm, gpu, takes):
     comm, stream = make_comm(node_size=0), gpu.new_stream()
     queue(Case("Allreduce", 0).prepare(comm, gpu), gpu, stream)
