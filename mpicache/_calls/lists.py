@@ -113,7 +113,7 @@ class ListCall:
 
 
 def allreduce(comm: MPI.Comm, keep: list[Any], arrays: Any, op: MPI.Op, level: int) -> Arguments:
-    """Read the arguments of Allreduce_many, and add the arrays to `keep`. The next two do the same for their calls."""
+    """Read the arguments of Allreduce_many, and add the arrays to `keep`."""
     name = op_name(checked_op(op))
     if not op:
         raise MPI.Exception(MPI.ERR_OP)
@@ -121,6 +121,7 @@ def allreduce(comm: MPI.Comm, keep: list[Any], arrays: Any, op: MPI.Op, level: i
 
 
 def bcast(comm: MPI.Comm, keep: list[Any], arrays: Any, root: int, level: int) -> Arguments:
+    """Read the arguments of Bcast_many, and add the arrays to `keep`."""
     rank, root = comm.rank, checked_root(root, comm.size)
     read = _read(keep, "arrays", arrays, rank != root)
     sends, recvs = (read, None) if rank == root else (None, read)
@@ -130,6 +131,7 @@ def bcast(comm: MPI.Comm, keep: list[Any], arrays: Any, root: int, level: int) -
 def sharded(
     comm: MPI.Comm, keep: list[Any], sendbufs: Any, recvbufs: Any, groups: Any, axes: Any, root: int, level: int
 ) -> Arguments:
+    """Read the arguments of Bcast_sharded, and add the arrays to `keep`."""
     rank, root, groups = comm.rank, checked_root(root, comm.size), _groups(groups, comm.size)
     member = any(rank in group for group in groups)
     if (recvbufs is None) == member:

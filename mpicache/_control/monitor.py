@@ -38,11 +38,11 @@ class Monitor:
         self.entry: flight_recorder.Entry = ["a call", None, self, ""]
         """The call that is using `wait`."""
         self.arguments: Sequence[object] = ()
-        """The program's arrays or buffer specs in that call."""
+        """The program's arrays or buffer specs in the call in progress."""
         self.owned: list[object] = []
-        """The buffers of its own requests."""
+        """The buffers of the MPI requests that the call in progress has posted."""
         self.last_exchange: object = None
-        """Those of the latest exchange or barrier, which have no time for `own`."""
+        """The buffers of the latest exchange or barrier. Those are too frequent to pay for `own`."""
         self.on_gpu = False
         """A call is waiting for this rank's own kernels."""
         self.may_be_recalled = False

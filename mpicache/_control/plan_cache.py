@@ -37,7 +37,7 @@ class Subject(enum.IntEnum):
     SCRATCH_LAYOUT = 4
 
     def fingerprint(self, data: bytes = b"", prefers_mpi: bool = False) -> bytes:
-        """All have one length, as ranks that make different calls must meet too."""
+        """What a rank sends to start a call. All have one length, as ranks that make different calls must meet too."""
         return _FINGERPRINT.pack(prefers_mpi, self, data)
 
 
@@ -116,7 +116,7 @@ class PlanCache:
         return all(self._column(key, 1))
 
     def count_fallback(self, label: str, transport: str, reason: str, trouble: bool) -> None:
-        """Count one that a plan remembers. All ranks get here together, so they come to retry together."""
+        """Count a fallback that a plan repeats. All ranks count it together, so `tidy` retries on all at once."""
         count_fallback(label, transport, reason, trouble)
         self.failures += trouble
 

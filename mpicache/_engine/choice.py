@@ -34,7 +34,7 @@ def _aware_first(context: Context, call: Call, peers: Peers) -> bool:
 
 
 def _direct_first(context: Context, call: Call, peers: Peers) -> bool:
-    """On the host, only if all the arrays are from the cache."""
+    """`direct` is preferred on one node, for arrays on GPUs or for host arrays that are all from the cache."""
     if not context.one_node or call.bucket or not peers.on_host:
         return context.one_node and not call.bucket and peers.on_gpus
     cached = [bool(peer.send or peer.recv or peer.not_exported) for peer in peers]

@@ -46,7 +46,8 @@ when_early: list[Callable[[], None]] = []
 class Engine:
     """Runs one communicator's collectives. Until set-up, and on an intercommunicator, the MPI library gets each whole.
 
-    Every call that is not posted to the library at once ends up in `run`, at which `submit` has it arrive later.
+    A blocking call goes to `run`. A nonblocking one goes to `submit`, which either posts it to the library or queues
+    it, to be `run` on a progress thread.
     """
 
     def __init__(self, comm: MPI.Comm) -> None:
@@ -148,7 +149,10 @@ class Engine:
         )
 
     def submit(self, call: Call, keep: Sequence[object], then: Callable[[], None] | None = None) -> MPI.Request | Task:
-        """Start a nonblocking call. `keep` owns its buffers. With `then` it is always queued, and that follows it."""
+        """Start a nonblocking call. `keep` owns its buffers.
+
+        A call with a callback, `then`, is always queued. The callback runs after it, unless the communicator aborted.
+        """
         if not (then or self.defers(call)):
             self.note_if_early(call.kind, call.label, not call.device.is_host)
             return polling.post(self.local, self.comm, call, keep)
@@ -245,7 +249,7 @@ class Engine:
         self.monitor.close()
 
     def _run_eagerly(self, call: Call | ListCall, ready: Ready) -> str:
-        """With `ready` it is a small request, which was queued only for its check."""
+        """Give a call to the MPI library with no exchange. A request comes here only if it was queued, with `ready`."""
         assert isinstance(call, Call)
         if self.monitor.failure:
             self.monitor.check()

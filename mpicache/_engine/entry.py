@@ -65,7 +65,7 @@ def enter_list(
     level: Any,
     op: MPI.Op | None,
 ) -> None:
-    """The same for a fused call. `read` is the function of lists.py for its arguments."""
+    """Make a fused call, such as Allreduce_many. `read` is the reader of its arguments, in _calls/lists.py."""
     settings = engine.set_up(label).context.settings
     # A generator, or a mapping, may hold no reference to the arrays that it gives.
     keep: list[Any] = []

@@ -39,7 +39,7 @@ class Restartable(Protocol):
 
 
 def create(engine: Engine, call: Call, info: MPI.Info) -> MPI.Prequest | Restartable:
-    """Collective."""
+    """Collective. What stands behind the request of a call such as Allreduce_init."""
     call.retain()
     # The stream that is current now says nothing about a later start, and may not exist then. The default one does.
     # And NCCL's communicators are too large to have one for each request.
@@ -67,7 +67,7 @@ def create(engine: Engine, call: Call, info: MPI.Info) -> MPI.Prequest | Restart
 
 
 def barrier(engine: Engine, info: MPI.Info) -> MPI.Prequest | Restartable:
-    """Collective."""
+    """Collective. What stands behind the request of Barrier_init."""
     if library.has_persistent_collectives():
         with contextlib.suppress(NotImplementedError):
             return engine.comm.Barrier_init(info)
@@ -96,7 +96,7 @@ def _duplicate(engine: Engine, label: str) -> MPI.Comm:
 
 
 def _room_for_another(engine: Engine, call: Call) -> bool:
-    """Collective."""
+    """Collective. Whether every rank can give one more persistent collective an engine of its own."""
     crowded = f"{_MAX_PLANNED} persistent collectives have communicators of their own already: free some"
     if reason := engine.first_error(call.label, crowded if len(_planned) >= _MAX_PLANNED else None):
         count_fallback(call.label, "direct", reason, trouble=not call.device.is_host)

@@ -63,6 +63,7 @@ class Plan:
                 break
             except Unavailable as failure:
                 context.plans.count_fallback(call.label, name, str(failure), failure.trouble)
+                # The loop goes on with the route that this adds.
                 if name == self._routes[-1].transport:
                     self._routes.append(next(self._unprepared))
             except CollectiveError:

@@ -35,7 +35,7 @@ def install() -> None:
     _patch(MPI.Intracomm, commctx.preparing, "scan", "exscan")
     _patch(MPI.Comm, commctx.counting, "Reduce_scatter", "Ireduce_scatter", "Reduce_scatter_init")
     _patch(MPI, commctx.preparing_for_pkl5, "_commctx_intra", "_commctx_inter")
-    # It binds them to names of its own, unless it is its import that has brought us here.
+    # pkl5 copies these two when it is imported, so a pkl5 that came before us holds the unpatched ones.
     if pkl5 := sys.modules.get("mpi4py.util.pkl5"):
         vars(pkl5).update(_commctx_intra=MPI._commctx_intra, _commctx_inter=MPI._commctx_inter)
 

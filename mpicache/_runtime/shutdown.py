@@ -48,7 +48,10 @@ def outlive_python(owner: object) -> None:
 
 
 class _Trigger:
-    """atexit drops its handlers' arguments when it has called them all, and before other threads are stopped."""
+    """Runs our steps when it is dropped, as the argument of an exit handler.
+
+    atexit drops its handlers' arguments when it has called them all, and before other threads are stopped.
+    """
 
     def __del__(self) -> None:
         _at_exit.run()

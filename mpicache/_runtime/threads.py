@@ -1,4 +1,4 @@
-"""Every thread of ours starts here. Progress threads move requests on while the program does something else."""
+"""Starting our threads, and the progress threads, which move requests on while the program does something else."""
 
 import contextlib
 import ctypes

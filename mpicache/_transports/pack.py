@@ -35,7 +35,7 @@ class Needs(NamedTuple):
     order: Sequence[int] | None = None
     """The ranks, as their blocks are to lie. The counts and parts of a segment's call are in this order too."""
     mapper: PlanCache | None = None
-    """That of the ranks which will map the scratch."""
+    """The plan cache of the ranks that will map the scratch, if any will."""
 
 
 def run(context: Context, needs: Needs, inner: Run, call: Call) -> None:

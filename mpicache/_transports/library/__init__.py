@@ -65,8 +65,9 @@ def method_for(kind: Kind, form: Form) -> Callable[..., Any]:
 
 @functools.cache
 def has_persistent_collectives() -> bool:
-    """False for Intel MPI, which matches its own by the order in which they are started, which MPI leaves to each rank.
+    """Whether the library's persistent collectives can be relied on.
 
+    Intel MPI matches its own by the order in which they are started, though MPI leaves that order to each rank.
     Where a library lacks them altogether, mpi4py raises NotImplementedError.
     """
     return MPI.get_vendor()[0] != "Intel MPI"
