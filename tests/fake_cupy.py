@@ -140,6 +140,8 @@ class Frontend(threading.local):
 
     ordinal, stream, chosen, OutOfMemoryError = 0, 7, None, mpicache.OutOfMemoryError
 
+    locators = (lambda: 0), cuda.get_current_stream
+
     def count(self):
         return 2
 

@@ -8,7 +8,8 @@ import ctypes
 import functools
 import itertools
 import mmap
-import pickle
+import os
+import struct
 import threading
 import time
 from collections import deque
@@ -16,13 +17,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+import fake_driver
 from mpicache import _device
-from mpicache._device import HOST
+from mpicache._device import HOST, descriptors
 from mpicache._device.base import AddressRange, Device, Memory, ReduceCopy, Stream
 from mpicache._device.cuda import kernels
-from mpicache._device.exports import Allocation
+from mpicache._device.exports import Allocation, Chunk
 from mpicache._device.host import view
-from mpicache._device.host.shared_memory import SharedMemory
+from mpicache._device.host.shared_memory import SharedMemory, _handle_of
 from mpicache._runtime.log import launch_rank
 
 BYTE = np.dtype("u1")
@@ -52,7 +54,8 @@ class Region(NamedTuple):
     storage: int
     identity: int
     ordinal: int
-    exportable: bool
+    exportable: bool | str
+    """Or "virtual", for memory that can be shared only by a file descriptor."""
 
 
 _regions = {}
@@ -209,8 +212,10 @@ def _opened_event(handle):
     return view(_storage.open(handle), 16, np.dtype("i8"))
 
 
-class AllOf(tuple):
+class AllOf(list):
     """An event that stands for several."""
+
+    handle = property(fake_driver.handle_of)
 
     @property
     def done(self):
@@ -281,6 +286,7 @@ class FakeGpu(Device):
         self.read_mostly, self.resident = {}, {}
         self.stream = LateStream()
         self.user_streams = self.stream.user_streams
+        self._driver = fake_driver.Driver(self)
         self.mapped = set()
         self.owners = {}
         """The UUID of the GPU that each mapping's memory is on."""
@@ -313,6 +319,13 @@ class FakeGpu(Device):
                 _combine([ReduceCopy(*reached, max(0, nbytes - 16 * lost))], reduction)()
 
         return lambda: self.stream.queue(kernel)
+
+    def driver_table(self):
+        return self._driver.table
+
+    def combine_kernel(self, reduction, words):
+        kernels.combiner(reduction, words)
+        return self._driver.kernel(reduction, words)
 
     def _is_remote(self, address):
         region = _region(address)
@@ -348,18 +361,30 @@ class FakeGpu(Device):
         return _device.frontend().ordinal == self.ordinal
 
     def exportable(self, address):
-        return getattr(_region(address), "exportable", False)
+        return getattr(_region(address), "exportable", False) is True
 
     def export(self, address):
         region = _region(address)
         if not self.exportable(address):
             raise RuntimeError("memory of this kind cannot be shared")
-        handle = pickle.dumps((_storage.export(region.storage), region.size, self.uuid))
+        handle = struct.pack("Q", region.size) + _storage.export(region.storage).handle + self.uuid
         return Allocation(region.base, region.size, handle)
 
+    def chunk_at(self, address):
+        if getattr(region := _region(address), "exportable", False) != "virtual":
+            raise RuntimeError("memory of this kind cannot be shared")
+        return Chunk(region.base, region.size, region.identity)
+
+    def descriptor_of(self, chunk):
+        return os.dup(_storage._blocks[_regions[chunk.base].storage].descriptor)
+
     def open(self, handle):
-        allocation, size, owner = pickle.loads(handle)
-        storage = _storage.open(allocation.handle)
+        if len(handle) < 48:
+            owner = self.uuid
+            for descriptor, size in descriptors.fetch(handle):
+                storage = _storage.open(_handle_of(descriptor, HEADER + size))
+        else:
+            size, storage, owner = *struct.unpack("Q", handle[:8]), _storage.open(handle[8:48]), handle[48:]
         view(storage, HEADER, BYTE)[launch_rank()] += 1
         base = _add_region(size, storage, self.ordinal, False)
         self.mapped.add(base)

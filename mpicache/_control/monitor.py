@@ -105,19 +105,22 @@ class Monitor:
             abort.note_raised(self.failure)
             raise type(self.failure)(f"{self.name} cannot be used any more. Earlier, {self.failure}")
 
-    def wait(self, test: Callable[[], bool]) -> None:
-        """Poll until `test` is true. That keeps the program's requests moving. Yielding lets ranks share cores."""
+    def wait(self, test: Callable[[], bool], entry: flight_recorder.Entry | None = None) -> None:
+        """Poll until `test` is true. That keeps the program's requests moving. Yielding lets ranks share cores.
+
+        `entry` is for a call that may wait while a progress thread is in another.
+        """
         polls = 0
         try:
             while not test():
                 polls += 1
                 if polls > POLLS_BEFORE_YIELD:
-                    self._wait_long(test)
+                    self._wait_long(test, entry or self.entry)
                     return
         except threads.Recalled:
             raise
         except BaseException as error:
-            self.abort(error)
+            self.abort(error, entry)
             raise
 
     def listen(self, entry: flight_recorder.Entry, waited: float, limit: float) -> None:
@@ -141,7 +144,7 @@ class Monitor:
         what = " for this rank's own kernels" * self.on_gpu
         return f"{flight_recorder.text_of(entry)} on {self.name} has waited {waited:g} s{what}. {found}"
 
-    def _wait_long(self, test: Callable[[], bool]) -> None:
+    def _wait_long(self, test: Callable[[], bool], entry: flight_recorder.Entry) -> None:
         start = time.monotonic()
         glance, asked = start + _GLANCE, 0.0
         while not test():
@@ -153,8 +156,8 @@ class Monitor:
             if (now := time.monotonic()) < glance:
                 continue
             glance, waited = now + _GLANCE, now - start
-            watchdog.look_in(self.entry)
-            self.listen(self.entry, waited, self.timeout or float("inf"))
+            watchdog.look_in(entry)
+            self.listen(entry, waited, self.timeout or float("inf"))
             if notice := self._roll_call.notice:
                 raise notice
             if self.timeout and waited >= self.timeout:
@@ -164,23 +167,24 @@ class Monitor:
                 # Ranks that do not ask give the others time to tell them.
                 patience = missing_ranks.grace(self.timeout) * (1 if self._roll_call.asks else 2)
                 if now - asked >= patience:
-                    raise _errors.TimeoutError(self.report(self.entry, self.timeout))
+                    raise _errors.TimeoutError(self.report(entry, self.timeout))
 
-    def abort(self, error: BaseException) -> None:
+    def abort(self, error: BaseException, entry: flight_recorder.Entry | None = None) -> None:
         """Leave the call in progress half way, and tell the other ranks. The communicator cannot be used again."""
         if self.failure:
             return
+        entry = entry or self.entry
         # The program may reuse a spec's list.
         outlive_python((self.last_exchange, self.owned.copy(), [*map(array_of, self.arguments)]))
         if isinstance(error, _errors.TimeoutError | _errors.CollectiveError):
             self.failure = type(error)(*error.args)
         else:
-            left = f"left {flight_recorder.text_of(self.entry)} on {self.name} with {type(error).__name__}"
+            left = f"left {flight_recorder.text_of(entry)} on {self.name} with {type(error).__name__}"
             self.failure = _errors.CollectiveError(f"rank {self._rank} {left}")
         abort.failures.append(self.failure)
         with self._lock, contextlib.suppress(MPI.Exception):
             self._roll_call.tell(self.failure)
-        self.entry[flight_recorder.OUTCOME] = self.entry[flight_recorder.OUTCOME] or type(error).__name__
+        entry[flight_recorder.OUTCOME] = entry[flight_recorder.OUTCOME] or type(error).__name__
         error.add_note(flight_recorder.listing())
         statistics.save()
         abort.note_raised(error)

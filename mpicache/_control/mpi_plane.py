@@ -28,10 +28,10 @@ class _OwningRequest(MPI.Request):
 class MpiControlPlane(ControlPlane):
     """Nonblocking MPI calls, polled. Their buffers belong to the monitor, in case the wait is aborted."""
 
-    def __init__(self, comm: MPI.Intracomm, monitor: Monitor, is_split: bool = False) -> None:
-        """Collective. Unless it `is_split` from another plane, `comm` is the program's."""
-        self._wait, self._is_split = monitor.wait, is_split
-        if not is_split:
+    def __init__(self, comm: MPI.Intracomm, monitor: Monitor, is_split: bool = False, is_private: bool = False) -> None:
+        """Collective. `comm` is the program's, unless it `is_split` from another plane's or `is_private` already."""
+        self._wait, self.is_split = monitor.wait, is_split
+        if not (is_split or is_private):
             monitor.check()
             # Nothing could end a wait inside Split. A rank that comes after another has given up passes one barrier.
             for _ in range(2 if monitor.timeout else 0):
@@ -120,7 +120,7 @@ class MpiControlPlane(ControlPlane):
         return MpiControlPlane(MPI.Intracomm(comm), self.monitor, is_split=True) if comm else None
 
     def close(self) -> None:
-        may_free = not self.monitor.failure if self._is_split else self.monitor.disconnect()
+        may_free = not self.monitor.failure if self.is_split else self.monitor.disconnect()
         if may_free:
             self.comm.Free()
 

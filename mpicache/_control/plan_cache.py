@@ -59,7 +59,7 @@ class PlanCache:
         # `_must_reset`, without its calls where no scratch is lent.
         has_news = registrations.stale or self._weight >= _MAX_PLANS
         if self._anyone_lends or self.children:
-            has_news = has_news or self._lends_evicted()
+            has_news = has_news or self.lends_evicted()
         for exports, seen in registrations.frees_seen.items():
             has_news |= exports.deaths() != seen
         try:
@@ -160,9 +160,10 @@ class PlanCache:
         return key[index :: len(key) // self._control.size if self._control.one_node else len(key)]
 
     def _must_reset(self) -> bool:
-        return self.registrations.stale or self._weight >= _MAX_PLANS or self._lends_evicted()
+        return self.registrations.stale or self._weight >= _MAX_PLANS or self.lends_evicted()
 
-    def _lends_evicted(self) -> bool:
+    def lends_evicted(self) -> bool:
+        """Whether a cache waits to free scratch that peers have mapped, which takes a planned call."""
         if self._anyone_lends and self.registrations.holds_evicted():
             return True
-        return bool(self.children) and any(child._lends_evicted() for child in self.children)
+        return bool(self.children) and any(child.lends_evicted() for child in self.children)

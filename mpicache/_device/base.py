@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from .exports import Allocation, Exports
+from .exports import Allocation, Chunk, Exports
 from .reduction import Reduction
 
 _T = TypeVar("_T")
@@ -38,6 +38,25 @@ class ReduceCopy(NamedTuple):
     sources: Sequence[int]
     targets: Sequence[int]
     nbytes: int
+
+
+class DriverTable(NamedTuple):
+    """What the compiled module needs to use a GPU, as addresses."""
+
+    context: int
+    stream: int
+    """That of collectives."""
+    functions: Sequence[int]
+    """Those that DRIVER_FUNCTIONS names."""
+    describe_error: Callable[[int], str]
+
+
+DRIVER_FUNCTIONS = (
+    *("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"),
+    *("cuCtxSynchronize", "cuStreamSynchronize", "cuStreamQuery", "cuEventQuery", "cuPointerGetAttribute"),
+    "cuLaunchKernel",
+)
+"""In the order of Driver in _core/records.pxi."""
 
 
 class IpcEvent(Protocol):
@@ -213,6 +232,14 @@ class Device(ABC):
         With no reduction each has one source. Raises if this back end cannot do it; nothing has been written then.
         """
 
+    def driver_table(self) -> DriverTable:
+        """On a GPU, the compiled module's way to it. That also takes the `handle` of an event from `mark`."""
+        raise NotImplementedError
+
+    def combine_kernel(self, reduction: Reduction, words: int, /) -> int:
+        """On a GPU, the handle of the kernel that `prepare` launches, for a job of this many words."""
+        raise NotImplementedError
+
     def current_stream(self) -> int | None:
         """The handle of the stream that this thread's CuPy calls go to."""
         return None
@@ -255,6 +282,14 @@ class Device(ABC):
     @abstractmethod
     def export(self, address: int) -> Allocation:
         """The allocation that holds `address`. Raises RuntimeError if memory of its kind cannot be shared."""
+
+    def chunk_at(self, address: int, /) -> Chunk:
+        """On a GPU, the chunk that holds `address`. Raises RuntimeError if there is none that can be shared."""
+        raise NotImplementedError
+
+    def descriptor_of(self, chunk: Chunk, /) -> int:
+        """On a GPU, a new file descriptor for a chunk. `open` takes a handle from `descriptors.offer` of these."""
+        raise NotImplementedError
 
     @abstractmethod
     def open(self, handle: bytes) -> int:

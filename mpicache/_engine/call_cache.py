@@ -11,6 +11,8 @@ from typing import Any
 from mpi4py import MPI
 
 from .._calls import arrays
+from .._calls.call import Call
+from .._calls.kinds import BLOCKING, NONBLOCKING
 
 Key = tuple[Any, ...]
 
@@ -30,6 +32,15 @@ def key_of(owner: int | None, method: object, arguments: tuple[Any, ...], keywor
         # Allreduce's, at a third of the cost.
         return owner, method, id(arguments[0]), id(arguments[1]), id(arguments[2])
     return (owner, method, *map(id, arguments))
+
+
+def may_repeat(call: Call, sync_device: bool) -> bool:
+    """Whether the same device array objects will always make this call."""
+    # A user's op can be freed, and Reduce_scatter's counts may have come from the other ranks.
+    if call.device.is_host or (call.op is not None and call.reduction is None) or call.counts is not None:
+        return False
+    # A call records the current stream, which matters only if it does not wait for them all.
+    return call.kind.planned and (call.stream_ordered or (sync_device and call.form in (BLOCKING, NONBLOCKING)))
 
 
 def find(key: Key) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from .._calls import kinds
 from .._calls.call import Call
 from .._calls.peers import Peers
+from .._params import Settings
 from .._params.kinds import TRANSPORTS
 from .._transports import aware, nccl, twolevel
 from .._transports.context import Context
@@ -14,8 +15,13 @@ from .._transports.context import Context
 _EAGER_BESIDE_GPUS = 2 << 10
 # Between nodes an exchange costs more, and gains less.
 _EAGER_BETWEEN_NODES = (1 << 20) - 1
+_HOST_SHARED_THRESHOLD = 2 << 20
 
 _Condition = Callable[[Context, Call, Peers], bool]
+
+
+def host_shared_threshold(settings: Settings) -> int:
+    return _HOST_SHARED_THRESHOLD if settings.host_shared_threshold is None else settings.host_shared_threshold
 
 
 def _nccl_first(context: Context, call: Call, peers: Peers) -> bool:
@@ -47,7 +53,7 @@ def _shared_first(context: Context, call: Call, peers: Peers) -> bool:
         return context.one_node and (peers.size >= context.settings.shared_threshold or call.stream_ordered)
     # The library moves data with a single copy, which scratch cannot beat.
     combines = call.kind in (kinds.ALLREDUCE, kinds.REDUCE) and context.control.size > 1
-    return context.one_node and peers.on_host and combines and call.nbytes >= context.settings.host_shared_threshold
+    return context.one_node and peers.on_host and combines and call.nbytes >= host_shared_threshold(context.settings)
 
 
 ORDER: tuple[tuple[str, _Condition], ...] = (
@@ -96,6 +102,6 @@ def eager_limit(context: Context) -> int:
     if limit is None and may_leave_library(context):
         limit = _EAGER_BESIDE_GPUS
     elif limit is None:
-        limit = _EAGER_BETWEEN_NODES if context.gpus_possible else max(0, settings.host_shared_threshold - 1)
+        limit = _EAGER_BETWEEN_NODES if context.gpus_possible else max(0, host_shared_threshold(settings) - 1)
     # A small reproducible reduction brings every rank's values to each.
     return min(limit, context.segment_size(on_host=True) // (context.control.size if settings.reproducible else 1))

@@ -1,21 +1,25 @@
 """The engine, through which every collective on buffers goes, whatever its form."""
 
+import contextlib
 import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 from mpi4py import MPI
 
+from .._calls.arguments import BUILDERS
 from .._calls.call import Call
 from .._calls.kinds import ALLTOALLV, Kind
 from .._calls.lists import ListCall
 from .._control import consistency
 from .._control.monitor import Monitor
+from .._core import native
 from .._device import Device
 from .._diagnostics.counters import clocks, count_call, count_fallback, tally
-from .._diagnostics.flight_recorder import OUTCOME, note
+from .._diagnostics.flight_recorder import OUTCOME, Entry, note
 from .._runtime import frames, threads
 from .._transports import exchange
 from .._transports.context import Local, process_defaults
@@ -25,6 +29,7 @@ from . import call_cache, polling, producers, setup
 from .planner import NO_THREAD, Planner
 from .producers import Ready
 from .progress import ProgressQueue
+from .slots import Slots
 from .task import Task
 
 _EARLY = (
@@ -43,6 +48,16 @@ when_early: list[Callable[[], None]] = []
 """Called when a nonblocking collective has to do without set-up."""
 
 
+@contextlib.contextmanager
+def _timed(label: str) -> Iterator[list[str]]:
+    """Time a request's work, if calls are timed. The caller appends the transport that it took."""
+    begun, taken = clocks.running and time.perf_counter(), []  # type: ignore[var-annotated]
+    yield taken
+    if begun:
+        tally(label, taken[0]).seconds += (seconds := time.perf_counter() - begun)
+        clocks.collectives += seconds
+
+
 class Engine:
     """Runs one communicator's collectives. Until set-up, and on an intercommunicator, the MPI library gets each whole.
 
@@ -57,6 +72,8 @@ class Engine:
         """The program's, unwrapped: small calls must meet those of ranks that went straight to the library."""
         self.monitor, self.serial = Monitor(comm), next(_serials)
         self.planner: Planner | None = None
+        self.ring: Any = None
+        """The compiled ring of calls, where the ranks agree through shared memory."""
         self.checks = self.closed = False
         self.native_limit = self.reduce_limit = -1
         """The sizes up to which NumPy arrays may bypass the engine, in a copy and in a reduction."""
@@ -80,9 +97,12 @@ class Engine:
             planner = self.planner = setup.start(MPI.Intracomm(self.comm), self.monitor, label, local)
             self.local, settings = planner.context, planner.context.settings
             self.checks, self.early_calls = settings.checks, 0
-            self.native_limit = planner.eager_limit if "native" in settings.transport else -1
-            self.reduce_limit = -1 if settings.reproducible else self.native_limit
-            self.uneven_is_native = not planner.exchanges(ALLTOALLV, 0)
+            if planner.slots:
+                self.ring, planner.slots.go_on = planner.slots.ring, self._take_over
+            if not (planner.slots and planner.slots.all_have_records):
+                self.native_limit = planner.eager_limit if "native" in settings.transport else -1
+                self.reduce_limit = -1 if settings.reproducible else self.native_limit
+                self.uneven_is_native = not planner.exchanges(ALLTOALLV, 0)
         return self.planner
 
     def run(self, call: Call | ListCall, arguments: Sequence[object], ready: Ready = None) -> str:
@@ -90,22 +110,47 @@ class Engine:
 
         With `ready` it is the call's turn already. Returns the transport.
         """
+        planner, entry = self.planner, [call.label, call, self.monitor, None]
+        if not (planner and planner.slots and planner.has_record(call)):
+            return self._run_by(None, call, arguments, entry, ready)
+        # With the check, a request writes its record only when its turn comes.
+        if self.checks and ready is None:
+            self._drain_requests()
+        note(entry)
+        try:
+            op = planner.slots.run(call, arguments, ready, entry)
+        except BaseException as error:
+            entry[OUTCOME] = entry[OUTCOME] or type(error).__name__
+            raise
+        if op.route < native.LIBRARY and op.route != native.DISMISSED:
+            return str(op.transport)
+        return self._run_by(op, call, arguments, entry, ready)
+
+    def _run_by(self, op: Any, call: Call | ListCall, arguments: Sequence[object], entry: Entry, ready: Ready) -> str:
+        """Run a call by a plan or in the library. It has an `op` if it has a record, and its producers have finished."""
         monitor, planner = self.monitor, self.planner
         exchanges = planner and (
-            call.fingerprint
-            or isinstance(call, ListCall)
+            isinstance(call, ListCall)
             or call.stream_ordered
             or (call.kind.planned and planner.exchanges(call.kind, call.nbytes))
+            or (op and op.route == native.REPLANNED and not op.is_sloppy)
         )
+        is_private = bool(op) and op.route != native.DISMISSED
         # Any other call leaves the queue and the monitor alone, as a progress thread may be using them.
-        in_turn = exchanges or ready is not None
-        if exchanges and ready is None and self._queue.pending:
+        in_turn = exchanges or is_private or ready is not None
+        if in_turn and ready is None and self._queue.pending:
             self._queue.drain()
-        note(entry := [call.label, call, monitor, None])
+        if not op:
+            note(entry)
         if in_turn:
             monitor.entry, monitor.arguments = entry, arguments
         try:
-            transport = planner.carry(call, ready) if planner and exchanges else self._run_eagerly(call, ready)
+            if planner and op and op.route == native.LIBRARY and isinstance(call, Call):
+                transport = planner.carry_by_library(call)
+            elif planner and exchanges:
+                transport = planner.carry_by_plan(call, () if op else ready)
+            else:
+                transport = self._run_eagerly(call, () if op else ready, is_private or ready is not None)
             entry[OUTCOME] = transport
         except BaseException as error:
             entry[OUTCOME] = type(error).__name__
@@ -122,6 +167,45 @@ class Engine:
             count_call(call.label, transport, call.nbytes)
         return transport
 
+    def _take_over(self, op: Any) -> None:
+        """Go on with a call that the ring does not carry: now, or if it has a request, in the progress queue."""
+        if not op.has_request:
+            self._run_by(op, self._call_of(op), op.arguments, op.entry, None)
+            return
+
+        def work() -> None:
+            try:
+                self._run_in_turn(op)
+            except BaseException as error:
+                op.conclude(error)
+            else:
+                op.conclude(None)
+
+        op.task = self._queue.add_or_run(work)
+        op.task.ignore()
+
+    def _run_in_turn(self, op: Any) -> None:
+        threads.adopt((call := self._call_of(op)).device)
+        with _timed(call.label) as taken:
+            taken.append(self._run_by(op, call, op.arguments, op.entry, ()))
+
+    def _call_of(self, op: Any) -> Call:
+        if op.described:
+            return cast(Call, op.described)
+        method, keywords = op.method.python, {name: each for name, each in op.keywords.items() if name != "stream"}
+        key = call_cache.key_of(self.serial, method, op.arguments, keywords)
+        call: Call | None = call_cache.find(key)
+        if call is None:
+            try:
+                call = BUILDERS[method.kind](self.comm, *op.arguments, **keywords).named(method.label, method.form)
+            except Exception as error:
+                # An array has changed under its request, and the others have gone ahead.
+                self.monitor.abort(error, op.entry)
+                raise
+            if call_cache.may_repeat(call, self.local.settings.sync_device):
+                call_cache.remember(key, call, (*op.arguments, *keywords.values()))
+        return call
+
     def run_on_stream(self, call: Call, arguments: Sequence[object], device: Device, stream: int) -> None:
         """Collective. `run`, in the order of the program's stream on `device`. It exchanges at any size."""
         if self.planner is None:
@@ -129,7 +213,7 @@ class Engine:
             device.wait(stream)
             self.run(call.blocking(), arguments)
             return
-        self._queue.drain()
+        self._drain_requests()
         try:
             stream_ordered.enter(self.planner.context, call, device, stream)
         except Exception as error:
@@ -153,6 +237,8 @@ class Engine:
 
         A call with a callback, `then`, is always queued. The callback runs after it, unless the communicator aborted.
         """
+        if (planner := self.planner) and planner.slots and self._starts_in_ring(planner, planner.slots, call):
+            return self._start_in_ring(planner.slots, call, keep, then)
         if not (then or self.defers(call)):
             self.note_if_early(call.kind, call.label, not call.device.is_host)
             return polling.post(self.local, self.comm, call, keep)
@@ -166,20 +252,43 @@ class Engine:
 
         def work() -> None:
             threads.adopt(call.device)
-            begun = clocks.running and time.perf_counter()
-            try:
-                if check:
-                    consistency.verify(self.set_up(call.label).context.control, *check)
-                self.monitor.may_be_recalled = not check
-                transport = self.run(call, keep, ready)
-            finally:
-                if then and not self.monitor.failure:
-                    then()
-            if begun:
-                tally(call.label, transport).seconds += (seconds := time.perf_counter() - begun)
-                clocks.collectives += seconds
+            with _timed(call.label) as taken:
+                try:
+                    if check:
+                        consistency.verify(self.set_up(call.label).context.control, *check)
+                    self.monitor.may_be_recalled = not check
+                    taken.append(self.run(call, keep, ready))
+                finally:
+                    if then and not self.monitor.failure:
+                        then()
 
         return self._queue.add_or_run(work) if check else self._queue.add(work) or self._post_without_thread(call, keep)
+
+    def _starts_in_ring(self, planner: Planner, slots: Slots, call: Call) -> bool:
+        takes = slots.ring.takes_requests and planner.has_record(call)
+        return takes and (slots.carries(call) or self.defers(call))
+
+    def _start_in_ring(self, slots: Slots, call: Call, keep: Sequence[object], then: Callable[[], None] | None) -> Task:
+        entry = [call.label, call, self.monitor, None]
+        op = slots.start(call, keep, entry, has_request=then is None)
+        note(entry)
+        if then is None:
+            return cast(Task, op)
+
+        def work() -> None:
+            try:
+                self.monitor.may_be_recalled = True
+                op.wait()
+                self.monitor.may_be_recalled = False
+                if op.error:
+                    raise op.error
+                if op.route >= native.LIBRARY:
+                    self._run_in_turn(op)
+            finally:
+                if op.done and not self.monitor.failure:
+                    then()
+
+        return cast(Task, self._queue.add(work, unattended_too=True))
 
     def note_if_early(self, kind: Kind, label: str, on_gpu: bool) -> None:
         """Count a nonblocking call that would have used set-up.
@@ -196,7 +305,7 @@ class Engine:
 
     def verify(self, signature: consistency.Signature) -> None:
         """Collective. The consistency check before a blocking call."""
-        self._queue.drain()
+        self._drain_requests()
         consistency.verify(self.set_up(signature.text).context.control, signature, frames.caller())
 
     def verify_later(self, signature: consistency.Signature) -> Task:
@@ -211,36 +320,47 @@ class Engine:
         planner = self.set_up(label)
 
         def announce() -> None:
-            with self.monitor.during(label) as entry, planner.context.plans.registrations.lock:
-                exchange.refuse(planner.context, error)
+            with self.monitor.during(label) as entry:
+                if planner.slots:
+                    planner.slots.refuse(error, later=False)
+                else:
+                    with planner.context.plans.registrations.lock:
+                        exchange.refuse(planner.context, error)
                 entry[OUTCOME] = type(error).__name__
 
         if later and self.checks:
             self.verify_later(consistency.refusal(label, error)).ignore()
+        elif later and planner.slots:
+            planner.slots.refuse(error, later=True)
         elif later:
             self._queue.add_or_run(announce).ignore()
         else:
-            self._queue.drain()
+            self._drain_requests()
             announce()
 
     def first_error(self, label: str, error: Exception | str | None) -> str | None:
         """Collective. The first error that any rank has, in words."""
         control = self.set_up(label).context.control
-        self._queue.drain()
+        self._drain_requests()
         with self.monitor.during(label):
             return str(found) if (found := control.first_error(error)) else None
 
     def drain(self) -> None:
         """Finish the nonblocking calls that use the private communicator."""
-        self._queue.drain()
+        self._drain_requests()
         while self._in_library:
             self._in_library.pop().wait()
+
+    def _drain_requests(self) -> None:
+        if self.ring and not self.monitor.failure:
+            self.ring.drain()
+        self._queue.drain()
 
     def close(self) -> None:
         """Collective, before the communicator is freed."""
         if self.planner:
             self.drain()
-        planner, self.planner, self.closed = self.planner, None, True
+        planner, self.planner, self.ring, self.closed = self.planner, None, None, True
         self.native_limit, self.reduce_limit, self.uneven_is_native = -1, -1, False
         if planner:
             call_cache.forget(self.serial)
@@ -248,14 +368,14 @@ class Engine:
                 planner.close()
         self.monitor.close()
 
-    def _run_eagerly(self, call: Call | ListCall, ready: Ready) -> str:
-        """Give a call to the MPI library with no exchange. A request comes here only if it was queued, with `ready`."""
+    def _run_eagerly(self, call: Call | ListCall, ready: Ready, in_turn: bool) -> str:
+        """Give a call to the MPI library with no exchange. One that has its turn takes the private communicator."""
         assert isinstance(call, Call)
         if self.monitor.failure:
             self.monitor.check()
         producers.wait(call, ready, self.local.settings.sync_device, self.monitor)
         if self.planner and call.kind.planned:
-            return self.planner.carry_eagerly(self.comm if ready is None else self.planner.context.control.comm, call)
+            return self.planner.carry_eagerly(self.planner.context.control.comm if in_turn else self.comm, call)
         single_shot.run(self.local, self.comm, call)
         return single_shot.transport(call)
 

@@ -37,7 +37,7 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
         stream = _stream(method, extra) if form is STREAM_ORDERED else None
         if call is None:
             call = _describe(engine, method, arguments, keywords)
-            if engine.planner and not call.device.is_host and _may_repeat(call, engine.local.settings.sync_device):
+            if engine.planner and call_cache.may_repeat(call, engine.local.settings.sync_device):
                 call_cache.remember(key, call, (*arguments, *keywords.values()))
         elif form is NONBLOCKING:
             # A request asks whether the current stream is busy, and the recorded one may be gone.
@@ -105,15 +105,6 @@ def _describe(engine: Engine, method: Method, arguments: tuple[Any, ...], keywor
             what = f"{op_name(call.op)} on {call.first.element.name}"
             count_fallback(label, "reproducible", f"the MPI library chooses the order of {what}", trouble=True)
     return call
-
-
-def _may_repeat(call: Call, sync_device: bool) -> bool:
-    """Whether the same device array objects will always make this call."""
-    # A user's op can be freed, and Reduce_scatter's counts may have come from the other ranks.
-    if (call.op is not None and call.reduction is None) or call.counts is not None:
-        return False
-    # A call records the current stream, which matters only if it does not wait for them all.
-    return call.kind.planned and (call.stream_ordered or (sync_device and call.form in (BLOCKING, NONBLOCKING)))
 
 
 def _announce(

@@ -10,6 +10,8 @@ from .._calls.call import Call
 from .._calls.kinds import Kind
 from .._calls.lists import ListCall
 from .._control.plan_cache import Subject
+from .._control.shared_plane import SharedControlPlane
+from .._core import native
 from .._diagnostics.counters import NOT_ALLOWED, count_fallback
 from .._params.kinds import TRANSPORTS
 from .._runtime.log import INFO, is_logged, log
@@ -22,6 +24,7 @@ from .fused import ListPlan
 from .plan import Plan
 from .producers import Ready
 from .relay import Relays
+from .slots import Slots
 
 NO_THREAD = "a rank has no thread for it, as it is ending or can start none, so the MPI library runs it"
 _CLASSES: dict[str, Callable[[Context], Transport]] = {
@@ -46,14 +49,41 @@ class Planner:
         self._sync_device, self._monitor = context.settings.sync_device, context.control.monitor
         self._relays = Relays(context)
         self._explained: set[tuple[str, str]] = set()
+        self.slots: Slots | None = None
+        """Where the ranks agree through shared memory."""
+        if isinstance(context.control, SharedControlPlane):
+            self.slots = Slots(context, context.control, self.eager_limit, self._uneven_calls_exchange)
 
     def exchanges(self, kind: Kind, nbytes: int) -> bool:
         """Whether a call starts with an exchange. All ranks get the same answer."""
         return self._uneven_calls_exchange if kind.uneven else nbytes > self.eager_limit
 
-    def carry(self, call: Call | ListCall, ready: Ready = ()) -> str:
+    def has_record(self, call: Call | ListCall) -> bool:
+        """Whether a call starts with a record in shared memory. All ranks get the same answer."""
+        if self.slots is None or isinstance(call, ListCall) or call.stream_ordered:
+            return self.slots is not None
+        return call.kind.planned and (self.slots.all_have_records or self.exchanges(call.kind, call.nbytes))
+
+    def carry(self, call: Call) -> str:
+        """Collective. Run a part of a larger call, whose producers have finished. Returns the transport."""
+        if self.slots is None or call.bucket:
+            return self.carry_by_plan(call)
+        op = self.slots.run(call, (), (), None)
+        if op.route < native.LIBRARY:
+            return str(op.transport)
+        return self.carry_by_library(call) if op.route == native.LIBRARY else self.carry_by_plan(call)
+
+    def carry_by_library(self, call: Call) -> str:
+        """Collective. Run a call on host arrays whose records have sent it to the MPI library."""
+        if self.slots and (reason := self.slots.why_no_single_copy) and "direct" in self.context.settings.transport:
+            count_fallback(call.label, "direct", reason, trouble=False)
+        return self.carry_eagerly(self.context.control.comm, call)
+
+    def carry_by_plan(self, call: Call | ListCall, ready: Ready = ()) -> str:
         """Collective. Exchange fingerprints, and run the plan that they find. Returns the transport."""
         context, plans = self.context, self.context.plans
+        if self.slots:
+            self.slots.ring.has_exports = True
         with plans.registrations.lock:
             try:
                 fingerprint = call.fingerprint or self._fingerprint(call)
@@ -90,6 +120,7 @@ class Planner:
         if is_logged(INFO):
             unseen = call.kind.uneven and not self._uneven_calls_exchange
             why = "at every size here" if unseen else f"up to the eager limit of {self.eager_limit} bytes"
+            why = "as the slots in shared memory cannot carry it" if self.has_record(call) else why
             self._explain(call.kind.name, transport, f" {why}")
         return transport
 
@@ -109,8 +140,8 @@ class Planner:
         if isinstance(call, ListCall):
             return Subject.LIST.fingerprint(b"%d" % call.serial)
         # Counts of the v forms often change with every call. Where no rank would gain from a plan, none is made.
-        native = call.device.is_host and "native" in self.context.settings.transport
-        prefers_mpi = call.kind.uneven and call.nbytes <= (library.MAX_BYTES if native else self.eager_limit)
+        is_native = call.device.is_host and "native" in self.context.settings.transport
+        prefers_mpi = call.kind.uneven and call.nbytes <= (library.MAX_BYTES if is_native else self.eager_limit)
         call.fingerprint = exchange.fingerprint(Subject.CALL, call, self.context.control.rank, prefers_mpi)
         return call.fingerprint
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from .. import _device, _params
-from .._control import idups, layout, topology
+from .._control import idups, layout, shared_plane, topology
 from .._control.monitor import Monitor
 from .._control.mpi_plane import MpiControlPlane
 from .._control.plan_cache import PlanCache
@@ -59,6 +59,8 @@ def _planner(control: ControlPlane, local: Local | None) -> Planner:
         raise
     nodes = topology.find(control, settings.node_size)
     control.one_node = nodes.nodes == 1
+    if control.one_node and settings.control_plane == "auto" and type(control) is MpiControlPlane:
+        control = shared_plane.instead_of(control)
     if not local and world.exists() and control.size == MPI.COMM_WORLD.size and control.rank == 0:
         _warn_once(layout.complaint(resolved, nodes))
     context = Context(

@@ -35,6 +35,8 @@ class Arena:
     def __init__(self, ledger: Ledger, device: Device, stream: int) -> None:
         self.ledger = ledger
         self.siblings: list[Arena] = []
+        self.recent: list[object] = []
+        """What the compiled allocator keeps of the latest pieces, to use them again. They can die once it is cleared."""
         self._device = device
         self._stream = stream
         self._chunks: dict[int, int] = {}
@@ -63,11 +65,15 @@ class Arena:
             self._dead.append(last)
         return self.ledger.guard.run(self._take, size)
 
+    def has_piece(self, address: int) -> bool:
+        return address in self._pieces and self._idle_limit is None
+
     # The rest runs under the ledger's guard.
 
     def limit_idle(self, idle_bytes: int | None) -> None:
         """Give chunks back, as soon as they are idle, while the pool has more idle bytes than this. None: never."""
         self._idle_limit = idle_bytes
+        self.recent.clear()
         self._on_death = self._dead.append if idle_bytes is None else self._trim_after
         for piece in list(self._pieces.values()) if idle_bytes is not None else ():
             if (token := piece()) is not None and piece.__callback__ != self._on_death:
@@ -76,6 +82,10 @@ class Arena:
 
     def settle(self) -> None:
         """Put the pieces that have died on the free list."""
+        self.recent.clear()
+        self._bury()
+
+    def _bury(self) -> None:
         if self._changing:
             self._rebuild()
         self._changing = True
@@ -126,13 +136,14 @@ class Arena:
 
     def _take(self, size: int) -> Lease:
         if self._dead or self._changing:
-            self.settle()
+            self._bury()
         grew = False
         self._changing = True
         while not (address := self._free.take(size)):
             self._changing = False
+            had_recent = bool(self.recent)
             self.ledger.settle()
-            grew = not self._borrow(size) and self._grow(size)
+            grew = not (had_recent or self._borrow(size)) and self._grow(size)
             self._changing = True
         lease = self._lease(address, size)
         self._live += size

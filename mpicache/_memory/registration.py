@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 from .._device.base import Device
 from .._device.exports import AllocationId, Exports, IpcHandle
@@ -29,6 +30,8 @@ class RegistrationCache:
         """A call that has let go of the lock half way still needs them."""
         self.overfull = False
         """More is mapped than may stay so between calls."""
+        self.bases: dict[int, int] = {}
+        """The compiled ring's own index of the mappings. It is emptied whenever one is closed."""
         self._max_bytes = max_bytes
         self._bytes = 0
         self._open: dict[_Key, tuple[int, int]] = {}
@@ -41,25 +44,28 @@ class RegistrationCache:
         with _caches_lock:
             _caches.add(self)
 
-    def export(self, device: Device, address: int) -> IpcHandle:
-        """Offer memory to the peers. Once it has been freed, `take_freed` lists it for them to unmap."""
+    def export(self, device: Device, address: int, nbytes: int = 0) -> IpcHandle:
+        """Offer memory to the peers. Once it has been freed, `take_freed` lists it for them to unmap.
+
+        It needs no lock, nor does `take_freed`. `nbytes` is as in Exports.ipc_handle.
+        """
         exports = device.exports
         if exports not in self.frees_seen:
-            self.frees_seen[exports] = exports.deaths()
-        ipc_handle = exports.ipc_handle(address)
+            self.frees_seen = {**self.frees_seen, exports: exports.deaths()}
+        ipc_handle = exports.ipc_handle(address, nbytes)
         self._exported[ipc_handle.allocation] = exports
         return ipc_handle
 
     def take_freed(self) -> list[AllocationId]:
         """The exported allocations that have been freed since the last time."""
-        frees = {exports: exports.deaths() for exports in self.frees_seen}
-        if frees == self.frees_seen:
+        for exports, seen in self.frees_seen.items():
+            if exports.deaths() != seen:
+                break
+        else:
             return []
-        self.frees_seen = frees
-        freed = [allocation for allocation, exports in self._exported.items() if exports.is_dead(allocation)]
-        for allocation in freed:
-            del self._exported[allocation]
-        return freed
+        self.frees_seen.update({exports: exports.deaths() for exports in self.frees_seen})
+        dead = [allocation for allocation, exports in self._exported.copy().items() if exports.is_dead(allocation)]
+        return [allocation for allocation in dead if self._exported.pop(allocation, None)]
 
     def hold(self, cache: BucketCache, address: int) -> None:
         """Keep a block of scratch from being freed under the peers' mappings."""
@@ -108,6 +114,9 @@ class RegistrationCache:
         for key in [key for key in self._open if key[1:] in dead]:
             self._close(key)
 
+    def unmap_of(self, rank: int, is_dead: Callable[[AllocationId], bool]) -> None:
+        self.unmap({key[1:] for key in self._open if key[1] == rank and is_dead(key[2])})
+
     def unmap_all(self) -> None:
         # A forked child has no share in its parent's CUDA context.
         for key in list(self._open) if self._process == os.getpid() else ():
@@ -116,6 +125,7 @@ class RegistrationCache:
 
     def _close(self, key: _Key) -> None:
         base, used = self._open.pop(key)
+        self.bases.clear()
         self._bytes -= used
         self.overfull = self._bytes > self._max_bytes or len(self._open) > MAX_COUNT
         # A stream-ordered call returns before its kernel has run.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from .. import _device
+from .._core import native
 from .._device import Device
 from .._errors import ClosedError, OutOfMemoryError, ReentryError
 from . import leases, pools
@@ -52,6 +53,7 @@ class Scope:
 
     def __init__(self) -> None:
         self._arenas: _Arenas = {}
+        self._found: dict[int, Arena] = {}
         self._closed = False
         self._lock = threading.RLock()
         self._pools = pools.default()
@@ -61,7 +63,10 @@ class Scope:
     def __enter__(self) -> Self:
         if self._closed:
             raise ClosedError("this scope is closed: make another with mpicache.cached()")
-        _thread.enter(self._allocate)
+        allocator: _Allocator = self._allocate
+        if native and _device.has_gpu():
+            allocator = native.Allocator(allocator, self._small_arena, self._found, _SMALL, *self._frontend.locators)
+        _thread.enter(allocator)
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
@@ -74,6 +79,7 @@ class Scope:
         with self._lock:
             self._closed = True
             arenas, self._arenas = self._arenas, {}
+            self._found.clear()
         for arena in arenas.values():
             arena.ledger.guard.run_or_leave(arena.limit_idle, 0)
 
@@ -102,6 +108,9 @@ class Scope:
         except OutOfMemoryError as error:
             raise self._frontend.OutOfMemoryError(error) from None
         return self._frontend.pointer(gpu, lease, nbytes)
+
+    def _small_arena(self) -> Arena | None:
+        return self._arenas.get((*self._frontend.current(), True))
 
     def _add_arena(self, key: tuple[Device, int, bool]) -> Arena | None:
         gpu, stream, small = key

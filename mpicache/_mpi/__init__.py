@@ -7,7 +7,7 @@ from .._errors import ParameterError
 from .._memory import figures
 from .._runtime.log import WARNING, log
 from .._runtime.shutdown import Step, at_exit
-from . import classes, finalizers, hooks, patches, requests, signals
+from . import classes, compiled, finalizers, hooks, patches, requests, signals
 from .classes import PREDEFINED, wrap
 from .devices import select_device
 
@@ -16,7 +16,8 @@ __all__ = ["comm", "select_device", "wrap"]
 comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
 
-at_exit(Step.FINALIZERS, functools.partial(finalizers.prepare, *classes.WRAPPERS.values(), *requests.OURS))
+at_exit(Step.FINALIZERS, functools.partial(finalizers.prepare, compiled.methods, *classes.WRAPPERS.values(), *requests.OURS))
+compiled.install()
 patches.install()
 signals.install()
 

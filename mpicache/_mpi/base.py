@@ -12,7 +12,7 @@ from .._calls.kinds import NONBLOCKING, REQUESTS, Method
 from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine.engine import Engine
 from .._engine.entry import enter
-from .._engine.progress import QueuedTask
+from .._engine.polling import PolledTask
 from .._transports.context import Local, process_defaults
 from . import requests
 from .engines import engine_of
@@ -49,7 +49,7 @@ class Base(MPI.Comm):
         if method.form is not NONBLOCKING:
             return requests.restartable(enter(engine, method, arguments, keywords, extra), keep, collective)
         work = enter(engine, method, arguments, keywords, keep)
-        return requests.started(work, keep, None if type(work) is QueuedTask else collective)
+        return requests.started(work, keep, collective if isinstance(work, MPI.Request | PolledTask) else None)
 
     @contextlib.contextmanager
     def _recorded(self, label: str, transport: str = "native") -> Iterator[None]:

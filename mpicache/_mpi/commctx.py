@@ -98,7 +98,7 @@ def _attribute(comm: MPI.Comm, keyval: int) -> Any:
 def preparing_rooted(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
     @functools.wraps(native)
     def reduce(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM, root: int = 0) -> Any:
-        if pool.busy:
+        if pool.busy or pool.rings:
             prepare(self)
         return native(self, sendobj, op, root)
 
@@ -108,7 +108,7 @@ def preparing_rooted(native: Callable[..., Any], pool: Any = threads) -> Callabl
 def preparing(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
     @functools.wraps(native)
     def reduce(self: MPI.Comm, sendobj: Any, op: Any = MPI.SUM) -> Any:
-        if pool.busy:
+        if pool.busy or pool.rings:
             prepare(self)
         return native(self, sendobj, op)
 
@@ -118,7 +118,7 @@ def preparing(native: Callable[..., Any], pool: Any = threads) -> Callable[..., 
 def preparing_for_pkl5(native: Callable[[Any], Any], pool: Any = threads) -> Callable[[Any], Any]:
     @functools.wraps(native)
     def commctx(comm: MPI.Comm) -> Any:
-        if pool.busy:
+        if pool.busy or pool.rings:
             prepare(comm, for_reduction=False)
         return native(comm)
 
@@ -128,7 +128,8 @@ def preparing_for_pkl5(native: Callable[[Any], Any], pool: Any = threads) -> Cal
 def counting(native: Callable[..., Any], pool: Any = threads) -> Callable[..., Any]:
     @functools.wraps(native)
     def scatter(self: MPI.Comm, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, *rest: Any, **keywords: Any) -> Any:
-        if recvcounts is None and pool.busy and not (sendbuf is None or sendbuf is MPI.IN_PLACE or self.is_inter):
+        busy = pool.busy or pool.rings
+        if recvcounts is None and busy and not (sendbuf is None or sendbuf is MPI.IN_PLACE or self.is_inter):
             recvcounts = np.empty(self.size, np.int64)
             MPI.Comm.Allgather(self, np.array(describe(recvbuf, True).count, np.int64), recvcounts)
         return native(self, sendbuf, recvbuf, recvcounts, *rest, **keywords)

@@ -9,13 +9,14 @@ import builtins
 import functools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
 from mpi4py import MPI
 
 from .._calls.kinds import KINDS, Form
+from .._core import native
 
 _IMPORT_SYSTEM = ("meta_path", "path", "path_hooks", "path_importer_cache")
 _REDUCTIONS = {kind.label(form) for kind in KINDS if kind.reduces for form in Form} | {"Allreduce_many"}
@@ -31,8 +32,8 @@ def names_are_gone(namespaces: list[dict[str, Any]] = _namespaces) -> bool:
     return False
 
 
-def prepare(*classes: type) -> None:
-    """At exit, make the methods of these classes safe for finalizers."""
+def prepare(compiled: Sequence[Any], *classes: type) -> None:
+    """At exit, make the methods of these classes safe for finalizers. Each of `compiled` has a `fallback`."""
     # It has no use any more. A hook that aborts the job would keep the program's module for the very last.
     sys.excepthook = sys.__excepthook__
     _namespaces.extend(vars(each) for name, each in sys.modules.copy().items() if name.startswith("mpicache.") and each)
@@ -43,6 +44,11 @@ def prepare(*classes: type) -> None:
         for name, value in list(vars(cls).items()):
             if type(value) is FunctionType and not name.startswith("__"):
                 setattr(cls, name, _at_shutdown(value, getattr(theirs, name, None), restore))
+    for method in compiled:
+        method.fallback = _at_shutdown(method.fallback, getattr(MPI.Topocomm, method.label), restore)
+    if compiled:
+        is_finalizing, is_gone = sys.is_finalizing, names_are_gone
+        native.before_each_call(lambda: is_finalizing() and (is_gone() or restore()))
 
 
 def _at_shutdown(ours: _Method, theirs: _Method | None, restore: Callable[[], None]) -> _Method:

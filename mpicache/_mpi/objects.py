@@ -189,7 +189,7 @@ def _reduction(kind: Kind) -> Callable[..., Any]:
         guarded = _guarded_sum if op is _SUM else MethodType(_apply, op)
         note(entry := [name, None, self._engine.monitor, None])
         try:
-            if threads.busy:
+            if threads.busy or threads.rings:
                 commctx.prepare(self)
             result = native(self, sendobj, guarded) if root is _NO_ROOT else native(self, sendobj, guarded, root)
         finally:

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any
 
 from .._control.monitor import Monitor
+from .._core import native
 from .._engine.polling import PolledTask
 from .._engine.progress import QueuedTask
 from .._engine.task import CALLBACKS
@@ -31,6 +32,7 @@ _SIGACTION_SIZE = 256  # At least that of the C library's struct.
 
 _Function = Callable[[int, FrameType | None], object]
 _set_handler, _get_handler = _signal.signal, _signal.getsignal
+_in_compiled_call: Callable[[], bool] = native.in_call if native else bool
 _held: dict[int, _Function] = {}
 _deadline = 0.0
 _delivered = _thread.allocate_lock()
@@ -64,6 +66,8 @@ def _hold(number: int, function: _Function) -> None:
         with contextlib.suppress(RuntimeError):
             _thread.start_new_thread(_remind, (delivered, _thread.get_ident(), number))
     sys.setprofile(_look)
+    if _in_compiled_call():
+        native.deliver_on_return(_deliver)
 
 
 def _remind(delivered: _thread.LockType, main_thread: int, number: int) -> None:
@@ -75,6 +79,8 @@ def _remind(delivered: _thread.LockType, main_thread: int, number: int) -> None:
 
 def _interrupts_us(frame: FrameType | None) -> bool:
     """Whether a signal came in a call of ours. A handler, and a __getstate__ under a lowercase call, do not count."""
+    if _in_compiled_call():
+        return True
     inner = frame
     while frame and not is_ours(frame):
         frame = frame.f_back
@@ -99,11 +105,11 @@ def _look(frame: FrameType, event: str, _: object) -> None:
     ended = (call is None and frame.f_globals is not globals()) or (
         call is frame and event == "return" and frame.f_code not in CALLBACKS
     )
-    if ended or (frame.f_code in _WAITS and time.monotonic() >= _deadline):
+    if (ended and not _in_compiled_call()) or (frame.f_code in _WAITS and time.monotonic() >= _deadline):
         _deliver(frame)
 
 
-def _deliver(frame: FrameType | None) -> None:
+def _deliver(frame: FrameType | None = None) -> None:
     global _held
     sys.setprofile(None)
     held, delivered, _held = _held, _delivered, {}
@@ -112,7 +118,7 @@ def _deliver(frame: FrameType | None) -> None:
     # All run, even if one raises.
     with contextlib.ExitStack() as stack:
         for number in sorted(held, reverse=True):
-            stack.callback(held[number], number, frame)
+            stack.callback(held[number], number, frame or sys._getframe(1))
 
 
 def _unwrapped(handler: object) -> object:

@@ -5,6 +5,7 @@ error of a persistent collective. And the waits on a list keep a collective in t
 """
 
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -13,11 +14,13 @@ from typing import Any
 from mpi4py import MPI
 
 from .._control import abort
+from .._core import native as core
 from .._diagnostics.counters import clocks
 from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import completion
 from .._engine.polling import PolledTask, poller
 from .._engine.progress import QueuedTask
+from .._runtime import threads
 from .finalizers import names_are_gone
 from .requests import NULL, OURS, take_handle
 
@@ -34,6 +37,9 @@ _WAITS: dict[str, tuple[str, Callable[[Any], tuple[bool, Any]]]] = {
 }
 """Each with its test, and what makes of that one's result whether the wait is over and what it returns."""
 _FOR_ALL = ("Waitall", "waitall")
+_Op = core and core.Op
+_WAITED_FOR_HERE = (PolledTask, _Op)
+_advance_rings: Callable[[], bool] = core.advance_all if core else bool
 
 ON_ONE = ("Wait", "wait", "Test", "test", "Get_status", "get_status", "Cancel", "cancel")
 ON_LISTS = tuple(
@@ -67,22 +73,22 @@ def on_one(native: _Function) -> _Function:
 def on_list(native: _Function) -> Any:
     # A finalizer may run when this module's names are gone.
     name, waits, always, is_gone = native.__name__, native.__name__ in _WAITS, for_every_request, names_are_gone
-    has_none_of_ours, is_finalizing = OURS.isdisjoint, sys.is_finalizing
+    has_none_of_ours, is_finalizing, rings = OURS.isdisjoint, sys.is_finalizing, threads.rings
 
     @functools.wraps(native)
     def method(cls: type, requests: Sequence[Any], *arguments: Any, **keywords: Any) -> Any:
         # An iterator, which mpi4py refuses, would be used up by looking.
-        if not (always or waits) or (is_finalizing() and is_gone()) or not hasattr(requests, "__len__"):
+        if not (always or waits or rings) or (is_finalizing() and is_gone()) or not hasattr(requests, "__len__"):
             return native(requests, *arguments, **keywords)
-        if waits and not (is_finalizing() or has_none_of_ours(map(type, requests))):
-            return _wait_recorded(name, requests, (requests, *arguments), keywords)
+        if (waits or rings) and not (is_finalizing() or has_none_of_ours(map(type, requests))):
+            return (_wait_recorded if waits else _attend)(name, requests, (requests, *arguments), keywords)
         return (
             _attend(name, requests, (requests, *arguments), keywords)
             if always
             else native(requests, *arguments, **keywords)
         )
 
-    return classmethod(method)
+    return classmethod(functools.wraps(native)(core.on_list(native, method, always)) if core else method)
 
 
 def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -96,11 +102,11 @@ def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...
     try:
         # The polling thread would take longer to notice than a small call takes.
         for request in pending if name in _FOR_ALL else ():
-            if type(request._task) is PolledTask:
+            if type(request._task) in _WAITED_FOR_HERE:
                 request._task.wait()
-        return (
-            _attend(name, requests, arguments, keywords) if for_every_request else _NATIVE[name](*arguments, **keywords)
-        )
+        if for_every_request or (name not in _FOR_ALL and threads.rings):
+            return _attend(name, requests, arguments, keywords)
+        return _NATIVE[name](*arguments, **keywords)
     finally:
         for entry in entries:
             entry[OUTCOME] = "done"
@@ -113,15 +119,16 @@ def _attend(name: str, given: Sequence[Any], arguments: tuple[Any, ...], keyword
     """Call mpi4py's function, and meanwhile do the work of the threads that are missing."""
     for request in given if without_threads else ():
         if (task := getattr(request, "_task", None)) and request.handle != NULL:
-            if sys.is_finalizing() and not task.is_ignored:
+            if sys.is_finalizing() and type(task) is not _Op and not task.is_ignored:
                 task.renew_for_shutdown()
                 take_handle(request, task.request)
             if type(task) is QueuedTask:
                 task.run_if_unattended()
     done = False
-    while not done and poller.poll_if_unattended() and name in _WAITS:
+    while not done and poller.poll_if_unattended() | _advance_rings() and name in _WAITS:
         test, outcome = _WAITS[name]
         done, result = outcome(_NATIVE[test](*arguments, **keywords))
+        os.sched_yield()
     if not done:
         result = _NATIVE[name](*arguments, **keywords)
     if completion.failed:

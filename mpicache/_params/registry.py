@@ -86,11 +86,17 @@ class Settings:
         "Transports to choose from, such as shared,staged or ^direct. "
         "A call that none of them can carry is staged, and counted as a fallback.",
     )
+    control_plane: str = _steering(
+        kinds.one_of("auto", "mpi"),
+        "auto",
+        "How the ranks of a node agree on a call. auto is through shared memory where they can. mpi is by messages.",
+    )
     eager_limit: int | None = _steering(
         kinds.optional(kinds.size(), "auto"),
         "auto",
         "Messages up to this size go to the MPI library at once, with no exchange between ranks first: "
-        "native from the host, staged from a GPU. auto is 2K on one node with GPUs, or when native is not allowed; "
+        "native from the host, staged from a GPU. With auto, none does where ranks agree through shared memory. "
+        "Elsewhere auto is 2K on one node with GPUs, or when native is not allowed; "
         "just under 1M on several nodes with GPUs; and otherwise just under host_shared_threshold. "
         "Any value is capped at one host segment, and is 0 when neither native nor staged is allowed.",
     )
@@ -99,8 +105,11 @@ class Settings:
         "1M",
         "Smaller device messages that cannot go direct prefer staged to shared.",
     )
-    host_shared_threshold: int = _steering(
-        kinds.size(), "2M", "Smaller reductions of host arrays prefer native to shared."
+    host_shared_threshold: int | None = _steering(
+        kinds.optional(kinds.size(), "auto"),
+        "auto",
+        "Smaller reductions of host arrays prefer native to shared and direct. auto is 2M for the calls that the "
+        "slots in shared memory cannot carry.",
     )
     twolevel_threshold: int = _steering(
         kinds.size(),

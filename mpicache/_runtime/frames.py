@@ -4,7 +4,7 @@ import sys
 from types import FrameType
 
 _ROOT = __name__.partition(".")[0]
-_PACKAGES = ("_mpi", "_engine", "_transports", "_control", "_runtime.threads")
+_PACKAGES = ("_mpi", "_engine", "_transports", "_control", "_core", "_runtime.threads")
 # This module is among them because a second signal can come while `is_ours` is at work on the first.
 _IN_A_CALL = (__name__, *(f"{_ROOT}.{name}" for name in _PACKAGES))
 

@@ -27,7 +27,7 @@ class _Gpu(Protocol):
 
 
 _NAME = "mpicache"
-_EXIT_PATIENCE = 2.0  # Seconds, in which a request that the program never waits for can still serve the others.
+EXIT_PATIENCE = 2.0  # Seconds, in which a request that the program never waits for can still serve the others.
 
 # A thread is woken by a timer, which `withdraw` can still stop. Woken at once, it would trade the interpreter's
 # lock with a caller that has come straight back to wait, at tens of microseconds a time.
@@ -41,6 +41,8 @@ _bell = threading.Semaphore(0)  # Stands in for the timer in a process that had 
 _threads = 0
 busy = 0
 """How many tasks have not ended."""
+rings: set[Any] = set()
+"""The rings in shared memory that have requests pending."""
 _yielded_before = False
 library_gpu: _Gpu | None = None
 """One whose memory the MPI library has been given. It may work on that inside any call, so our threads adopt it."""
@@ -72,9 +74,10 @@ def why_not(name: str) -> str:
     )
 
 
-def start(name: str, function: Callable[..., None], *arguments: Any) -> None:
+def start(name: str, function: Callable[..., None], *arguments: Any) -> threading.Thread:
     """Start a thread that does not hold up the exit. Raises RuntimeError if the process may start none."""
-    threading.Thread(target=function, args=arguments, name=name, daemon=True).start()
+    (thread := threading.Thread(target=function, args=arguments, name=name, daemon=True)).start()
+    return thread
 
 
 def spawn(task: Callable[[], None], polls: bool = False) -> bool:
@@ -85,10 +88,10 @@ def spawn(task: Callable[[], None], polls: bool = False) -> bool:
     global busy, _yielded_before
     # Once Python is shutting down, any other thread ends as soon as it wakes.
     if abandoned or sys.is_finalizing() or not possible():
-        return _go_without()
+        return go_without()
     with _lock:
         if busy == _threads and not _add_thread():
-            return _go_without()
+            return go_without()
         if not busy:
             _yielded_before = _yield_when_idle()(True)
         busy += 1
@@ -109,7 +112,8 @@ def _add_thread() -> bool:
     return True
 
 
-def _go_without() -> bool:
+def go_without() -> bool:
+    """Have the program's waits do the work of a thread that is missing. Returns False."""
     for action in when_missing:
         action()
     return False
@@ -145,10 +149,14 @@ def park() -> None:
         threading.Event().wait()
 
 
-def _serve(timer: int) -> None:
-    # The launcher binds a rank to one core, on which the user's thread may be spinning.
+def leave_bound_core() -> None:
+    """In a thread of ours. The launcher binds a rank to one core, on which the user's thread may be spinning."""
     with contextlib.suppress(OSError, AttributeError):
         os.sched_setaffinity(0, os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
+
+
+def _serve(timer: int) -> None:
+    leave_bound_core()
     while True:
         _bell.acquire() if timer < 0 else os.read(timer, 8)
         with _lock:
@@ -231,7 +239,7 @@ def finalize() -> None:
     global abandoned
     _in_finalize.run()
     abandoned = True
-    _go_without()
+    go_without()
 
 
 @functools.cache
@@ -244,8 +252,8 @@ def _stop() -> None:
     global stopping, recalling
     stopping = True
     with _idle:
-        recalling = not _idle.wait_for(lambda: not busy, _EXIT_PATIENCE)
-        _idle.wait_for(lambda: not busy, _EXIT_PATIENCE)
+        recalling = not _idle.wait_for(lambda: not busy, EXIT_PATIENCE)
+        _idle.wait_for(lambda: not busy, EXIT_PATIENCE)
     # A program can run its exit handlers early, and go on.
     stopping = recalling = False
 

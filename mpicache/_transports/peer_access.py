@@ -8,7 +8,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +81,11 @@ def require(context: Context, device: Device | None, layout: Hashable, maps: boo
         raise Unsuited(found.corrupt)
     elif found.unproven and maps:
         raise Unavailable(found.unproven)
+
+
+def proven_layouts(control: ControlPlane) -> list[Any]:
+    """The layouts that have passed `require_for` on one node: for each rank its GPU's UUID, or 0 if it had no data."""
+    return [layout for layout, found in _findings.get(control, {}).copy().items() if layout and not any(found)]
 
 
 def _disabled() -> str | None:

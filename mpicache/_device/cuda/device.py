@@ -8,11 +8,13 @@ import cupy
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from ..base import Device, Event, IpcEvent, ReduceCopy
-from ..exports import Allocation
+from .. import descriptors
+from ..base import DRIVER_FUNCTIONS, Device, DriverTable, Event, IpcEvent, ReduceCopy
+from ..exports import Allocation, Chunk
 from ..reduction import Reduction
-from . import kernels
+from . import kernels, vmm
 from .context import checked, context_of, on_its_gpu
+from .driver import address_of, beside_captures
 from .memory import DeviceMemory, ManagedMemory, PinnedMemory
 from .stream import CudaEvent, CudaIpcEvent, CudaStream, Launcher
 
@@ -21,6 +23,7 @@ _ATTRIBUTE = driver.CUpointer_attribute
 _BUFFER_ID = _ATTRIBUTE.CU_POINTER_ATTRIBUTE_BUFFER_ID
 _EXPORTABLE = _ATTRIBUTE.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
 _SET_READ_MOSTLY, _UNSET_READ_MOSTLY = 1, 2
+_IPC_HANDLE_SIZE = 64
 
 
 def _uuid_of(ordinal: int) -> bytes:
@@ -41,6 +44,7 @@ class Cuda(Device):
         self.managed = ManagedMemory(ordinal)
         self.staging = PinnedMemory(ordinal)
         self.stream = CudaStream(ordinal)
+        self._chunk_sizes: dict[int, list[int]] = {}
         device = checked(driver.cuDeviceGet(ordinal))
         self.uuid = _uuid_of(ordinal)
         # Under WSL and on Jetson managed pages do not move on demand, and a prefetch is an error.
@@ -123,6 +127,17 @@ class Cuda(Device):
     def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
         return Launcher(kernels.combine(copies, reduction), self.stream).queue
 
+    def driver_table(self) -> DriverTable:
+        return DriverTable(
+            context_of(self.ordinal),
+            self.stream.handle,
+            [address_of(name) for name in DRIVER_FUNCTIONS],
+            lambda status: f"the CUDA driver failed with {driver.CUresult(status).name}",
+        )
+
+    def combine_kernel(self, reduction: Reduction, words: int) -> int:
+        return self.stream.function(kernels.combiner(reduction, words))
+
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.ordinal).ptr)
 
@@ -158,15 +173,31 @@ class Cuda(Device):
     @on_its_gpu
     def export(self, address: int) -> Allocation:
         if not self.exportable(address):
-            raise RuntimeError("CUDA IPC takes only cudaMalloc's memory: not managed, stream-ordered or a workspace's")
+            raise RuntimeError("CUDA IPC takes only cudaMalloc's memory: not managed, stream-ordered or virtual memory")
         status, base, size = driver.cuMemGetAddressRange(address)
         checked((status,))
         return Allocation(int(base), int(size), runtime.ipcGetMemHandle(int(base)))
 
     @on_its_gpu
+    def chunk_at(self, address: int) -> Chunk:
+        return Chunk(*vmm.chunk_at(address), self.identify(address))
+
+    @on_its_gpu
+    def descriptor_of(self, chunk: Chunk) -> int:
+        with beside_captures():
+            return vmm.descriptor_of(chunk)
+
+    @on_its_gpu
     def open(self, handle: bytes) -> int:
-        return int(runtime.ipcOpenMemHandle(handle))
+        if len(handle) == _IPC_HANDLE_SIZE:
+            return int(runtime.ipcOpenMemHandle(handle))
+        base, sizes = vmm.map_chunks(self.ordinal, descriptors.fetch(handle))
+        self._chunk_sizes[base] = sizes
+        return base
 
     @on_its_gpu
     def close(self, base: int) -> None:
-        runtime.ipcCloseMemHandle(base)
+        if sizes := self._chunk_sizes.pop(base, None):
+            vmm.unmap_chunks(base, sizes)
+        else:
+            runtime.ipcCloseMemHandle(base)

@@ -56,6 +56,10 @@ def synchronize_stream(stream: int) -> None:
             raise RuntimeError(f"the stream that the array names cannot be waited for: CUDA driver error {status}")
 
 
+def address_of(function: str) -> int:
+    return ctypes.cast(getattr(_driver(), function), ctypes.c_void_p).value or 0
+
+
 def installed() -> bool:
     return _driver() is not None
 

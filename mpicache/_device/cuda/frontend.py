@@ -40,6 +40,9 @@ class Frontend:
 
         __init__, __reduce__ = MemoryError.__init__, MemoryError.__reduce__
 
+    locators = _ordinal, _stream
+    """For the compiled allocator: the functions that give this thread's GPU, and its stream object on one."""
+
     def __init__(self, gpu: Callable[[int], Device]) -> None:
         self._gpu = gpu
 

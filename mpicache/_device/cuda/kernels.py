@@ -67,8 +67,7 @@ class Launch(NamedTuple):
 class _Shape(NamedTuple):
     """What the copies of one launch have in common."""
 
-    c_type: str
-    op: str
+    reduction: Reduction
     sources: int
     targets: int
 
@@ -87,6 +86,16 @@ def convert(target: int, source: int, count: int, half: np.dtype[Any], widen: bo
     return Launch(Variant("combine.cu", b"convert", defines), -(-count // BLOCK), 1, job)
 
 
+def combiner(reduction: Reduction, words: int) -> Variant:
+    """The kernel for a reduction, with a job of one of the `_CAPACITIES`."""
+    code = reduction.dtype.str[1:]
+    if reduction.op not in ("MAX", "MIN"):
+        # The same bits as the signed type gives, and overflow is defined.
+        code = code.replace("i", "u")
+    defines = f"#define ELEMENT {_C_TYPES[code]}\n#define OP {reduction.op}\n#define WORDS {words}\n"
+    return Variant("combine.cu", b"combine", defines)
+
+
 def combine(copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Iterator[Launch]:
     """Group the copies into few launches."""
     groups: dict[_Shape, list[tuple[int, list[int]]]] = defaultdict(list)
@@ -103,9 +112,8 @@ def combine(copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Iterat
                 words += rows.pop()[1]
                 count += 1
             capacity = next(size for size in _CAPACITIES if len(words) <= size)
-            defines = f"#define ELEMENT {shape.c_type}\n#define OP {shape.op}\n#define WORDS {capacity}\n"
             job = struct.pack(f"=ii{len(words)}Q{8 * (capacity - len(words))}x", shape.sources, shape.targets, *words)
-            yield Launch(Variant("combine.cu", b"combine", defines), blocks, count, job)
+            yield Launch(combiner(shape.reduction, capacity), blocks, count, job)
 
 
 def _row(copy: ReduceCopy, reduction: Reduction | None) -> tuple[_Shape, int, list[int]]:
@@ -122,9 +130,6 @@ def _row(copy: ReduceCopy, reduction: Reduction | None) -> tuple[_Shape, int, li
         raise ValueError(f"a kernel takes at most {_CAPACITIES[-1] - 3} buffers")
     if math.gcd(*pointers) % reduction.dtype.alignment:
         raise ValueError(f"a buffer is not aligned for {reduction.dtype}")
-    if reduction.op not in ("MAX", "MIN"):
-        # The same bits as the signed type gives, and overflow is defined.
-        code = code.replace("i", "u")
 
     count, lanes = nbytes // itemsize, _VECTOR // itemsize
     lead = -pointers[0] % _VECTOR
@@ -132,5 +137,5 @@ def _row(copy: ReduceCopy, reduction: Reduction | None) -> tuple[_Shape, int, li
     head = min(count, lead // itemsize) if aligned else count
     vectors = (count - head) // lanes
     threads = count - vectors * (lanes - 1)
-    shape = _Shape(_C_TYPES[code], reduction.op, len(sources), len(targets))
+    shape = _Shape(reduction, len(sources), len(targets))
     return shape, -(-threads // BLOCK), [count, head, vectors, *pointers]

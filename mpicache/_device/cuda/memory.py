@@ -8,6 +8,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from ..base import AddressRange, Memory
+from . import vmm
 from .context import checked, on_its_gpu
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -60,9 +61,10 @@ class _DeviceRange(AddressRange):
         self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         self._kind.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._kind.location.id = ordinal
-        self._access = driver.CUmemAccessDesc()
-        self._access.location = self._kind.location
-        self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        exports = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+        if checked(driver.cuDeviceGetAttribute(exports, checked(driver.cuDeviceGet(ordinal)))):
+            self._kind.requestedHandleTypes = vmm.AS_DESCRIPTOR
+        self._access = vmm.access_for(ordinal)
         least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self.page = int(checked(driver.cuMemGetAllocationGranularity(self._kind, least)))
         self.size = 2 * (capacity + -capacity % self.page)

@@ -152,8 +152,7 @@ class SharedMemory(Memory):
         base, (size, descriptor, _, why_private) = found
         if descriptor is None:
             raise RuntimeError(why_private)
-        status = os.fstat(descriptor)
-        return Allocation(base, size, _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, size))
+        return Allocation(base, size, _handle_of(descriptor, size))
 
     def _find(self, address: int) -> tuple[int, _Block] | None:
         bases = self._bases
@@ -162,18 +161,49 @@ class SharedMemory(Memory):
         return (base, block) if block and address < base + block.size else None
 
     def open(self, handle: bytes) -> int:
-        process, descriptor, device, inode, size = _HANDLE.unpack(handle)
-        path = f"/proc/{process}/fd/{descriptor}"
-        status = os.stat(path)
-        if (status.st_dev, status.st_ino) != (device, inode):
-            raise OSError(f"{path} is not the peer's block: the ranks are in different PID namespaces")
-        with open(path, "r+b", buffering=0) as file:
-            address = _map(size, _READ_WRITE, mmap.MAP_SHARED, file.fileno())
-        self._opened_sizes[address] = size
+        address = map_segment(handle)
+        self._opened_sizes[address] = _HANDLE.unpack(handle)[-1]
         return address
 
     def close(self, base: int) -> None:
-        _libc.munmap(base, self._opened_sizes.pop(base))
+        unmap_segment(base, self._opened_sizes.pop(base))
+
+
+class Segment:
+    """Zeroed memory that processes can map by its `handle` until it is closed. A page takes room once it is touched."""
+
+    def __init__(self, size: int) -> None:
+        self._descriptor = _anonymous_file()
+        try:
+            os.fchmod(self._descriptor, 0o600)
+            os.ftruncate(self._descriptor, size)
+            self.handle = _handle_of(self._descriptor, size)
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def _handle_of(descriptor: int, size: int) -> bytes:
+    status = os.fstat(descriptor)
+    return _HANDLE.pack(os.getpid(), descriptor, status.st_dev, status.st_ino, size)
+
+
+def map_segment(handle: bytes) -> int:
+    """Map a segment or a block by its handle, and return its address."""
+    process, descriptor, device, inode, size = _HANDLE.unpack(handle)
+    path = f"/proc/{process}/fd/{descriptor}"
+    status = os.stat(path)
+    if (status.st_dev, status.st_ino) != (device, inode):
+        raise OSError(f"{path} is not the peer's block: the ranks are in different PID namespaces")
+    with open(path, "r+b", buffering=0) as file:
+        return _map(size, _READ_WRITE, mmap.MAP_SHARED, file.fileno())
+
+
+def unmap_segment(address: int, size: int) -> None:
+    _libc.munmap(address, size)
 
 
 class _PrivateRange(AddressRange):

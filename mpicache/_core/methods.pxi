@@ -1,0 +1,232 @@
+# The methods of a communicator that start in C.
+
+cdef enum:
+    BCAST_PATIENCE = 250_000_000
+
+cdef object note, new_request, address_of, deliver_signals = None, at_shutdown = None
+
+
+def connect(*, in_place, sum_op, op_type, datatype_type, inspect, element, host, ops, dtypes, record,
+            request_type, addressof, summary, timers, threads, set rings):
+    """Hand over the Python objects that calls use. The common types are looked up now, for calls at shutdown."""
+    global IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type, inspect_array, find_element, host_device
+    global note, new_request, address_of, summarize, clocks, start_threads, busy_rings
+    IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type = in_place, sum_op, op_type, datatype_type
+    inspect_array, find_element, host_device = inspect, element, host
+    note, new_request, address_of, summarize, clocks, start_threads = record, request_type, addressof, summary, timers, threads
+    busy_rings = rings
+    Py_INCREF(rings)  # As aborted_ops.
+    op_codes.update(ops)
+    for dtype in dtypes:
+        numpy_elements[dtype.num] = element_of_code(dtype)
+        element_of_datatype(datatype_type.fromcode(dtype.char))
+
+
+def in_call():
+    """Whether this thread is inside a compiled method, which has no frame."""
+    return calls_in_progress > 0
+
+
+def deliver_on_return(deliver):
+    """Have `deliver` called when this thread's compiled method returns."""
+    global deliver_signals, signal_is_held
+    deliver_signals, signal_is_held = deliver, True
+
+
+def before_each_call(action):
+    """At exit. `action` prepares for a finalizer's call, and returns whether our modules have lost their names."""
+    global at_shutdown
+    at_shutdown = action
+
+
+cdef inline int enter_call() except -1:
+    global calls_in_progress, names_are_gone
+    if at_shutdown is not None:
+        names_are_gone = at_shutdown()
+    calls_in_progress += 1
+    return 0
+
+
+cdef inline int leave_call() except -1:
+    global calls_in_progress, signal_is_held
+    calls_in_progress -= 1
+    if signal_is_held and not calls_in_progress:
+        signal_is_held = False
+        deliver_signals()
+    return 0
+
+
+cdef bint wait_for_producers(Op op, Side *send, Side *recv) except -1:
+    """Wait for this rank's work on its arrays. False if that fails, or if a request would have to wait."""
+    cdef Ring ring = op.ring
+    cdef bint whole = ring.state.limits.sync_device, requests = op.method.nonblocking
+    cdef Side *side
+    cdef void *seen = CURRENT_STREAM
+    cdef void *current = CURRENT_STREAM
+    cdef int index, status = 0
+    cdef int64_t begun = now_ns() if clocks.running else 0
+    ring.monitor.on_gpu = True
+    try:
+        for index in range(2 if requests or not whole else 0):
+            side = recv if index else send
+            if not (side.gpu and side.nbytes):
+                continue
+            if not side.names_stream:
+                whole = True
+                continue
+            if side.stream == CURRENT_STREAM:
+                if current == CURRENT_STREAM:
+                    current = <void *><uint64_t>op.gpu.device.current_stream()
+                side.stream = current
+            if side.stream != seen:
+                seen = side.stream
+                if requests and not op.gpu.is_idle(seen):
+                    return False
+                if not (requests or whole):
+                    status = status or op.gpu.wait(False, seen)
+        status = status or (whole and op.gpu.wait(True, NULL))
+    finally:
+        ring.monitor.on_gpu = False
+    if begun:
+        clocks.own_kernels += (now_ns() - begun) * 1e-9
+    return not status
+
+
+cdef Op read_arguments(Ring ring, Method method, tuple arguments, dict keywords, Side *send, Side *recv):
+    """The Op for a call, or None if Python has to read it."""
+    cdef Py_ssize_t given = len(arguments), at = method.buffers, named = 0
+    cdef int64_t root = 0
+    cdef Op op
+    if given < at:
+        return None
+    recvcounts, operation = None, SUM_OP
+    if method.counted and method.reduces:
+        if at < given:
+            recvcounts = arguments[at]
+        elif "recvcounts" in keywords:
+            recvcounts, named = keywords["recvcounts"], named + 1
+        at += 1
+    if method.reduces:
+        if at < given:
+            operation = arguments[at]
+        elif keywords and "op" in keywords:
+            operation, named = keywords["op"], named + 1
+        at += 1
+    if method.rooted:
+        if at < given:
+            root = natural(arguments[at])
+        elif keywords and "root" in keywords:
+            root, named = natural(keywords["root"]), named + 1
+        at += 1
+    if keywords and method.streams and keywords.get("stream", method) is None:
+        named += 1
+    if given > at or named != len(keywords) or not 0 <= root < ring.state.size:
+        return None
+    op = ring.new_op(method)
+    if method.rooted:
+        op.call.header.root = root
+    if method.reduces:
+        op.call.header.op = 1 if operation is SUM_OP else op_codes.get(operation.handle, 0) \
+            if type(operation) is Op_type else 0
+    memset(send, 0, sizeof(Side))
+    memset(recv, 0, sizeof(Side))
+    if not read_buffers(op, send, recv, arguments[0], arguments[method.buffers - 1], recvcounts):
+        return None
+    if not (ring.state.limits.uneven_have_record if method.uneven else op.nbytes > ring.state.limits.library_up_to):
+        return None
+    lay_out(op, send, recv)
+    return op
+
+
+cdef bint suits_gpu(Op op) except -1:
+    """Whether a call on a GPU can go on from here. Python stages the small one-way calls, so that senders can leave.
+
+    A blocking Bcast is too common for that. Its root leaves only if the others are not all about to come with GPU
+    arrays, and they take whichever it does.
+    """
+    cdef State *ring = op.ring.state
+    cdef bint come
+    if not is_one_way(op.method.pattern) or ring.limits.leave_up_to < 0:
+        return True
+    if not (ring.limits.uneven_leave if op.method.uneven else op.nbytes <= ring.limits.lenient_up_to):
+        return True
+    if op.method.pattern != BCAST or op.method.nonblocking or not ring.limits.kernels:
+        return False
+    if op.call.header.root != ring.rank:
+        op.call.takes_upload = True
+        return True
+    if op.ring.root_has_left:
+        return False
+    cdef int64_t begun = now_ns()
+    with nogil:
+        come = others_come_on_gpus(ring, BCAST_PATIENCE)
+    op.ring.root_has_left = now_ns() - begun >= BCAST_PATIENCE
+    return come
+
+
+cdef object snapshot(value, bint is_array):
+    """A copy of a buffer spec's lists, which the program may change while a request is pending."""
+    if type(value) is list or type(value) is tuple:
+        if len(value) and type(value[0]) is int:
+            return value[:]
+        return type(value)([snapshot(item, is_array and index == 0) for index, item in enumerate(value)])
+    return value.copy() if type(value) is cnp.ndarray and not is_array else value
+
+
+cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keywords):
+    """Make a call and return its result, or return `ring` if Python has to make it."""
+    cdef Side send, recv
+    cdef Op op
+    cdef Py_ssize_t index
+    if ring.monitor.failure is not None or (method.nonblocking and not ring.takes_requests):
+        return ring
+    try:
+        op = read_arguments(ring, method, arguments, keywords, &send, &recv)
+        if op is None:
+            return ring
+        place(op, &send, &recv, True)
+    except Exception:
+        return ring
+    if op.gpu is not None and (op.call.header.flags & (ON_GPU | ODD) != ON_GPU or not suits_gpu(op)):
+        return ring
+    entry = [method.label, op, ring.monitor, None]
+    if op.gpu is not None and method.nonblocking and not wait_for_producers(op, &send, &recv):
+        return ring
+    op.entry, op.arguments, op.keywords, op.counts = entry, arguments, keywords, True
+    note(entry)
+    if method.nonblocking:
+        for index in range(len(arguments)):
+            if type(arguments[index]) is list or type(arguments[index]) is tuple or index == 2 and op.call.tables:
+                op.arguments = tuple([snapshot(each, at < method.buffers) for at, each in enumerate(arguments)])
+                break
+        if "recvcounts" in keywords:
+            keywords["recvcounts"] = snapshot(keywords["recvcounts"], False)
+        request = new_request()
+        request._task = op
+        ring.start(op, address_of(request))
+        return request
+    if op.gpu is not None and not wait_for_producers(op, &send, &recv):
+        entry[3], op.entry, op.arguments = "failed", None, None
+        return ring
+    ring.run(op)
+    if op.call.route >= LIBRARY:
+        ring.policy.go_on(op)
+    return None
+
+
+def collective(Method method):
+    """The compiled form of a collective on buffers."""
+
+    def call(self, *arguments, **keywords):
+        enter_call()
+        try:
+            ring = self._engine.ring
+            if ring is not None:
+                result = call_in_ring(ring, method, arguments, keywords)
+                if result is not ring:
+                    return result
+            return method.fallback(self, *arguments, **keywords)
+        finally:
+            leave_call()
+
+    return call

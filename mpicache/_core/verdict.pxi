@@ -1,0 +1,186 @@
+# Comparing the records of a call, and choosing its route. All ranks that read all the records get the same answer.
+
+cdef enum:
+    FITS, LOOSE, TOO_LONG
+    SIGNED_FLAGS = OUTSIDE | STREAM | REFUSED
+
+
+cdef inline bint differ(Header *ours, Header *theirs) noexcept nogil:
+    """Whether two ranks make different calls, apart from the blocks of a copy and the tables."""
+    if ours.pattern != theirs.pattern or ours.op != theirs.op or ours.root != theirs.root:
+        return True
+    if (ours.flags ^ theirs.flags) & SIGNED_FLAGS:
+        return True
+    if ours.pattern == OPAQUE:
+        return ours.kind != theirs.kind
+    if not ours.op:
+        return False
+    return ours.type != theirs.type or (ours.sent != theirs.sent and not (ours.flags | theirs.flags) & SEND_TABLE)
+
+
+cdef inline uint64_t size_of(State *ring, Header *header) noexcept nogil:
+    """The bytes in a call's largest buffer, as far as one record tells."""
+    cdef uint64_t blocks = ring.size if header.pattern >= GATHER else 1
+    if header.flags & (SEND_TABLE | RECV_TABLE | UNEVEN):
+        blocks = 1
+    return max(header.sent, header.room) * blocks
+
+
+cdef int fit_at(State *ring, Call *call, int target) noexcept nogil:
+    """How the blocks that are sent to one rank fit their places."""
+    cdef Slot *slot = slot_of(ring, call, target)
+    cdef Slot *other
+    cdef uint64_t sources = sources_of(ring, &slot.header, target), sent, room
+    cdef int source, fit = FITS
+    for source in range(ring.size):
+        if sources & bit(source):
+            other = slot_of(ring, call, source)
+            sent, room = sent_block(ring, other, target).length, room_for(ring, slot, source).length
+            if sent > room or (sent < room and slot.header.op):
+                return TOO_LONG
+            # Libraries have always let a v form have too much room, unless its block is empty.
+            if sent < room and not (slot.header.flags & UNEVEN and (sent or source == target)):
+                fit = LOOSE
+            if slot.header.type and other.header.type and slot.header.type != other.header.type:
+                fit = LOOSE
+    return fit
+
+
+cdef int fit_everywhere(State *ring, Call *call, int flags) noexcept nogil:
+    cdef Header *header
+    cdef uint64_t block = max(call.header.sent, call.header.room)
+    cdef int rank, fit = FITS
+    cdef bint alike = not flags & (SEND_TABLE | RECV_TABLE | UNEVEN)
+    for rank in range(ring.size if alike else 0):
+        header = &slot_of(ring, call, rank).header
+        alike &= header.type == call.header.type
+        if sources_of(ring, header, rank):
+            alike &= header.room == block
+        if header.pattern == BCAST or header.pattern == SCATTER:
+            alike &= rank != header.root or header.sent == block
+        elif header.pattern != GATHER or not header.flags & IN_PLACE:
+            alike &= header.sent == block
+    for rank in range(0 if alike else ring.size):
+        fit = max(fit, fit_at(ring, call, rank))
+    return fit
+
+
+cdef int judge_alone(State *ring, Call *call) noexcept nogil:
+    """The route of a call that need not wait for every rank. UNDECIDED if it has to wait, for now or for all.
+
+    A rank looks for records after it has posted its own, so of any two ranks at least one compares them.
+    """
+    cdef uint64_t sources = sources_of(ring, &call.header, ring.rank)
+    cdef int rank, fit
+    if call.header.flags & REFUSED:
+        return DISMISSED
+    if sources & ~call.present:
+        return UNDECIDED
+    for rank in range(ring.size):
+        if call.present & bit(rank) and differ(&call.header, &slot_of(ring, call, rank).header):
+            return MISMATCH
+    for rank in range(ring.size):
+        if sources & bit(rank) and not slot_of(ring, call, rank).header.flags & MAY_LEAVE:
+            return UNDECIDED
+    if call.header.flags & OUTSIDE:
+        return DISMISSED
+    fit = fit_at(ring, call, ring.rank)
+    call.is_sloppy = fit == LOOSE
+    return MISMATCH if fit == TOO_LONG else UPLOAD if call.takes_upload else FROM_SLOTS
+
+
+cdef int judge(State *ring, Call *call) noexcept nogil:
+    """The route of a call whose records are all there."""
+    cdef Header *header
+    cdef uint64_t may_leave = 0, elsewhere = 0, size = 0
+    cdef int rank, fit, some = 0, every = -1
+    for rank in range(ring.size):
+        header = &slot_of(ring, call, rank).header
+        if differ(&call.header, header):
+            return MISMATCH
+        some |= header.flags
+        size = max(size, size_of(ring, header))
+        if header.flags & MAY_LEAVE:
+            may_leave |= bit(rank)
+        if not header.flags & EMPTY:
+            every &= header.flags
+        if header.sent and not header.flags & INLINE:
+            elsewhere |= bit(rank)
+    if call.header.pattern == OPAQUE:
+        return PLANNED
+    fit = fit_everywhere(ring, call, some)
+    call.is_sloppy = fit == LOOSE
+    if fit == TOO_LONG or (
+        fit == LOOSE and <int64_t>size > ring.limits.lenient_up_to and not (every & UNEVEN and not some & ON_GPU)
+    ):
+        return MISMATCH
+    call.in_place_anywhere = some & IN_PLACE
+    call.shares = ring.everyone
+    for rank in range(ring.size if may_leave else 0):
+        if may_leave & bit(rank) and not sources_of(ring, &slot_of(ring, call, rank).header, rank) & ~may_leave:
+            call.shares &= ~bit(rank)
+            call.anyone_left = True
+    # Ranks leave only where the rest of a valid call are sure to be able to finish on the host.
+    if some & (ODD | ON_GPU):
+        if call.anyone_left:
+            return MISMATCH
+        return route_on_gpus(ring, call, some) if every & ON_GPU and not some & ODD else PLANNED
+    return route_on_host(ring, call, every, elsewhere, size)
+
+
+cdef inline bint overwrites_input(Call *call) noexcept nogil:
+    """Whether one share of an in-place call would write what another reads."""
+    return call.in_place_anywhere and (call.header.pattern == ALLTOALL or call.header.pattern == REDUCE_SCATTER)
+
+
+cdef int route_on_host(State *ring, Call *call, int every, uint64_t elsewhere, int64_t size) noexcept nogil:
+    cdef Limits *limits = &ring.limits
+    cdef int pattern = call.header.pattern
+    cdef bint sums = pattern == ALLREDUCE or pattern == REDUCE
+    if pattern == REDUCE or pattern == GATHER:
+        elsewhere &= ~bit(call.header.root)
+    if size and every & CACHED and not call.anyone_left:
+        return PLANNED
+    if sums and size < limits.native_reductions_below:
+        return LIBRARY
+    if not elsewhere:
+        return SPLIT if pattern == ALLREDUCE and size >= limits.split_from else FROM_SLOTS
+    if limits.single_copy and not overwrites_input(call):
+        return SINGLE_COPY
+    if call.anyone_left:
+        return MISMATCH
+    return LIBRARY if size < (limits.library_reductions_below if call.header.op else limits.library_copies_below) \
+        else PLANNED
+
+
+cdef int executor_of(State *ring, Call *call, int rank) noexcept nogil:
+    """The rank that runs the kernels on this one's GPU. Processes on one GPU take turns, so it is the first."""
+    cdef Slot *slot
+    cdef uint64_t gpu = slot_of(ring, call, rank).gpu
+    cdef int other
+    for other in range(0 if ring.limits.own_gpu else rank):
+        slot = slot_of(ring, call, other)
+        if slot.header.flags & ON_GPU and slot.gpu == gpu:
+            return other
+    return rank
+
+
+cdef int route_on_gpus(State *ring, Call *call, int some) noexcept nogil:
+    cdef Slot *slot
+    cdef uint64_t unexported = 0
+    cdef int rank, pattern = call.header.pattern
+    if not ring.limits.kernels or overwrites_input(call) or (some & IN_PLACE and SCAN <= pattern <= EXSCAN):
+        return PLANNED
+    call.shares = 0
+    for rank in range(ring.size):
+        slot = slot_of(ring, call, rank)
+        if slot.header.flags & ON_GPU:
+            call.shares |= bit(executor_of(ring, call, rank))
+            if (slot.header.sent and not slot.send.identity) or (slot.header.room and not slot.recv.identity):
+                unexported |= bit(rank)
+    if unexported and not (unexported == call.shares and count_bits(unexported) == 1):
+        return PLANNED
+    if some & NCCL_FIRST and call.shares == ring.everyone and not ring.limits.own_gpu and ring.size > 1:
+        return PLANNED
+    call.cannot_help = unexported or not call.header.flags & ON_GPU
+    return KERNEL

@@ -1,0 +1,95 @@
+"""The functions of CUDA's driver that the compiled module calls, on a fake GPU. It checks the jobs that they get."""
+
+import ctypes
+import itertools
+import threading
+import weakref
+from ctypes import POINTER, c_int, c_uint, c_uint64
+
+from mpicache._device.base import DriverTable, ReduceCopy
+
+NOT_READY, INVALID_VALUE, FIRST_FAILURE = 600, 1, 10_000
+OWN_STREAM = 1 << 40
+_events = weakref.WeakValueDictionary()
+
+
+def handle_of(event):
+    _events[id(event)] = event
+    return id(event)
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.contexts = []
+
+
+_thread = _Thread()
+
+
+class Driver:
+    def __init__(self, gpu):
+        self._gpu, self._context, self._kernels, self._errors = gpu, id(gpu), [], []
+        word = POINTER(c_uint64)
+        self._functions = [
+            ctypes.CFUNCTYPE(c_int, *types)(self._reporting(function))
+            for function, *types in [
+                (self._get_context, word),
+                (lambda context: _thread.contexts.append(context), c_uint64),
+                (lambda _: _thread.contexts.pop() and 0, word),
+                (lambda _: 0, word),
+                (self._synchronize_context,),
+                (self._synchronize_stream, c_uint64),
+                (lambda stream: NOT_READY * bool(gpu.user_streams[stream].pending), c_uint64),
+                (lambda event: NOT_READY * (not _events[event].done), c_uint64),
+                (self._pointer_attribute, word, c_int, c_uint64),
+                (self._launch, c_uint64, *[c_uint] * 7, c_uint64, POINTER(word), c_uint64),
+            ]
+        ]
+        addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in self._functions]
+        self.table = DriverTable(self._context, OWN_STREAM, addresses, lambda code: self._errors[code - FIRST_FAILURE])
+
+    def kernel(self, reduction, words):
+        self._kernels.append((reduction, words))
+        return len(self._kernels)
+
+    def _reporting(self, function):
+        def call(*arguments):
+            try:
+                return function(*arguments) or 0
+            except BaseException as error:
+                self._errors.append(f"{type(error).__name__}: {error}")
+                return FIRST_FAILURE + len(self._errors) - 1
+
+        return call
+
+    def _require_current(self):
+        assert _thread.contexts[-1:] == [self._context], "the GPU is not current"
+
+    def _get_context(self, result):
+        result[0] = _thread.contexts[-1] if _thread.contexts else 0
+
+    def _synchronize_context(self):
+        self._require_current()
+        self._gpu.wait(None)
+
+    def _synchronize_stream(self, stream):
+        self._require_current()
+        self._gpu.stream.synchronize() if stream == OWN_STREAM else self._gpu.wait(stream)
+
+    def _pointer_attribute(self, result, attribute, address):
+        result[0] = (identity := self._gpu.identify(address)) and identity - 1
+        return 0 if identity else INVALID_VALUE
+
+    def _launch(self, kernel, blocks, rows, depth, threads, height, thickness, shared, stream, arguments, extra):
+        self._require_current()
+        (reduction, capacity), job = self._kernels[kernel - 1], arguments[0]
+        sources, targets, itemsize = job[0] & 0xFFFFFFFF, job[0] >> 32, reduction.dtype.itemsize
+        width, lanes, copies = 3 + sources + targets, 16 // itemsize, []
+        assert rows * width <= capacity and stream == OWN_STREAM
+        for start in itertools.islice(itertools.count(1, width), rows):
+            count, head, vectors, *pointers = job[start : start + width]
+            assert head + vectors * lanes <= count and blocks * threads >= count - vectors * (lanes - 1)
+            assert not vectors or not any((pointer + head * itemsize) % 16 for pointer in pointers)
+            assert not any(pointer % reduction.dtype.alignment for pointer in pointers)
+            copies.append(ReduceCopy(pointers[:sources], pointers[sources:], count * itemsize))
+        self._gpu.prepare(copies, reduction if sources > 1 else None)()
