@@ -163,7 +163,8 @@ def stale_names():
 
 
 def settings(**changes):
-    """The defaults, whatever the environment says, with these changes."""
+    """The defaults, whatever the environment says, with these changes. Only the control plane is the job's."""
+    changes.setdefault("control_plane", parameter("control_plane"))
     return dataclasses.replace(_get("_params:Settings")(), **changes)
 
 

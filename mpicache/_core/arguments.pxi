@@ -325,7 +325,7 @@ cdef int place(Op op, Side *send, Side *recv, bint may_leave) except -1:
     cdef Limits *limits = &ring.state.limits
     cdef Call *call = &op.call
     cdef Header *header = &call.header
-    cdef PyObject *gpu = send.gpu if send.nbytes else recv.gpu if recv.nbytes else NULL
+    cdef PyObject *gpu = send.gpu if send.nbytes and send.gpu else recv.gpu if recv.nbytes else NULL
     cdef int64_t inline_up_to = limits.inline_up_to
     cdef bint keeps = (header.pattern == GATHER or header.pattern == REDUCE) and header.root == ring.state.rank
     cdef char probe

@@ -8,6 +8,14 @@ cdef object clocks = None
 
 
 @cython.final
+cdef class Tally:
+    """As _diagnostics.counters.Tally, in whose place it stands."""
+
+    cdef public int64_t count, bytes
+    cdef public double seconds
+
+
+@cython.final
 cdef class Method:
     """A collective in one form, with the counters of its calls."""
 
@@ -17,7 +25,7 @@ cdef class Method:
     """The method in Python, for the arguments that are not read here."""
     cdef int pattern, kind, buffers
     cdef bint counted, uneven, reduces, rooted, nonblocking, takes_nccl, streams
-    cdef object shared, direct
+    cdef Tally shared, direct
 
     def __init__(self, python, int index, int pattern, bint nonblocking, bint takes_nccl, bint streams, shared, direct):
         kind = python.kind
@@ -94,9 +102,10 @@ cdef class Op:
 
     def follow(self, events):
         """Before it is posted: its arrays are in use until these events, of which there are two at most."""
-        if events:
-            self.events, self.call.driver = events, &self.gpu.driver
-            self.call.header.flags |= UNREADY
+        if self.gpu is None or not events:
+            return
+        self.events, self.call.driver = events, &self.gpu.driver
+        self.call.header.flags |= UNREADY
         for index, event in enumerate(events):
             self.call.events[index] = <void *><uint64_t>event.handle
 
@@ -173,8 +182,16 @@ cdef class Op:
     def cancel(self):
         """A collective cannot be cancelled."""
 
+    cdef bint is_explained(self) noexcept:
+        """False the first time that a method takes a route, which Python then logs."""
+        cdef uint64_t *methods = self.ring.explained + max(0, self.call.route - SPLIT)
+        cdef uint64_t before = methods[0]
+        methods[0] |= bit(2 * self.method.kind + self.call.is_request)
+        return before == methods[0] or names_are_gone
+
     cdef int settle(self) except -1:
         """Count and record a call that has left the ring, and let go of its buffers."""
+        cdef Tally counter
         if self.is_settled:
             return 0
         self.is_settled = True
@@ -184,7 +201,7 @@ cdef class Op:
             return 0
         if self.counts:
             self.entry[3] = self.transport_name() if self.failure is None else type(self.failure).__name__
-            if self.failure is None and self.call.route < UPLOAD and not (self.call.is_staged or self.ring.explains):
+            if self.failure is None and self.call.route < UPLOAD and not self.call.is_staged and self.is_explained():
                 counter = self.method.shared if self.call.route <= SPLIT else self.method.direct
                 counter.count += 1
                 counter.bytes += self.nbytes

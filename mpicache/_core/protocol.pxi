@@ -210,7 +210,9 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
 
 
 cdef inline bint is_for_python(State *ring, Call *call) noexcept nogil:
-    return call.stage == RESOLVED and (call.route < LIBRARY or call == load_pointer(<void **>&ring.first))
+    if call.stage != RESOLVED or call.events[0]:
+        return False
+    return call.route < LIBRARY or call == load_pointer(<void **>&ring.first)
 
 
 cdef int advance(State *ring, int64_t patience) noexcept nogil:

@@ -40,8 +40,9 @@ cdef class Ring:
 
     cdef State *state
     cdef readonly object policy, monitor
-    cdef public bint takes_requests, has_exports, explains
+    cdef public bint takes_requests, has_exports
     cdef bint root_has_left
+    cdef uint64_t explained[3]  # For each route that is counted here, the methods that the log has been told of.
     cdef object live
     cdef Executor executor
 
@@ -58,7 +59,8 @@ cdef class Ring:
         self.state.limits = {**limits, "crowded": self.state.limits.crowded}
         for rank, process in enumerate(processes):
             self.state.processes[rank] = process
-        self.policy, self.executor = policy, Executor(self, registrations)
+        self.policy = policy
+        self.executor = Executor(self, registrations)
 
     def close(self):
         """After `drain`. Returns whether the memory may be unmapped, which it may not under an aborted call."""

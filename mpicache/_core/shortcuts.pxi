@@ -10,7 +10,8 @@ cdef class Shortcut:
 
     cdef readonly str label
     cdef public object fallback
-    cdef object native, counter
+    cdef object native
+    cdef Tally counter
 
     def __init__(self, label, native, fallback, counter):
         self.label, self.native, self.fallback, self.counter = label, native, fallback, counter

@@ -38,7 +38,9 @@ cdef int fit_at(State *ring, Call *call, int target) noexcept nogil:
             sent, room = sent_block(ring, other, target).length, room_for(ring, slot, source).length
             if sent > room or (sent < room and slot.header.op):
                 return TOO_LONG
-            # Libraries have always let a v form have too much room, unless its block is empty.
+            # Libraries let a v form have too much room. But some wait for ever for a block that is empty.
+            if sent < room and slot.header.flags & UNEVEN and not (sent or source == target or ring.limits.uneven_leave):
+                return TOO_LONG
             if sent < room and not (slot.header.flags & UNEVEN and (sent or source == target)):
                 fit = LOOSE
             if slot.header.type and other.header.type and slot.header.type != other.header.type:

@@ -1,8 +1,10 @@
 """Counters of calls, fallbacks and refused allocations, for the whole process."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
+from .._core import native
 from .._runtime.log import INFO, WARNING, launch_rank, log
 
 NOT_ALLOWED = "no transport in coll_mpicache_transport can carry this call, so it is staged"
@@ -35,13 +37,14 @@ class Clocks:
 
 
 clocks = Clocks()
+_new_tally: Callable[[], Tally] = native.Tally if native else Tally
 _tallies: dict[tuple[str, str], Tally] = {}
 _fallbacks: Counter[tuple[str, str, str]] = Counter()
 _refusals: dict[str, tuple[int, int, int]] = {}
 
 
 def tally(method: str, transport: str) -> Tally:
-    return _tallies.get((method, transport)) or _tallies.setdefault((method, transport), Tally())
+    return _tallies.get((method, transport)) or _tallies.setdefault((method, transport), _new_tally())
 
 
 def count_call(method: str, transport: str, nbytes: int) -> None:

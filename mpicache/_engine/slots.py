@@ -113,7 +113,6 @@ class Slots(Waiting):
             sync_device=settings.sync_device,
         )
         self.ring.takes_requests = context.threads and not settings.checks
-        self.ring.explains = is_logged(INFO)
 
     def run(self, call: Call | ListCall, arguments: Sequence[object], ready: Ready, entry: Entry | None) -> Any:
         """Collective. Returns the finished Op. Without an `entry` it is part of a larger call, and is not counted."""
@@ -212,7 +211,7 @@ class Slots(Waiting):
 
     def count(self, op: Any) -> None:
         count_call(label := op.method.label, transport := op.transport, op.nbytes)
-        if self.ring.explains and (label, transport) not in self._explained:
+        if is_logged(INFO) and (label, transport) not in self._explained:
             self._explained.add((label, transport))
             log(INFO, f"{op} takes {transport}: {_WHY[transport]}, on {self._context.topology}")
 
