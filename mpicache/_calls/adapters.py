@@ -27,6 +27,7 @@ _HINTS = {
     tuple: ". Pass pairs of a name and an array as dict(pairs)",
     type(None): ". Leave out gradients that are None",
 }
+_WHOLE_TYPES = frozenset(map(np.dtype, "?bhilBHILefdFD"))
 _flatten = MPI.buffer.frombuffer
 
 
@@ -201,8 +202,8 @@ class Torch(Adapter):
         if not tensor.is_cuda:
             return address, nbytes, code, HOST, None
         ordinal = tensor.get_device()
-        stream = torch.cuda.current_stream(ordinal).cuda_stream
-        return address, nbytes, code, _device.gpu(ordinal), stream
+        # The public function makes a Stream object, which takes as long as all the rest.
+        return address, nbytes, code, _device.gpu(ordinal), torch._C._cuda_getCurrentRawStream(ordinal)
 
     def sketch(self, tensor: Any, writable: bool) -> Sketch:
         ordinal = tensor.get_device()
@@ -265,6 +266,12 @@ class Jax(Adapter):
                 "a JAX array cannot be written, so it cannot be a destination. "
                 "Receive into a CuPy or NumPy array, and pass that to jax.dlpack.from_dlpack or jax.numpy.asarray."
             )
+        # DLPack takes longer than a whole call. Up to two axes, any layout of whole numbers is contiguous.
+        dtype, shape = array.dtype, array.shape
+        is_whole = dtype in _WHOLE_TYPES or dtype.type.__name__ == "bfloat16"
+        if len(shape) <= 2 and is_whole and (gpu := _one_gpu_of(array.sharding)):
+            address = array.block_until_ready().unsafe_buffer_pointer()
+            return address, math.prod(shape) * dtype.itemsize, dtype, gpu, None
         return _extent_of(self._read(array), writable)
 
     def sketch(self, array: Any, writable: bool) -> Sketch:
@@ -281,6 +288,14 @@ class Jax(Adapter):
     def _read(self, array: Any) -> dlpack.Tensor:
         # JAX may not even have queued the work that fills it. And it takes DLPack's -1 for a stream's handle.
         return dlpack.read(array.block_until_ready(), stream=None)
+
+
+@functools.lru_cache(64)
+def _one_gpu_of(sharding: Any) -> Device | None:
+    """The GPU in whose own memory JAX's arrays with this sharding are, if it is a single one."""
+    device, *others = sharding.device_set
+    on_gpu = device.platform == "gpu" and sharding.memory_kind == "device"
+    return _device.gpu(device.local_hardware_id) if on_gpu and not others else None
 
 
 class Numba(Adapter):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from .._device.reduction import OPS
@@ -38,7 +39,17 @@ def of_element(code: Any) -> tuple[int, int, int, int] | None:
     info: TypeInfo = elements.of_datatype(code)
     if not (info.predefined and info.plain and info.size):
         return None
-    number = of_type(info.name)
-    ops = sum(1 << OWN_OPS[handle] for handle in info.reductions) if 0 < number <= LAST_REDUCED_TYPE else 0
+    return _numbers(info.size, info.name, [OWN_OPS[handle] for handle in info.reductions])
+
+
+def of_dtype(dtype: np.dtype[Any]) -> tuple[int, int, int, int]:
+    """As `of_element`, for one of NumPy's own types. MPI need not have started."""
+    ops = [OP_NAMES.index(name) for name, (_, kinds) in OPS.items() if dtype.kind in kinds]
+    return _numbers(dtype.itemsize, dtype.name, ops)
+
+
+def _numbers(size: int, name: str, ops: list[int]) -> tuple[int, int, int, int]:
+    number = of_type(name)
+    bits = sum(1 << op for op in ops) if 0 < number <= LAST_REDUCED_TYPE else 0
     # Bytes may stand for any other type.
-    return info.size, number, 0 if info.name in ("int8", "uint8") else number, ops
+    return size, number, 0 if name in ("int8", "uint8") else number, bits

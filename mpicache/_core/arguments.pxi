@@ -4,7 +4,7 @@
 cdef enum:
     NUMPY_TYPES = 24
     CACHED_FROM = 256 << 10  # From here the memory that a plan maps beats the system's copy.
-    ALL_OPERANDS = 256 << 10  # The most that one rank of a one-way reduction reads from the slots.
+    ALL_OPERANDS = 512 << 10  # The most that one rank of a one-way reduction reads from the slots.
 
 cdef object IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type, inspect_array, find_element, host_device
 cdef dict op_codes = {}, elements = {}, datatypes = {}
@@ -345,7 +345,7 @@ cdef int place(Op op, Side *send, Side *recv, bint may_leave) except -1:
         if recv.nbytes and limits.kernels:
             ring.executor.export(op.gpu, &call.recv, recv.span)
     if header.op and is_one_way(header.pattern):
-        inline_up_to = min(inline_up_to, <int64_t>(ALL_OPERANDS // ring.state.size))
+        inline_up_to = min(inline_up_to, <int64_t>(ALL_OPERANDS // ring.state.size // (2 if header.pattern == REDUCE else 1)))
     if not header.flags & (ODD | ON_GPU):
         if <int64_t>call.outgoing <= inline_up_to and call.outgoing and not keeps:
             header.flags |= INLINE
@@ -358,8 +358,8 @@ cdef int place(Op op, Side *send, Side *recv, bint may_leave) except -1:
             if ring.policy.are_cached(send.address if send.nbytes else 0, recv.address if recv.nbytes else 0):
                 header.flags |= CACHED
         # The system cannot copy some memory, such as a driver's. That must not come to light half way.
-        if header.op and header.flags & IN_PLACE and op.nbytes > inline_up_to and limits.single_copy and op.nbytes:
-            if copy_across(ring.state.processes[ring.state.rank], False, &probe, send.address, 1):
+        if header.flags & IN_PLACE and op.nbytes > max(0, inline_up_to) and (header.op or header.pattern == ALLTOALL):
+            if limits.single_copy and copy_across(ring.state.processes[ring.state.rank], False, &probe, send.address, 1):
                 header.flags |= ODD
     if ring.has_exports and (gpu or op.nbytes > limits.lenient_up_to) and not names_are_gone:
         if ring.policy.tidy() and op.nbytes > limits.lenient_up_to and not op.method.uneven:

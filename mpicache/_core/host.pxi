@@ -87,38 +87,77 @@ cdef int transfer(Spot target, Spot source, Block part, char *scratch) noexcept 
     return error
 
 
-cdef inline uint64_t pulled_bytes(State *ring, Call *call, int source, int target) noexcept nogil:
-    """How much of a block its target copies. The source copies the rest, so that all cores have the same work."""
-    cdef Slot *slot = slot_of(ring, call, source)
-    cdef uint64_t nbytes = sent_block(ring, slot, target).length
-    if source == target or slot.header.flags & INLINE:
-        return nbytes
-    if call.header.pattern == GATHER:
-        return 0
-    if call.header.pattern == BCAST:
-        return min(nbytes, round_up(nbytes - nbytes // ring.size, 4096))
-    return nbytes
+cdef inline int copy_block(State *ring, Call *call, int source, int target, char *scratch) noexcept nogil:
+    return transfer(
+        target_spot(ring, call, source, target), source_spot(ring, call, source, target),
+        Block(0, sent_block(ring, slot_of(ring, call, source), target).length), scratch,
+    )
 
 
 cdef int copy_share(State *ring, Call *call, int share, char *scratch) noexcept nogil:
-    cdef uint64_t sources = sources_of(ring, &slot_of(ring, call, share).header, share), pulled, nbytes
-    cdef int turn, other, error = 0
+    """Copy the blocks that one rank receives. In a Gather the senders copy theirs, or the root would do all the work."""
+    cdef uint64_t sources = sources_of(ring, &slot_of(ring, call, share).header, share)
+    cdef int turn, other, root = call.header.root, error = 0
+    if call.header.pattern == GATHER and share != root:
+        return 0 if slot_of(ring, call, share).header.flags & INLINE else copy_block(ring, call, share, root, scratch)
     for turn in range(ring.size):
         # Each starts with itself, so that the ranks do not all pin the pages of one process at once.
         other = (share + turn) % ring.size
-        if sources & bit(other):
-            error = error or transfer(
-                target_spot(ring, call, other, share), source_spot(ring, call, other, share),
-                Block(0, pulled_bytes(ring, call, other, share)), scratch,
-            )
-        if sources_of(ring, &slot_of(ring, call, other).header, other) & bit(share):
-            pulled = pulled_bytes(ring, call, share, other)
-            nbytes = sent_block(ring, slot_of(ring, call, share), other).length
-            error = error or transfer(
-                target_spot(ring, call, share, other), source_spot(ring, call, share, other),
-                Block(pulled, nbytes - pulled), scratch,
-            )
+        if sources & bit(other) and (
+            call.header.pattern != GATHER or other == root or slot_of(ring, call, other).header.flags & INLINE
+        ):
+            error = error or copy_block(ring, call, other, share, scratch)
     return error
+
+
+cdef int broadcast_share(State *ring, Call *call, int share, char *scratch) noexcept nogil:
+    """Fetch one range from the root and give it to the others. If all read the root, they would queue for its pages."""
+    cdef int root = call.header.root, me = ring.rank, turn, target, error = 0
+    cdef Block part = range_of(slot_of(ring, call, root).header.sent, ring.everyone, share, 4096), chunk
+    cdef Spot source = source_spot(ring, call, root, me), own = source if me == root else target_spot(ring, call, root, me)
+    while part.length and not error:
+        chunk = Block(part.offset, part.length if ring.size == 2 else min(part.length, <uint64_t>LONGEST_CHUNK))
+        error = transfer(own, source, chunk, scratch)
+        for turn in range(1, ring.size):
+            target = (me + turn) % ring.size
+            if target != root:
+                error = error or transfer(target_spot(ring, call, root, target), own, chunk, scratch)
+        part = Block(part.offset + chunk.length, part.length - chunk.length)
+    return error
+
+
+cdef int swap_share(State *ring, Call *call, int share, char *scratch) noexcept nogil:
+    """For an Alltoall in place: swap one half of each pair of blocks that a rank has with another."""
+    cdef Block part, chunk
+    cdef Spot parked
+    cdef int turn, other, error = 0
+    for turn in range(1, ring.size):
+        other = (share + turn) % ring.size
+        part = range_of(sent_block(ring, slot_of(ring, call, share), other).length, bit(share) | bit(other), share, 64)
+        while part.length and not error:
+            chunk = Block(part.offset, min(part.length, <uint64_t>LONGEST_CHUNK))
+            parked = Spot(0, <uint64_t>scratch + LONGEST_CHUNK - chunk.offset)
+            error = (
+                transfer(parked, source_spot(ring, call, other, share), chunk, scratch)
+                or transfer(target_spot(ring, call, share, other), source_spot(ring, call, share, other), chunk, scratch)
+                or transfer(target_spot(ring, call, other, share), parked, chunk, scratch)
+            )
+            part = Block(part.offset + chunk.length, part.length - chunk.length)
+    return error
+
+
+cdef inline uint64_t parking_of(State *ring, Call *call, int rank) noexcept nogil:
+    """Where a rank's result goes at first. In a Reduce_scatter in place, other shares still read the start."""
+    cdef Slot *slot = slot_of(ring, call, rank)
+    if call.header.pattern == REDUCE_SCATTER and slot.header.flags & IN_PLACE:
+        return sent_block(ring, slot, rank).offset
+    return 0
+
+
+cdef void end_single_copy(State *ring, Call *call) noexcept nogil:
+    cdef uint64_t offset = parking_of(ring, call, ring.rank)
+    if offset:
+        memmove(<char *>call.recv.address, <char *>call.recv.address + offset, call.header.room)
 
 
 cdef int reduce_share(State *ring, Call *call, int share, char *scratch) noexcept nogil:
@@ -151,6 +190,7 @@ cdef int reduce_share(State *ring, Call *call, int share, char *scratch) noexcep
             if not count:
                 continue
             spot = target_spot(ring, call, 0, rank)
+            spot.address += parking_of(ring, call, rank)
             if count != combined:
                 result = scratch + ring.size * chunk if spot.process else <char *>spot.address + at
                 combine(header.type, header.op, result, operands, count, nbytes)
@@ -174,11 +214,15 @@ cdef void run_host_share(State *ring, Call *call, int share) noexcept nogil:
             error = ENOMEM
         elif call.header.op:
             error = reduce_share(ring, call, share, <char *>round_up(<uint64_t>scratch, 64))
+        elif call.header.pattern == BCAST:
+            error = broadcast_share(ring, call, share, scratch)
+        elif overwrites_input(call):
+            error = swap_share(ring, call, share, scratch)
         else:
             error = copy_share(ring, call, share, scratch)
         free(exchange_pointer(&spare_scratch, scratch))
     # A call can be run again by another route, unless it has overwritten its input or some ranks have gone.
-    if error and ((call.in_place_anywhere and call.header.op) or call.anyone_left):
+    if error and ((call.in_place_anywhere and call.header.op) or overwrites_input(call) or call.anyone_left):
         end_share(ring, call, share, BROKEN, strerror(error))
     else:
         end_share(ring, call, share, UNABLE if error else DONE, NULL)

@@ -4,22 +4,23 @@ cdef enum:
     BCAST_PATIENCE = 250_000_000
 
 cdef object note, new_request, address_of, deliver_signals = None, at_shutdown = None
+cdef list for_every_request = []
+cdef dict NO_KEYWORDS = {}
 
 
 def connect(*, in_place, sum_op, op_type, datatype_type, inspect, element, host, ops, dtypes, record,
-            request_type, addressof, summary, timers, threads, set rings):
-    """Hand over the Python objects that calls use. The common types are looked up now, for calls at shutdown."""
+            request_type, addressof, summary, timers, threads, set rings, list patched_waits):
+    """Hand over the Python objects that calls use. `dtypes` has the Elements of NumPy's common types."""
     global IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type, inspect_array, find_element, host_device
-    global note, new_request, address_of, summarize, clocks, start_threads, busy_rings
+    global note, new_request, address_of, summarize, clocks, start_threads, busy_rings, for_every_request
     IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type = in_place, sum_op, op_type, datatype_type
     inspect_array, find_element, host_device = inspect, element, host
     note, new_request, address_of, summarize, clocks, start_threads = record, request_type, addressof, summary, timers, threads
-    busy_rings = rings
+    busy_rings, for_every_request = rings, patched_waits
     Py_INCREF(rings)  # As aborted_ops.
     op_codes.update(ops)
-    for dtype in dtypes:
-        numpy_elements[dtype.num] = element_of_code(dtype)
-        element_of_datatype(datatype_type.fromcode(dtype.char))
+    for number, each in dtypes.items():
+        numpy_elements[number] = each
 
 
 def in_call():
@@ -189,7 +190,7 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
         return ring
     if op.gpu is not None and (op.call.header.flags & (ON_GPU | ODD) != ON_GPU or not suits_gpu(op)):
         return ring
-    entry = [method.label, op, ring.monitor, None]
+    cdef list entry = [method.label, op, ring.monitor, None]
     if op.gpu is not None and method.nonblocking and not wait_for_producers(op, &send, &recv):
         return ring
     op.entry, op.arguments, op.keywords, op.counts = entry, arguments, keywords, True
@@ -199,7 +200,7 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
             if type(arguments[index]) is list or type(arguments[index]) is tuple or index == 2 and op.call.tables:
                 op.arguments = tuple([snapshot(each, at < method.buffers) for at, each in enumerate(arguments)])
                 break
-        if "recvcounts" in keywords:
+        if keywords and "recvcounts" in keywords:
             keywords["recvcounts"] = snapshot(keywords["recvcounts"], False)
         request = new_request()
         request._task = op
@@ -214,19 +215,28 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
     return None
 
 
+cdef dict keywords_of(PyObject **values, PyObject *names):
+    return {name: <object>values[<Py_ssize_t>index] for index, name in enumerate(<tuple>names)} if names else NO_KEYWORDS
+
+
+cdef object call_collective(Method method, PyObject **given, Py_ssize_t count, PyObject *names):
+    cdef Py_ssize_t index
+    enter_call()
+    try:
+        ring = (<object>given[0])._engine.ring if count else None
+        if ring is not None:
+            arguments = PyTuple_New(count - 1)
+            for index in range(1, count):
+                Py_INCREF(<object>given[index])
+                PyTuple_SET_ITEM(arguments, index - 1, <object>given[index])
+            result = call_in_ring(<Ring?>ring, method, arguments, keywords_of(given + count, names))
+            if result is not ring:
+                return result
+        return vectorcall(method.fallback, given, count, names)
+    finally:
+        leave_call()
+
+
 def collective(Method method):
     """The compiled form of a collective on buffers."""
-
-    def call(self, *arguments, **keywords):
-        enter_call()
-        try:
-            ring = self._engine.ring
-            if ring is not None:
-                result = call_in_ring(ring, method, arguments, keywords)
-                if result is not ring:
-                    return result
-            return method.fallback(self, *arguments, **keywords)
-        finally:
-            leave_call()
-
-    return call
+    return new_method(<void *>call_collective, method)

@@ -8,9 +8,9 @@ cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.number cimport PyNumber_Index
-from cpython.object cimport PyObject, PyObject_Call, PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
-from cpython.tuple cimport PyTuple_GET_ITEM
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.errno cimport ENOMEM
 from libc.stdint cimport int16_t, int64_t, intptr_t, uint8_t, uint16_t, uint64_t
 from libc.stdio cimport snprintf
@@ -23,6 +23,10 @@ cnp.import_array()
 
 cdef extern from "Python.h":
     Py_ssize_t reference_count "Py_REFCNT"(PyObject *)
+    object vectorcall "PyObject_Vectorcall"(object function, PyObject **arguments, size_t count, PyObject *names)
+
+cdef extern from "method.h":
+    object new_method(void *body, object data)
 
 cdef extern from "platform.h" nogil:
     uint64_t load_acquire(uint64_t *at)

@@ -168,7 +168,7 @@ cdef class Op:
                 sched_yield()
         return bool(load_acquire(&self.call.done)) and (self.task is None or self.task.test())
 
-    def wait(self):
+    cpdef wait(self):
         cdef int64_t begun = now_ns() if clocks.running else 0
         if not load_acquire(&self.call.done):
             self.ring.wait(self)
@@ -200,7 +200,7 @@ cdef class Op:
         if self.call.route >= LIBRARY or self.call.route == DISMISSED:
             return 0
         if self.counts:
-            self.entry[3] = self.transport_name() if self.failure is None else type(self.failure).__name__
+            (<list>self.entry)[3] = self.transport_name() if self.failure is None else type(self.failure).__name__
             if self.failure is None and self.call.route < UPLOAD and not self.call.is_staged and self.is_explained():
                 counter = self.method.shared if self.call.route <= SPLIT else self.method.direct
                 counter.count += 1

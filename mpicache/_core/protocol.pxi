@@ -6,6 +6,7 @@ cdef enum:
     THREAD_PATIENCE = 20_000_000
     SPINS_BEFORE_CLOCK = 64
     SPIN_NS = 20_000
+    SMALL = 4096
     CONTROL_TAG = 3  # No message has it.
 
 cdef enum:  # What `advance` reports.
@@ -205,6 +206,8 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
         return due and call.route == KERNEL
     if route == SPLIT:
         collect_ranges(ring, call)
+    elif route == SINGLE_COPY:
+        end_single_copy(ring, call)
     call.route, call.stage = route, RESOLVED
     return False
 
@@ -276,6 +279,19 @@ cdef bint spin(State *ring, Call *call, int64_t *since, int64_t limit) noexcept 
         if not (report or relax(ring, &spins, since, limit)):
             break
     return False
+
+
+cdef bint finishes_at_once(State *ring, Call *call) noexcept nogil:
+    """Poll briefly for a small host call, which is over sooner than the GIL could be given up and taken again."""
+    cdef int spins = 1 if ring.limits.crowded else SPINS_BEFORE_CLOCK
+    if call.header.flags & (ON_GPU | UNEVEN) or size_of(ring, &call.header) > SMALL or ring.requests:
+        return False
+    if try_lock(&ring.turn):
+        while spins and not advance(ring, WAITER_PATIENCE):
+            spins -= 1
+            cpu_relax()
+        store_release(&ring.turn, 0)
+    return load_acquire(&call.done)
 
 
 cdef bint others_come_on_gpus(State *ring, int64_t limit) noexcept nogil:

@@ -123,9 +123,10 @@ cdef class Ring:
     cpdef run(self, Op op):
         """Make a blocking call. If its route is LIBRARY or later, the caller goes on with it."""
         enqueue(self.state, &op.call)
-        self.wait(op)
+        if not finishes_at_once(self.state, &op.call):
+            self.wait(op)
         op.settle()
-        if self.live:
+        if busy_rings:
             self.reap()
         if self.executor is not None:
             self.executor.look_for_frees()

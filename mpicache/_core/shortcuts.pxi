@@ -12,22 +12,29 @@ cdef class Shortcut:
     cdef public object fallback
     cdef object native
     cdef Tally counter
+    cdef Py_ssize_t recvbuf_at
 
-    def __init__(self, label, native, fallback, counter):
+    def __init__(self, label, native, fallback, counter=None, recvbuf_at=0):
+        """`recvbuf_at` is the position of the argument of that name, if it matters."""
         self.label, self.native, self.fallback, self.counter = label, native, fallback, counter
+        self.recvbuf_at = recvbuf_at
 
-    cdef inline int count(self, int64_t nbytes) except -1:
+    cdef inline void count(self, int64_t nbytes) noexcept:
         self.counter.count += 1
         self.counter.bytes += nbytes
-        return 0
 
-    cdef inline object recorded(self, tuple arguments, dict keywords, nbytes):
-        entry = [self.label, nbytes, arguments[0]._engine.monitor, None]
+    cdef inline object recorded(self, engine, PyObject **arguments, Py_ssize_t count, PyObject *names, nbytes):
+        cdef list entry = [self.label, nbytes, engine.monitor, None]
         note(entry)
         try:
-            return PyObject_Call(self.native, arguments, keywords)
+            return vectorcall(self.native, arguments, count, names)
         finally:
             entry[3] = "native"
+
+    cdef object recvbuf(self, PyObject **arguments, Py_ssize_t count, PyObject *names):
+        if count > self.recvbuf_at:
+            return <object>arguments[self.recvbuf_at]
+        return keywords_of(arguments + count, names).get("recvbuf")
 
 
 cdef inline int64_t message_size(spec) except -2:
@@ -70,71 +77,103 @@ cdef int budget_after(value, int budget) except -2:
     return budget if kind is complex or isinstance(value, cnp.number) and kind.__module__ == "numpy" else -1
 
 
-def message(Shortcut method, int receives_at=0):
-    """A message on a buffer. Sendrecv has a second one, at this position or by its name."""
-
-    def call(*arguments, **keywords):
-        cdef int64_t nbytes = message_size(arguments[1]) if len(arguments) > 1 else -1
-        if receives_at and nbytes >= 0:
-            if message_size(arguments[receives_at] if len(arguments) > receives_at else keywords.get("recvbuf")) < 0:
-                nbytes = -1
-        if nbytes < 0:
-            return PyObject_Call(method.fallback, arguments, keywords)
-        method.count(nbytes)
-        return PyObject_Call(method.native, arguments, keywords)
-
-    return call
+cdef object message(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    """A message on a buffer, or with Sendrecv on two."""
+    cdef int64_t nbytes = message_size(<object>arguments[1]) if count > 1 else -1
+    if nbytes < 0 or (method.recvbuf_at and message_size(method.recvbuf(arguments, count, names)) < 0):
+        return vectorcall(method.fallback, arguments, count, names)
+    method.count(nbytes)
+    return vectorcall(method.native, arguments, count, names)
 
 
-def unplanned(Shortcut method):
+cdef object unplanned(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """A blocking collective on two buffers that the library always runs."""
-
-    def call(*arguments, **keywords):
-        cdef int64_t sent = -1, received = -1
-        if len(arguments) == 3 and not keywords:
-            sent, received = array_size(arguments[1]), array_size(arguments[2])
-        if sent < 0 or received < 0:
-            return PyObject_Call(method.fallback, arguments, keywords)
-        method.recorded(arguments, keywords, max(sent, received))
-        method.count(max(sent, received))
-
-    return call
+    cdef int64_t sent = -1, received = -1
+    if count == 3 and not names:
+        sent, received = array_size(<object>arguments[1]), array_size(<object>arguments[2])
+    if sent < 0 or received < 0:
+        return vectorcall(method.fallback, arguments, count, names)
+    method.recorded((<object>arguments[0])._engine, arguments, count, names, max(sent, received))
+    method.count(max(sent, received))
 
 
-def on_object(Shortcut method, bint is_collective, int buffer_at=0):
-    """A lowercase method that pickles its first argument, and may have a buffer for a pickle that it receives."""
-
-    def call(*arguments, **keywords):
-        if len(arguments) < 2 or budget_after(arguments[1], PARTS_LOOKED_AT) < 0 or (
-            buffer_at and (arguments[buffer_at] if len(arguments) > buffer_at else keywords.get("recvbuf")) is not None
-        ):
-            return PyObject_Call(method.fallback, arguments, keywords)
-        if is_collective:
-            return method.recorded(arguments, keywords, None)
-        return PyObject_Call(method.native, arguments, keywords)
-
-    return call
+cdef object object_message(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    """A lowercase send. That of `sendrecv` may come with a buffer for the pickle that it receives."""
+    if count < 2 or budget_after(<object>arguments[1], PARTS_LOOKED_AT) < 0 or (
+        method.recvbuf_at and method.recvbuf(arguments, count, names) is not None
+    ):
+        return vectorcall(method.fallback, arguments, count, names)
+    return vectorcall(method.native, arguments, count, names)
 
 
-def barrier(Shortcut method):
-    def call(*arguments, **keywords):
-        if len(arguments) != 1 or keywords or arguments[0]._engine.early_calls:
-            return PyObject_Call(method.fallback, arguments, keywords)
-        return method.recorded(arguments, keywords, None)
-
-    return call
+cdef object object_receive(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    if (count > 1 and <object>arguments[1] is not None) or (names and "buf" in <tuple>names):
+        return vectorcall(method.fallback, arguments, count, names)
+    return vectorcall(method.native, arguments, count, names)
 
 
-def on_list(native, fallback, list always):
-    """A test or a wait on a list of requests, for `classmethod`. Unless `always` has items, only ours need `fallback`."""
+cdef object object_collective(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    if count < 2 or budget_after(<object>arguments[1], PARTS_LOOKED_AT) < 0:
+        return vectorcall(method.fallback, arguments, count, names)
+    return method.recorded((<object>arguments[0])._engine, arguments, count, names, None)
 
-    def call(cls, *arguments, **keywords):
-        if not always and len(arguments) and type(arguments[0]) is list:
-            for request in <list>arguments[0]:
-                if PyObject_TypeCheck(request, <PyTypeObject *>new_request):
-                    break
-            else:
-                return PyObject_Call(native, arguments, keywords)
-        return fallback(cls, *arguments, **keywords)
 
-    return call
+cdef object barrier(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    engine = (<object>arguments[0])._engine if count else None
+    if engine is None or engine.early_calls:
+        return vectorcall(method.fallback, arguments, count, names)
+    return method.recorded(engine, arguments, count, names, None)
+
+
+cdef object on_list(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    """A test or a wait on a list of requests, for `classmethod`."""
+    cdef Py_ssize_t in_rings = 0
+    if for_every_request or count < 2 or type(<object>arguments[1]) is not list:
+        return vectorcall(method.fallback, arguments, count, names)
+    requests = <list>arguments[1]
+    for request in requests:
+        if PyObject_TypeCheck(request, <PyTypeObject *>new_request):
+            if method.label != "Waitall" or type(request) is not new_request or type(request._task) is not Op:
+                return vectorcall(method.fallback, arguments, count, names)
+            in_rings += 1
+    if in_rings:
+        enter_call()
+        try:
+            for request in requests:
+                if type(request) is new_request:
+                    (<Op>request._task).wait()
+            return vectorcall(method.native, arguments + 1, count - 1, names)
+        finally:
+            leave_call()
+    return vectorcall(method.native, arguments + 1, count - 1, names)
+
+
+cdef object wait(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    """Request.Wait. Its `native` is Free, which saves the library's call back for the status."""
+    task = (<object>arguments[0])._task if count == 1 and not names else None
+    if type(task) is not Op or at_shutdown is not None or not <object>arguments[0]:
+        return vectorcall(method.fallback, arguments, count, names)
+    enter_call()
+    try:
+        (<Op>task).wait()
+        if (<Op>task).failure is not None:
+            return vectorcall(method.fallback, arguments, count, names)
+        vectorcall(method.native, arguments, 1, NULL)
+        return True
+    finally:
+        leave_call()
+
+
+def shortcut(str kind, Shortcut method):
+    """The compiled method whose body is the function of this name."""
+    bodies = {
+        "message": <size_t>message,
+        "unplanned": <size_t>unplanned,
+        "object_message": <size_t>object_message,
+        "object_receive": <size_t>object_receive,
+        "object_collective": <size_t>object_collective,
+        "barrier": <size_t>barrier,
+        "on_list": <size_t>on_list,
+        "wait": <size_t>wait,
+    }
+    return new_method(<void *><size_t>bodies[kind], method)

@@ -147,7 +147,7 @@ cdef int route_on_host(State *ring, Call *call, int every, uint64_t elsewhere, i
         return LIBRARY
     if not elsewhere:
         return SPLIT if pattern == ALLREDUCE and size >= limits.split_from else FROM_SLOTS
-    if limits.single_copy and not overwrites_input(call):
+    if limits.single_copy and (pattern != ALLTOALL or every & IN_PLACE or not call.in_place_anywhere):
         return SINGLE_COPY
     if call.anyone_left:
         return MISMATCH

@@ -19,7 +19,7 @@ from .._diagnostics.flight_recorder import note
 from .._engine import records, ring_threads, slots
 from .._engine.task import Task
 from .._runtime import threads
-from . import requests
+from . import requests, waits
 from .classes import Comm, Intracomm, Topocomm
 
 _NUMPY_TYPES = [np.dtype(code) for code in "?bhilqBHILQfdFD"]
@@ -51,7 +51,7 @@ def install() -> None:
         element=lambda code: (found := codes.of_element(code)) and native.Element(*found),
         host=HOST,
         ops=codes.OWN_OPS,
-        dtypes=_NUMPY_TYPES,
+        dtypes={dtype.num: native.Element(*codes.of_dtype(dtype)) for dtype in _NUMPY_TYPES},
         record=note,
         request_type=requests.Request,
         addressof=MPI._addressof,
@@ -59,6 +59,7 @@ def install() -> None:
         timers=clocks,
         threads=ring_threads.start,
         rings=threads.rings,
+        patched_waits=waits.for_every_request,
     )
     Task.register(native.Op)
     for kind in kinds.KINDS:
@@ -66,22 +67,26 @@ def install() -> None:
             method.fallback = getattr(Intracomm, method.label)
             _replace(Intracomm, method, native.collective(method))
         if not kind.planned:
-            _add_shortcut(Topocomm if kind.neighbors else Comm, kind.name, native.unplanned)
+            _add_shortcut(Topocomm if kind.neighbors else Comm, kind.name, "unplanned")
         if kind.on_objects and not kind.reduces:
-            _add_shortcut(Topocomm if kind.neighbors else Comm, kind.name.lower(), native.on_object, True)
+            _add_shortcut(Topocomm if kind.neighbors else Comm, kind.name.lower(), "object_collective")
     for label in (*(message.label for message in kinds.ONE_WAY), "Recv", "Sendrecv_replace"):
-        _add_shortcut(Comm, label, native.message)
-    _add_shortcut(Comm, "Sendrecv", native.message, 4)
+        _add_shortcut(Comm, label, "message")
+    _add_shortcut(Comm, "Sendrecv", "message", 4)
     for label in "send", "ssend", "bsend", "isend", "issend", "ibsend":
-        _add_shortcut(Comm, label, native.on_object, False)
-    _add_shortcut(Comm, "sendrecv", native.on_object, False, 4)
-    _add_shortcut(Comm, "Barrier", native.barrier)
+        _add_shortcut(Comm, label, "object_message")
+    _add_shortcut(Comm, "sendrecv", "object_message", 4)
+    _add_shortcut(Comm, "Barrier", "barrier")
     Comm.barrier = Comm.Barrier
+    for label in "recv", "irecv":
+        _add_shortcut(Comm, label, "object_receive")
+    wait = native.Shortcut("Wait", MPI.Request.Free, requests.Request.Wait)
+    _replace(requests.Request, wait, native.shortcut("wait", wait))
 
 
-def _add_shortcut(cls: type, label: str, make: Callable[..., Any], *options: object) -> None:
-    shortcut = native.Shortcut(label, getattr(MPI.Topocomm, label), getattr(cls, label), tally(label, "native"))
-    _replace(cls, shortcut, make(shortcut, *options))
+def _add_shortcut(cls: type, label: str, body: str, recvbuf_at: int = 0) -> None:
+    shortcut = native.Shortcut(label, getattr(MPI.Topocomm, label), getattr(cls, label), tally(label, "native"), recvbuf_at)
+    _replace(cls, shortcut, native.shortcut(body, shortcut))
 
 
 def _replace(cls: type, method: Any, function: Callable[..., Any]) -> None:

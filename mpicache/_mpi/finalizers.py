@@ -45,7 +45,8 @@ def prepare(compiled: Sequence[Any], *classes: type) -> None:
             if type(value) is FunctionType and not name.startswith("__"):
                 setattr(cls, name, _at_shutdown(value, getattr(theirs, name, None), restore))
     for method in compiled:
-        method.fallback = _at_shutdown(method.fallback, getattr(MPI.Topocomm, method.label), restore)
+        theirs = getattr(MPI.Topocomm, method.label, None) or getattr(MPI.Request, method.label)
+        method.fallback = _at_shutdown(method.fallback, theirs, restore)
     if compiled:
         is_finalizing, is_gone = sys.is_finalizing, names_are_gone
         native.before_each_call(lambda: is_finalizing() and (is_gone() or restore()))

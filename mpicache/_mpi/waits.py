@@ -88,7 +88,8 @@ def on_list(native: _Function) -> Any:
             else native(requests, *arguments, **keywords)
         )
 
-    return classmethod(functools.wraps(native)(core.on_list(native, method, always)) if core else method)
+    compiled = core and core.shortcut("on_list", core.Shortcut(name, native, method))
+    return classmethod(functools.wraps(native)(compiled) if compiled else method)
 
 
 def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ..._params import kinds
 from .. import options
 from . import results
-from .methods import METHODS, OBJECTS
+from .methods import METHODS, OBJECTS, PATTERN_GROUPS, PATTERN_NAMES
 from .results import BenchError
 
 _T = TypeVar("_T")
@@ -24,10 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--methods",
         type=_list(_one_of(_METHODS)),
-        default="Allreduce",
-        help=f"{', '.join(METHODS)}, or {OBJECTS}: lowercase calls on small host objects" + default,
+        help=f"{', '.join(METHODS)}, or {OBJECTS}: lowercase calls on small host objects "
+        "(default: Allreduce, unless there are patterns)",
     )
-    add("--sizes", type=_list(options.size), default="4K,16K,64K,256K,1M,4M,16M,64M,256M", help="bytes" + default)
+    add(
+        "--patterns",
+        type=_list(_one_of((*PATTERN_NAMES, *PATTERN_GROUPS))),
+        default=[],
+        help=f"what programs do, in free-running loops: {', '.join(PATTERN_NAMES)}; or all, all_device or all_host",
+    )
+    add("--sizes", type=_list(options.size), help="bytes (default: 4K to 256M in steps of 4, or each pattern's own)")
     add(
         "--modes",
         type=_list(_one_of(("idle", "busy"))),
@@ -44,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=_CONTENDERS,
         help="mpicache takes :TRANSPORT to force one, :nocache to turn caching off, and :reproducible; by-hand copies "
         "to the host and back around the MPI library, for Send through pinned memory; floor is the time that the "
-        "memory traffic alone takes" + default,
+        "memory traffic alone takes, and for patterns that of an empty kernel" + default,
     )
     add("--label", default="mpi", help="the name of the MPI library in the results" + default)
     add("--iterations", type=options.positive(int), default=50, help="timed calls per figure, at most" + default)

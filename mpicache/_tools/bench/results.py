@@ -49,10 +49,10 @@ class Row:
         wrong = "-" if self.wrong is None else self.wrong
         line = (
             f"{self.method:<20} {self.mode:<4} {show_size(self.bytes):>6} {self.contender:<24} "
-            f"{self.time_us:11.1f} {self.algbw:8.2f} {self.busbw:8.2f} {wrong:>5}"
+            f"{self.time_us:11.2f} {self.algbw:8.2f} {self.busbw:8.2f} {wrong:>5}"
         )
-        if self.transport is None:
-            return line
+        if self.transport is None or self.allocations is None:
+            return f"{line}  {self.transport or ''}".rstrip()
         return f"{line}  {self.transport:<9} {self.allocations:>6} {show_size(self.scratch_bytes or 0):>7}"
 
 

@@ -12,16 +12,18 @@ from mpi4py import MPI
 from ... import __version__
 from ..._mpi import select_device
 from .. import job, machine
-from . import contenders, objects
+from . import contenders, loops, objects
 from .measure import Bench, Point, floor
-from .methods import OBJECTS, STREAM_ORDERED
+from .methods import OBJECTS, PATTERN_GROUPS, STREAM_ORDERED
 from .results import HEADER, BenchError, Run
 
 _world = MPI.COMM_WORLD
+_SIZES = [4 << shift for shift in range(10, 27, 2)]
 
 
 def sweep(arguments: argparse.Namespace) -> Run | None:
     """Collective. Run the benchmark. Rank 0 gets the results, and the others None."""
+    arguments.methods = arguments.methods or ([] if arguments.patterns else ["Allreduce"])
     no_gpu = "host memory was asked for" if arguments.memory == "host" else job.why_no_gpu()
     if no_gpu and arguments.memory == "device":
         raise BenchError(f"cannot measure device memory: {no_gpu}")
@@ -46,7 +48,7 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
         facts["gpu"] = gpus[select_device() or 0]
         facts["gpus_in_use"] = len(set(_world.allgather((MPI.Get_processor_name(), xp.cuda.Device().pci_bus_id))))
     bench = Bench(xp, arguments.iterations, arguments.seconds)
-    if "floor" in arguments.contenders:
+    if "floor" in arguments.contenders and arguments.methods:
         rate = bench.copy_rate(1 << 30 if gpus else 1 << 27)
         facts["copy_rate_gb_per_s"] = round(rate / 1e9, 1)
 
@@ -55,7 +57,7 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
     for key, value in facts.items():
         job.say(f"# {key}: {value}")
     competing = []
-    for name in arguments.contenders:
+    for name in arguments.contenders if arguments.methods else ():
         try:
             competing += [] if name == "floor" else [contenders.create(name, arguments.label, bool(gpus))]
         except contenders.CannotCompete as reason:
@@ -63,13 +65,13 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
     for contender in competing:
         if lacking := [method for method in arguments.methods if method in contender.lacks]:
             job.say(f"# {contender.name} is left out of {', '.join(lacking)}")
-    if not competing and "floor" not in arguments.contenders:
+    if arguments.methods and not competing and "floor" not in arguments.contenders:
         raise BenchError("none of the contenders can run here")
     job.say(HEADER)
 
     modes = arguments.modes or (["idle", "busy"] if gpus else ["idle"])
     methods = [method for method in arguments.methods if method != OBJECTS]
-    for point in itertools.starmap(Point, itertools.product(methods, modes, arguments.sizes)):
+    for point in itertools.starmap(Point, itertools.product(methods, modes, arguments.sizes or _SIZES)):
         for contender in (each for each in competing if point.method not in each.lacks):
             run.rows.append(bench.measure(contender, point))
             job.say(run.rows[-1])
@@ -77,6 +79,11 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
             run.rows.append(floor(point, rate))
             job.say(run.rows[-1])
     for row in objects.measure(arguments.label, arguments.iterations) if OBJECTS in arguments.methods else ():
+        run.rows.append(row)
+        job.say(row)
+    names = dict.fromkeys(name for each in arguments.patterns for name in PATTERN_GROUPS.get(each, [each]))
+    options = arguments.sizes, modes, arguments.contenders, arguments.label, arguments.seconds, xp
+    for row in loops.measure(list(names), *options) if names else ():
         run.rows.append(row)
         job.say(row)
     for contender in competing:
