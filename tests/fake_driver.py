@@ -49,8 +49,9 @@ class Driver:
         self.table = DriverTable(self._context, OWN_STREAM, addresses, lambda code: self._errors[code - FIRST_FAILURE])
 
     def kernel(self, reduction, words):
-        self._kernels.append((reduction, words))
-        return len(self._kernels)
+        if (reduction, words) not in self._kernels:
+            self._kernels.append((reduction, words))
+        return self._kernels.index((reduction, words)) + 1
 
     def _reporting(self, function):
         def call(*arguments):

@@ -4,9 +4,9 @@ A change that is to keep every choice must keep this output, which has one call 
 
     mpiexec -n 4 python tests/grid.py > before.json
 
-tests/jobs/test_grid.py compares a part of the grid with a record. After a change of choice that is meant, record it:
+tests/jobs/test_grid.py compares a part of the planner's choices with a record. After a change that is meant:
 
-    mpiexec -n 3 python tests/grid.py --brief > tests/jobs/grid.txt
+    MPICACHE_MCA_coll_mpicache_control_plane=mpi mpiexec -n 3 python tests/grid.py --brief > tests/jobs/grid.txt
 
 Each call is made twice, as a repeat goes through the caches. A count is shown where it is not 2.
 """

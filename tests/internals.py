@@ -43,6 +43,12 @@ _STEPS = {
     "plan a call": "_engine.plan:Plan.__init__",
     "plan a list": "_transports.manifest:gather",
     "exchange peer info": "_control.plan_cache:PlanCache.exchange",
+    "find the compiled module": "_control.shared_plane:why_not",
+    "map a segment": "_device.host.shared_memory:map_segment",
+    "offer descriptors": "_device.descriptors:offer",
+    "fetch descriptors": "_device.descriptors:fetch",
+    "read another process": "_control.shared_plane:_read",
+    "write to another process": "_control.shared_plane:_write",
     "wait long for peers": "_control.monitor:Monitor._wait_long",
     "make bounce buffers": "_transports.bounce:Staging.__init__",
     "make a table of strided copies": "_device.boxes:table",
@@ -222,6 +228,13 @@ def is_on_one_node(comm):
     return _planner(comm).context.one_node
 
 
+def agrees_through_slots(comm=None):
+    """Whether the communicator has the shared-memory control plane, or else whether one on a single node would."""
+    if comm is None:
+        return bool(_get("_core:native")) and parameter("control_plane") == "auto"
+    return _planner(comm).slots is not None
+
+
 def eager_limit(comm):
     return _planner(comm).eager_limit
 
@@ -357,6 +370,33 @@ def split_machines(patch, split):
 
 def communicators_with_two_levels():
     return len(_get("_transports.twolevel.levels:_live"))
+
+
+def forget_sloppy_calls(patch):
+    _set(patch, "_engine.slots:_warned_of_sloppy", False)
+
+
+@contextlib.contextmanager
+def progress_threads_held(comm):
+    """Meanwhile no thread launches a kernel for the communicator."""
+    with _planner(comm).context.plans.registrations.lock:
+        yield
+
+
+def read_process(process, address, nbytes):
+    return _get(_STEPS["read another process"])(process, address, nbytes)
+
+
+def descriptors_handle(device, address):
+    return device.exports.ipc_handle(address, 1).handle
+
+
+def fetch_descriptors(handle):
+    return list(_get(_STEPS["fetch descriptors"])(handle))
+
+
+def trust_any_user(patch):
+    _set(patch, "_device.descriptors:_require_same_user", lambda link: None)
 
 
 # Memory.

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 
 import numpy as np
 
@@ -43,7 +44,8 @@ class Fake:
 
     def put(self, values, kind="plain"):
         values = np.asarray(values) if np.size(values) > 1 << 24 else np.array(values, order="K")
-        array = fake_cupy.FakeArray.like(values, self.device.ordinal, 7, exportable=kind == "plain")
+        exportable = "virtual" if kind == "virtual" else kind in ("plain", "unpooled")
+        array = fake_cupy.FakeArray.like(values, self.device.ordinal, 7, exportable)
         self.stream.queue(lambda: np.copyto(array.layout, values))
         return array
 
@@ -126,9 +128,23 @@ class Cuda:
             "plain": cuda.get_allocator,
             "async": lambda: self.async_pool.malloc,
             "managed": lambda: cuda.malloc_managed,
+            "unpooled": lambda: None,
+            "virtual": lambda: self._virtual,
         }[kind]()
         with cuda.using_allocator(allocator):
             return self.cupy.array(values, order="K")
+
+    def _virtual(self, nbytes):
+        """From the driver's virtual memory calls, in chunks of one page."""
+        space, cuda = self.device.memory.reserve(), self.cupy.cuda
+        pages = range(space.base, space.base + nbytes, space.page)
+        for page in pages:
+            space.map(page, space.page)
+        owner = np.empty(0)
+        weakref.finalize(
+            owner, lambda: ([space.unmap(page, space.page) for page in pages], space.close())
+        ).atexit = False
+        return cuda.MemoryPointer(cuda.UnownedMemory(space.base, nbytes, owner, self.device.ordinal), 0)
 
     @functools.cached_property
     def async_pool(self):

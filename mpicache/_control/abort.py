@@ -66,8 +66,10 @@ def _after_an_uncaught_error() -> None:
     # pytest leaves errors there that it has caught. Their tracebacks do not start at the outermost frame.
     if error is None or not error.__traceback__ or error.__traceback__.tb_frame.f_back or MPI.Is_finalized():
         return
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
-    in_a_call = any(name.startswith("mpicache.") for name in modules)
-    if failures or in_a_call or isinstance(error, KeyboardInterrupt):
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # The frames of compiled code have no caller either.
+    if modules[0].startswith("mpicache._core"):
+        return
+    if failures or any(name.startswith("mpicache.") for name in modules) or isinstance(error, KeyboardInterrupt):
         time.sleep(_LAST_WORDS)
         run.set_abort_status(error)

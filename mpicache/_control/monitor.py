@@ -105,10 +105,13 @@ class Monitor:
             abort.note_raised(self.failure)
             raise type(self.failure)(f"{self.name} cannot be used any more. Earlier, {self.failure}")
 
-    def wait(self, test: Callable[[], bool], entry: flight_recorder.Entry | None = None) -> None:
+    def wait(
+        self, test: Callable[[], bool], entry: flight_recorder.Entry | None = None, is_request: bool = False
+    ) -> None:
         """Poll until `test` is true. That keeps the program's requests moving. Yielding lets ranks share cores.
 
-        `entry` is for a call that may wait while a progress thread is in another.
+        `entry` is for a call that may wait while a progress thread is in another. An interrupt aborts the communicator,
+        unless the call `is_request` that goes on by itself.
         """
         polls = 0
         try:
@@ -120,7 +123,8 @@ class Monitor:
         except threads.Recalled:
             raise
         except BaseException as error:
-            self.abort(error, entry)
+            if not is_request or isinstance(error, _errors.Error):
+                self.abort(error, entry)
             raise
 
     def listen(self, entry: flight_recorder.Entry, waited: float, limit: float) -> None:

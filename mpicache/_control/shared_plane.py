@@ -12,11 +12,12 @@ import numpy as np
 from mpi4py import MPI
 
 from .. import _core
+from .._calls.arrays import array_of
 from .._core import native
 from .._device.host import shared_memory
 from .._diagnostics.counters import count_fallback
 from .._errors import CollectiveError, error_text
-from .._runtime.threads import Recalled
+from .._runtime.shutdown import outlive_python
 from .monitor import Monitor
 from .mpi_plane import MpiControlPlane
 from .plane import Attempt, ControlPlane
@@ -26,6 +27,7 @@ MAX_RANKS = 64
 CALL_SLOTS, CALL_BYTES = 64, 256 << 10
 """How many calls a rank may be ahead of the slowest, and the room for their data."""
 _BOARD_SLOTS, _BOARD_BYTES = 4, 16 << 10
+_read, _write = native and native.read_process, native and native.write_process
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
@@ -47,11 +49,12 @@ class Waiting:
 
     def wait(self, op: Any) -> None:
         self.monitor.check()
-        self.monitor.wait(op.pursue, op.entry)
+        self.monitor.wait(op.pursue, op.entry, is_request=op.is_request)
 
     def abort(self, op: Any, error: BaseException) -> None:
-        if not isinstance(error, Recalled):
-            self.monitor.abort(error, op.entry)
+        # The program may reuse a spec's list.
+        outlive_python([*map(array_of, op.arguments)] if op.entry else None)
+        self.monitor.abort(error, op.entry)
 
     def resolve(self, op: Any) -> None:
         raise CollectiveError("the ranks are out of step: they have made different calls")
@@ -161,9 +164,9 @@ def _try_single_copy(processes: list[_Process]) -> str | None:
     """Yama, a seccomp filter or a user namespace can refuse it. In another PID namespace a number is another's."""
     try:
         for number, token, address, *_ in processes:
-            if native.read_process(number, address, len(token)) != token:
+            if _read(number, address, len(token)) != token:
                 return "the ranks are in different PID namespaces"
-            native.write_process(number, address, token)
+            _write(number, address, token)
     except OSError as error:
         return f"process_vm_readv or process_vm_writev fails: {error.strerror}"
     return None

@@ -2,6 +2,7 @@
 
 cdef enum:
     RECENT = 16
+    WORTH_HOLDING = 32 << 10
     PER_THREAD_STREAM = 2
 
 
@@ -36,11 +37,14 @@ cdef class Allocator:
         recent = None if arena is None else arena.recent
         for index in range(0 if recent is None else len(recent)):
             each = recent[index]
-            # The tuple refers to both, and the pointer to the memory.
-            if <Py_ssize_t>each[0] == nbytes and references(each, 1) == 1 and references(each, 2) == 2:
+            if <Py_ssize_t>each[0] == nbytes and is_free(each):
                 pointer = each[1]
                 arena.ledger.hits += 1
                 return pointer
+        each = None
+        if recent:
+            # Holding on to larger ones would make the arena grow.
+            recent[:] = [entry for entry in recent if entry[0] <= WORTH_HOLDING or not is_free(entry)]
         pointer = self.allocate(nbytes)
         if arena is None:
             arena = self.find_arena()
@@ -51,5 +55,6 @@ cdef class Allocator:
         return pointer
 
 
-cdef inline Py_ssize_t references(tuple items, Py_ssize_t index) noexcept:
-    return reference_count(PyTuple_GET_ITEM(items, index))
+cdef inline bint is_free(tuple entry) noexcept:
+    """The entry refers to the pointer and to its memory, and the pointer to the memory."""
+    return reference_count(PyTuple_GET_ITEM(entry, 1)) == 1 and reference_count(PyTuple_GET_ITEM(entry, 2)) == 2

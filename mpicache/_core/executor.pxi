@@ -55,7 +55,7 @@ cdef class Executor:
         return <uint64_t>base + place.address - place.base
 
     cdef int look_for_frees(self) except -1:
-        if load_acquire(<uint64_t *>self.state.base) != self.all_freed and self.lock.acquire(False):
+        if load_acquire(&(<Preamble *>self.state.base).freed_count) != self.all_freed and self.lock.acquire(False):
             try:
                 self.unmap_freed()
             finally:
@@ -65,7 +65,7 @@ cdef class Executor:
     cdef int unmap_freed(self) except -1:
         """Close the mappings that other ranks have announced as freed. The caller has the lock."""
         cdef Desk *desk
-        cdef uint64_t count, index, total = load_acquire(<uint64_t *>self.state.base)
+        cdef uint64_t count, index, total = load_acquire(&(<Preamble *>self.state.base).freed_count)
         cdef int rank
         if total == self.all_freed:
             return 0
@@ -109,39 +109,53 @@ cdef class Executor:
                 recvs[rank] = self.reach(op.gpu, rank, &slot.recv, size_of(ring, &slot.header))
         return self.batch.add_share(op.gpu, ring, call, share, sends, recvs)
 
-    cdef bint claim(self, Op op, int share) except -1:
-        """Prepare a share, and then try to take it. Preparing changes nothing, so several ranks may do that."""
+    cdef bint is_able(self, Op op, int share) except -1:
+        """Prepare a share, and return whether it may be claimed. That changes no buffer, so several ranks may do it."""
         cdef State *ring = self.state
         cdef Call *call = &op.call
-        cdef Py_ssize_t before = self.batch.count
         try:
             self.prepare(op, share)
         except Exception as error:
-            self.batch.count = before
+            why = self.policy.error_text(error)
             if share != ring.rank:
                 call.cannot_help = True
             elif not change_share(ring, call, share, FREE, UNABLE) and change_share(ring, call, share, ABLE, CLAIMED):
-                why = self.policy.error_text(error)
                 end_share(ring, call, share, BROKEN, why)
             return False
         if needs_barrier(call):
             change_share(ring, call, share, FREE, ABLE)
-        if (not needs_barrier(call) or all_able(ring, call)) and change_share(ring, call, share, ABLE, CLAIMED):
-            return True
-        self.batch.count = before
-        return False
+        return not needs_barrier(call) or all_able(ring, call)
+
+    cdef void run(self, Gpu gpu, Share *shares, int count) noexcept nogil:
+        """Claim the shares that are still to be had, and run them. The program may keep the GIL for ever from here."""
+        cdef State *ring = self.state
+        cdef Py_ssize_t row
+        cdef int index, status
+        cdef char why[WHY]
+        for index in range(count):
+            if not change_share(ring, shares[index].call, shares[index].owner, ABLE, CLAIMED):
+                shares[index].call = NULL
+                for row in range(shares[index].start, shares[index].stop):
+                    self.batch.rows[row].blocks = 0
+        status = self.batch.run(&gpu.driver)
+        if status:
+            snprintf(why, WHY, "the CUDA driver failed with error %d", status)
+            with gil:
+                describe_error(gpu, status, why)
+        for index in range(count):
+            if shares[index].call:
+                end_share(ring, shares[index].call, shares[index].owner, BROKEN if status else DONE, why)
 
     cdef int launch(self, int64_t patience) except -1:
-        """Run all the shares that are due on one GPU, as one batch. The caller has the ring's turn."""
+        """Run the shares that are due on one GPU, as one batch. The caller has the ring's turn."""
         cdef State *ring = self.state
         cdef Call *call = <Call *>load_pointer(<void **>&ring.first)
+        cdef Share shares[MAX_SLOTS]
         cdef Gpu gpu = None
         cdef Op op
         cdef uint64_t due
-        cdef int share, mode = CAPTURE_RELAXED, state = BROKEN
+        cdef int owner, count = 0, mode = CAPTURE_RELAXED
         cdef bint entered = False
-        cdef bytes why = b"it was interrupted"
-        cdef list claims = []
         try:
             while call and load_acquire(&call.stage) != QUEUED:
                 op = <Op>call.op
@@ -153,19 +167,19 @@ cdef class Executor:
                     entered = enter_context(&gpu.driver)
                     gpu.driver.exchange_capture_mode(&mode)
                     self.unmap_freed()
-                for share in range(ring.size if due and op.gpu is gpu else 0):
-                    if due & bit(share) and self.claim(op, share):
-                        claims.append((op, share))
+                for owner in range(ring.size if due and op.gpu is gpu else 0):
+                    if due & bit(owner) and count < MAX_SLOTS:
+                        shares[count] = Share(call, owner, self.batch.count, 0)
+                        if self.is_able(op, owner):
+                            shares[count].stop = self.batch.count
+                            count += 1
+                        else:
+                            self.batch.count = shares[count].start
                 call = <Call *>load_pointer(<void **>&call.next)
-            if claims:
-                try:
-                    self.batch.run(gpu)
-                    state = DONE
-                except Exception as error:
-                    why = self.policy.error_text(error)
+            if count:
+                with nogil:
+                    self.run(gpu, shares, count)
         finally:
-            for op, share in claims:
-                end_share(ring, &op.call, share, state, why)
             if gpu is not None:
                 try:
                     if self.registrations.overfull:
@@ -175,3 +189,8 @@ cdef class Executor:
                     leave_context(&gpu.driver, entered)
                     self.lock.release()
         return 0
+
+
+cdef void describe_error(Gpu gpu, int status, char *why) noexcept:
+    cdef bytes text = gpu.describe_error(status).encode()
+    snprintf(why, WHY, "%s", <char *>text)

@@ -15,7 +15,14 @@ cdef enum:
 cdef struct Row:
     int type, op, sources, targets
     uint64_t blocks
+    void *for_few
+    void *for_many  # The kernels for the two sizes of job.
     uint64_t words[3 + 2 * MAX_RANKS]
+
+cdef struct Share:  # One that has been prepared.
+    Call *call
+    int owner
+    Py_ssize_t start, stop  # Its rows.
 
 cdef struct Job:
     int sources, targets
@@ -118,10 +125,9 @@ cdef class Batch:
         itemsize = ITEMSIZE[type]
         if joined % (itemsize // 2 if type >= C64 else itemsize):
             raise ValueError("a buffer is not aligned for its type")
-        gpu.kernel(type, op, FEW_WORDS)
-        if self.count or 3 + sources + targets > FEW_WORDS:
-            if (self.count + 1) * (3 + sources + targets) > FEW_WORDS:
-                gpu.kernel(type, op, MANY_WORDS)
+        cdef uint64_t for_few = gpu.kernel(type, op, FEW_WORDS), for_many = 0
+        if (self.count + 1) * (3 + sources + targets) > FEW_WORDS:
+            for_many = gpu.kernel(type, op, MANY_WORDS)
         if self.count == self.room:
             row = <Row *>realloc(self.rows, (2 * self.room + 1) * sizeof(Row))
             if not row:
@@ -132,6 +138,7 @@ cdef class Batch:
         vectors = (count - head) // (VECTOR // itemsize)
         row = self.rows + self.count
         row.type, row.op, row.sources, row.targets = type, op, sources, targets
+        row.for_few, row.for_many = <void *>for_few, <void *>for_many
         row.blocks = (count - vectors * (VECTOR // itemsize - 1) + THREADS - 1) // THREADS
         row.words[0], row.words[1], row.words[2] = count, head, vectors
         memcpy(row.words + 3, pointers, (sources + targets) * sizeof(uint64_t))
@@ -198,45 +205,38 @@ cdef class Batch:
         pointers[1] = recvs[target] + room_for(ring, slot_of(ring, call, target), source).offset
         return self.add(gpu, &call.header, pointers, 1, 1, block.length)
 
-    cdef int run(self, Gpu gpu) except -1:
-        """Launch the rows, in no particular order, and wait for them. The GPU must be current."""
+    cdef int run(self, Driver *driver) noexcept nogil:
+        """Launch the rows that have blocks, in no particular order, and wait for them. Returns the driver's status."""
         cdef Job job
         cdef void *argument = &job
-        cdef void *function
+        cdef void *kernel = NULL
         cdef Row *first
         cdef Row *row
         cdef Py_ssize_t start, index
         cdef uint64_t most, least
         cdef int words, rows, status = 0, waited
-        try:
-            for start in range(self.count):
-                first = self.rows + start
-                if status or not first.blocks:
+        cdef bint launched = False
+        for start in range(self.count):
+            first = self.rows + start
+            if status or not first.blocks:
+                continue
+            job.sources, job.targets, words = first.sources, first.targets, 3 + first.sources + first.targets
+            most, least, rows = first.blocks, first.blocks, 0
+            for index in range(start, self.count):
+                row = self.rows + index
+                if (rows + 1) * words > MANY_WORDS:
+                    break
+                if not row.blocks or row.for_few != first.for_few:
                     continue
-                job.sources, job.targets, words = first.sources, first.targets, 3 + first.sources + first.targets
-                most, least, rows = first.blocks, first.blocks, 0
-                for index in range(start, self.count):
-                    row = self.rows + index
-                    if (rows + 1) * words > MANY_WORDS:
-                        break
-                    if not row.blocks or row.type != first.type or row.op != first.op:
-                        continue
-                    # Every row gets the blocks of the longest, and idle ones take time too.
-                    if row.sources == first.sources and row.targets == first.targets and (
-                        max(most, row.blocks) < 4 * min(least, row.blocks) + FEW_BLOCKS
-                    ):
-                        most, least, row.blocks = max(most, row.blocks), min(least, row.blocks), 0
-                        memcpy(job.words + rows * words, row.words, words * sizeof(uint64_t))
-                        rows += 1
-                function = <void *>gpu.kernel(
-                    first.type, first.op, FEW_WORDS if rows * words <= FEW_WORDS else MANY_WORDS
-                )
-                with nogil:
-                    status = gpu.driver.launch(function, most, rows, 1, THREADS, 1, 1, 0, gpu.driver.stream, &argument,
-                                               NULL)
-        finally:
-            with nogil:
-                waited = self.count and gpu.driver.synchronize_stream(gpu.driver.stream)
-        if status or waited:
-            raise RuntimeError(gpu.describe_error(status or waited))
-        return 0
+                # Every row gets the blocks of the longest, and idle ones take time too.
+                if row.sources == first.sources and row.targets == first.targets and (
+                    max(most, row.blocks) < 4 * min(least, row.blocks) + FEW_BLOCKS
+                ):
+                    most, least, row.blocks = max(most, row.blocks), min(least, row.blocks), 0
+                    memcpy(job.words + rows * words, row.words, words * sizeof(uint64_t))
+                    rows += 1
+                    kernel = row.for_few if rows * words <= FEW_WORDS else row.for_many
+            status = driver.launch(kernel, most, rows, 1, THREADS, 1, 1, 0, driver.stream, &argument, NULL)
+            launched = True
+        waited = launched and driver.synchronize_stream(driver.stream)
+        return status or waited

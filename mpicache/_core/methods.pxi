@@ -3,7 +3,7 @@
 cdef enum:
     BCAST_PATIENCE = 250_000_000
 
-cdef object note, new_request, address_of, deliver_signals = None, at_shutdown = None
+cdef object note, new_request, address_of, deliver_signals = None
 cdef list for_every_request = []
 cdef dict NO_KEYWORDS = {}
 
@@ -190,6 +190,8 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
         return ring
     if op.gpu is not None and (op.call.header.flags & (ON_GPU | ODD) != ON_GPU or not suits_gpu(op)):
         return ring
+    if method.nonblocking and not (has_threads() or names_are_gone or op.call.header.flags & MAY_LEAVE):
+        return ring
     cdef list entry = [method.label, op, ring.monitor, None]
     if op.gpu is not None and method.nonblocking and not wait_for_producers(op, &send, &recv):
         return ring
@@ -211,7 +213,10 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
         return ring
     ring.run(op)
     if op.call.route >= LIBRARY:
-        ring.policy.go_on(op)
+        try:
+            ring.policy.go_on(op)
+        finally:
+            op.arguments = op.keywords = op.entry = None
     return None
 
 

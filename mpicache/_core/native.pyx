@@ -12,7 +12,7 @@ from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.errno cimport ENOMEM
-from libc.stdint cimport int16_t, int64_t, intptr_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int8_t, int64_t, intptr_t, uint8_t, uint16_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memcpy, memmove, memset, strerror
@@ -48,7 +48,7 @@ cdef extern from "platform.h" nogil:
     int calls_in_progress, signal_is_held
 
 cdef extern from "reduce.h" nogil:
-    enum: I8, U8, U16, U32, U64, C64, C128, BOR
+    enum: U8, U16, U32, U64, F16, BF16, C64, BOR
     const uint8_t *ITEMSIZE
     void combine(int type, int op, char *out, char **sources, int count, size_t nbytes)
 

@@ -46,7 +46,7 @@ cdef class Op:
     cdef Gpu gpu
     cdef readonly Method method
     cdef readonly int64_t nbytes
-    cdef public object arguments, keywords, entry, task, staging, described, request
+    cdef public object arguments, keywords, entry, task, staging, described, request, follower
     cdef public bint counts
     cdef object events, failure
     cdef bint is_settled
@@ -65,8 +65,12 @@ cdef class Op:
         return self.call.route
 
     @property
-    def has_request(self):
-        return self.call.completion != NULL
+    def is_request(self):
+        return self.call.is_request
+
+    @property
+    def has_no_thread(self):
+        return self.call.header.has_no_thread
 
     @property
     def is_sloppy(self):
@@ -125,7 +129,7 @@ cdef class Op:
                 text = <bytes>slot.why
             found.append((
                 rank, slot.header.kind, slot.header.flags, slot.header.op, slot.header.type, slot.header.root,
-                size_of(ring, &slot.header), text.decode(errors="replace"),
+                stated_size(ring, &slot.header), text.decode(errors="replace"),
                 [sent_block(ring, slot, other).length for other in range(ring.size)],
                 {other: room_for(ring, slot, other).length for other in range(ring.size) if sources >> other & 1},
             ))
@@ -147,8 +151,15 @@ cdef class Op:
         """End the request of a call that was handed over to `task`."""
         self.error = error
         self.arguments = self.keywords = self.entry = self.described = None
+        self.end()
+
+    cdef int end(self) except -1:
         with nogil:
             complete(&self.call)
+        follower, self.follower = self.follower, None
+        if follower is not None:
+            follower.end(self.failure)
+        return 0
 
     def pursue(self):
         """Wait a little for the ring's part of the call, and return whether that is over."""

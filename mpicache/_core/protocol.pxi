@@ -165,6 +165,18 @@ cdef int outcome_of_shares(State *ring, Call *call) noexcept nogil:
     return UNDECIDED if running else FAILED if worst == BROKEN else call.route
 
 
+cdef inline int unless_threadless(State *ring, Call *call, int route) noexcept nogil:
+    cdef int rank
+    for rank in range(ring.size if route >= LIBRARY else 0):
+        if slot_of(ring, call, rank).header.has_no_thread:
+            return POLLED
+    return route
+
+
+cdef inline bint ends_in_python(Call *call) noexcept nogil:
+    return call.route > DISMISSED or call.is_staged or call.is_followed
+
+
 cdef void poll_producers(State *ring, Call *call) noexcept nogil:
     # A failed query means that the context is lost, which the launch or the program's next CUDA call will report.
     while call.events[0] and query_event(call.driver, call.events[0]) != NOT_READY:
@@ -177,6 +189,10 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
     """Take a posted call as far as it can go now. Returns whether it has a kernel for this rank to launch."""
     cdef uint64_t due, seen = call.present
     cdef int rank, route = UNDECIDED
+    cdef uint64_t abandoned = load_acquire(&(<Preamble *>ring.base).abandoned)
+    # The arrays of the rank that has gone may hold anything by now. Its notice will end the wait.
+    if abandoned and call.number + 1 >= abandoned and call.stage == POSTED:
+        return False
     if call.events[0]:
         poll_producers(ring, call)
     if call.stage == POSTED:
@@ -185,7 +201,9 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
                 call.present |= bit(rank)
         if call.present == seen:
             return False
-        if call.header.flags & (MAY_LEAVE | REFUSED) or call.takes_upload:
+        if call.header.flags & REFUSED or (call.header.has_no_thread and call.header.flags & ODD):
+            route = DISMISSED
+        elif call.header.flags & MAY_LEAVE or call.takes_upload:
             route = judge_alone(ring, call)
         if route == UNDECIDED and call.present == ring.everyone:
             route = judge(ring, call)
@@ -193,7 +211,7 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
             return False
         if route == FROM_SLOTS:
             receive_from_slots(ring, call)
-        call.route = route
+        call.route = unless_threadless(ring, call, route)
         call.stage = JUDGED if SPLIT <= route <= KERNEL else RESOLVED
     if call.stage != JUDGED:
         return False
@@ -208,7 +226,7 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
         collect_ranges(ring, call)
     elif route == SINGLE_COPY:
         end_single_copy(ring, call)
-    call.route, call.stage = route, RESOLVED
+    call.route, call.stage = unless_threadless(ring, call, route), RESOLVED
     return False
 
 
@@ -232,7 +250,7 @@ cdef int advance(State *ring, int64_t patience) noexcept nogil:
         following = <Call *>load_pointer(<void **>&call.next)
         if step(ring, call, patience):
             report |= NEEDS_PYTHON
-        elif call.stage == RESOLVED and call.route <= DISMISSED and not call.is_staged:
+        elif call.stage == RESOLVED and not ends_in_python(call):
             release(ring, call)
             complete(call)
             store_release(&call.done, True)

@@ -36,7 +36,7 @@ cpdef enum Route:
     SPLIT  # Each rank reduces one range of the payloads, and all copy the ranges.
     SINGLE_COPY  # Each rank runs a share of the steps with process_vm_readv and process_vm_writev.
     KERNEL  # One rank on each GPU runs a share of the steps.
-    DISMISSED  # This rank has nothing to do here, as its call is refused or OUTSIDE.
+    DISMISSED  # This rank has nothing to do here, as its call is refused, or it has turned to the library.
     # Python takes over from here on.
     UPLOAD  # The root of a Bcast has left its data, and this rank's array is on a GPU.
     MISMATCH
@@ -45,6 +45,7 @@ cpdef enum Route:
     LIBRARY
     PLANNED
     REPLANNED  # A rank was unable to run its share.
+    POLLED  # One of those three, but in the library's nonblocking form, as some rank has no thread.
 
 cdef enum:  # The states of a share.
     FREE, ABLE, CLAIMED, DONE, UNABLE, BROKEN
@@ -59,7 +60,8 @@ cdef struct Block:
 cdef struct Header:
     uint8_t pattern, op, type, kind
     uint16_t flags
-    int16_t root
+    int8_t root
+    uint8_t has_no_thread  # It cannot go on with a request later. If that is ODD, it has posted it to the library.
     uint64_t sent, room  # The bytes in one block, or in all those of a table.
 
 cdef struct Place:
@@ -130,7 +132,7 @@ cdef struct Call:
     Place send, recv
     uint64_t gpu
     uint64_t present, shares  # Sets of ranks: those whose record has been seen, and those that have a share.
-    bint is_request, is_staged, takes_upload, is_sloppy, all_ready, in_place_anywhere, anyone_left, cannot_help
+    bint is_request, is_staged, is_followed, takes_upload, is_sloppy, all_ready, in_place_anywhere, anyone_left, cannot_help
     int64_t stealable_since
     Driver *driver
     void *events[2]  # The work that an UNREADY call follows.
@@ -155,7 +157,11 @@ cdef struct State:
     Limits limits
 
 cdef enum:
-    PREAMBLE = 128  # It holds the count of all the ranks' freed allocations.
+    PREAMBLE = 128
+
+cdef struct Preamble:  # At the start of a ring. It is seldom written.
+    uint64_t freed_count  # Of all the ranks.
+    uint64_t abandoned  # One more than the number of a call that some rank has left half way.
 
 
 cdef inline uint64_t bit(int rank) noexcept nogil:

@@ -5,7 +5,7 @@ cdef list aborted_ops = []
 # Other ranks may still write to the arrays of a call that has not ended, also while Python shuts down.
 Py_INCREF(aborted_ops)
 cdef bint names_are_gone = False, threads_run = False
-cdef object start_threads = None
+cdef object start_threads = None, at_shutdown = None
 
 
 def ring_size(int ranks, uint64_t slots, uint64_t capacity):
@@ -76,11 +76,11 @@ cdef class Ring:
         self.policy = self.executor = None
         return True
 
-    def drain(self):
-        """Wait until every request has ended or has been handed over."""
+    def drain(self, bint leavers_too=True):
+        """Wait until every request has ended or has been handed over. Those that may leave never are."""
         cdef Op op
         for op in list(self.live) if self.live else ():
-            if not load_acquire(&op.call.done):
+            if not load_acquire(&op.call.done) and (leavers_too or not op.call.header.flags & MAY_LEAVE):
                 self.wait(op)
         self.reap()
 
@@ -136,11 +136,10 @@ cdef class Ring:
 
     cpdef start(self, Op op, uint64_t handle):
         """Start a call. Unless `handle` is 0, MPI writes the handle of its request there."""
-        if not threads_run:
-            start_threads()
         if handle:
             start_request(&op.call, <void *>handle)
-        op.call.is_request = True
+        op.call.is_request, op.call.is_followed = True, op.follower is not None
+        op.call.header.has_no_thread = not has_threads()
         op.call.header.flags |= NONBLOCKING
         if self.live:
             self.reap()
@@ -152,6 +151,8 @@ cdef class Ring:
         fetch_add(&all_requests, 1)
         enqueue(self.state, &op.call)
         wake_thread()
+        if op.call.header.has_no_thread:
+            self.poll(THREAD_PATIENCE)
 
     cdef int wait(self, Op op) except -1:
         try:
@@ -159,8 +160,10 @@ cdef class Ring:
                 if not names_are_gone:
                     self.policy.wait(op)
         except BaseException as error:
-            if not load_acquire(&op.call.done):
+            # A request goes on by itself, and may be waited for again.
+            if not (op.call.is_request or load_acquire(&op.call.done)):
                 aborted_ops.append(op)
+                compare_and_swap(&(<Preamble *>self.state.base).abandoned, 0, op.call.number + 1)
                 self.policy.abort(op, error)
             raise
         return 0
@@ -196,6 +199,8 @@ cdef class Ring:
         cdef Call *call
         cdef Op op
         cdef int report
+        if at_shutdown is not None:
+            at_shutdown()
         if not try_lock(&self.state.turn):
             return 0
         try:
@@ -206,7 +211,7 @@ cdef class Ring:
             call = <Call *>load_pointer(<void **>&self.state.first) if report & NEEDS_PYTHON else NULL
             while call and load_acquire(&call.stage) != QUEUED:
                 op, call = <Op>call.op, <Call *>load_pointer(<void **>&call.next)
-                if is_for_python(self.state, &op.call) and (op.call.route > DISMISSED or op.call.is_staged):
+                if is_for_python(self.state, &op.call) and ends_in_python(&op.call):
                     self.resolve(op)
         finally:
             store_release(&self.state.turn, 0)
@@ -217,10 +222,11 @@ cdef class Ring:
             self.policy.resolve(op)
         except BaseException as error:
             op.error = error
-        with nogil:
-            release(self.state, &op.call)
+        release(self.state, &op.call)
+        try:
             if op.task is None:
-                complete(&op.call)
+                op.end()
+        finally:
             store_release(&op.call.done, True)
         return 0
 
@@ -242,7 +248,7 @@ cdef class Ring:
         for identity in identities:
             store_release(&desk.freed[desk.freed_count % MAILBOX], identity)
             store_release(&desk.freed_count, desk.freed_count + 1)
-            fetch_add(<uint64_t *>self.state.base, 1)
+            fetch_add(&(<Preamble *>self.state.base).freed_count, 1)
         self.executor.exports.clear()
 
 
@@ -255,6 +261,13 @@ def advance_all(bint in_background=False):
             ring.poll(THREAD_PATIENCE if in_background else WAITER_PATIENCE)
             remain |= len(ring.live) > 0
     return remain
+
+
+cpdef bint has_threads() except -1:
+    """Whether the progress threads run. It starts them if it can."""
+    if not (threads_run or names_are_gone):
+        start_threads()
+    return threads_run
 
 
 def set_threads_run(bint running):

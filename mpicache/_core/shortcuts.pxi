@@ -128,9 +128,16 @@ cdef object barrier(Shortcut method, PyObject **arguments, Py_ssize_t count, PyO
 cdef object on_list(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """A test or a wait on a list of requests, for `classmethod`."""
     cdef Py_ssize_t in_rings = 0
-    if for_every_request or count < 2 or type(<object>arguments[1]) is not list:
+    if count < 2 or type(<object>arguments[1]) is not list:
         return vectorcall(method.fallback, arguments, count, names)
     requests = <list>arguments[1]
+    if at_shutdown is not None and at_shutdown():
+        # Neither a thread nor `fallback` can finish them any more.
+        for request in requests:
+            if type(request) is new_request and type(request._task) is Op:
+                request.Wait()
+    if for_every_request:
+        return vectorcall(method.fallback, arguments, count, names)
     for request in requests:
         if PyObject_TypeCheck(request, <PyTypeObject *>new_request):
             if method.label != "Waitall" or type(request) is not new_request or type(request._task) is not Op:
@@ -151,7 +158,7 @@ cdef object on_list(Shortcut method, PyObject **arguments, Py_ssize_t count, PyO
 cdef object wait(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """Request.Wait. Its `native` is Free, which saves the library's call back for the status."""
     task = (<object>arguments[0])._task if count == 1 and not names else None
-    if type(task) is not Op or at_shutdown is not None or not <object>arguments[0]:
+    if type(task) is not Op or not <object>arguments[0]:
         return vectorcall(method.fallback, arguments, count, names)
     enter_call()
     try:

@@ -26,6 +26,13 @@ cdef inline uint64_t size_of(State *ring, Header *header) noexcept nogil:
     return max(header.sent, header.room) * blocks
 
 
+cdef uint64_t stated_size(State *ring, Header *header) noexcept nogil:
+    """As Call.nbytes, which follows from a rank's own block where it has one."""
+    cdef uint64_t own = header.room if header.pattern == SCATTER else header.sent
+    cdef bint is_regular = GATHER <= header.pattern <= ALLTOALL and not header.flags & (SEND_TABLE | RECV_TABLE | UNEVEN)
+    return own * ring.size if is_regular and own else size_of(ring, header)
+
+
 cdef int fit_at(State *ring, Call *call, int target) noexcept nogil:
     """How the blocks that are sent to one rank fit their places."""
     cdef Slot *slot = slot_of(ring, call, target)
@@ -74,8 +81,6 @@ cdef int judge_alone(State *ring, Call *call) noexcept nogil:
     """
     cdef uint64_t sources = sources_of(ring, &call.header, ring.rank)
     cdef int rank, fit
-    if call.header.flags & REFUSED:
-        return DISMISSED
     if sources & ~call.present:
         return UNDECIDED
     for rank in range(ring.size):
@@ -139,11 +144,13 @@ cdef int route_on_host(State *ring, Call *call, int every, uint64_t elsewhere, i
     cdef Limits *limits = &ring.limits
     cdef int pattern = call.header.pattern
     cdef bint sums = pattern == ALLREDUCE or pattern == REDUCE
+    # The library would need all of it in float32 at once.
+    cdef bint is_half = call.header.op and F16 <= call.header.type <= BF16
     if pattern == REDUCE or pattern == GATHER:
         elsewhere &= ~bit(call.header.root)
     if size and every & CACHED and not call.anyone_left:
         return PLANNED
-    if sums and size < limits.native_reductions_below:
+    if sums and size < limits.native_reductions_below and not is_half:
         return LIBRARY
     if not elsewhere:
         return SPLIT if pattern == ALLREDUCE and size >= limits.split_from else FROM_SLOTS
@@ -151,8 +158,9 @@ cdef int route_on_host(State *ring, Call *call, int every, uint64_t elsewhere, i
         return SINGLE_COPY
     if call.anyone_left:
         return MISMATCH
-    return LIBRARY if size < (limits.library_reductions_below if call.header.op else limits.library_copies_below) \
-        else PLANNED
+    if is_half or size >= (limits.library_reductions_below if call.header.op else limits.library_copies_below):
+        return PLANNED
+    return LIBRARY
 
 
 cdef int executor_of(State *ring, Call *call, int rank) noexcept nogil:

@@ -29,7 +29,7 @@ from . import call_cache, polling, producers, setup
 from .planner import NO_THREAD, Planner
 from .producers import Ready
 from .progress import ProgressQueue
-from .slots import Slots
+from .slots import PersistentRun, Slots
 from .task import Task
 
 _EARLY = (
@@ -147,6 +147,8 @@ class Engine:
         try:
             if planner and op and op.route == native.LIBRARY and isinstance(call, Call):
                 transport = planner.carry_by_library(call)
+            elif planner and op and op.route == native.POLLED and isinstance(call, Call):
+                transport = planner.meet_request(call)
             elif planner and exchanges:
                 transport = planner.carry_by_plan(call, () if op else ready)
             else:
@@ -169,25 +171,30 @@ class Engine:
 
     def _take_over(self, op: Any) -> None:
         """Go on with a call that the ring does not carry: now, or if it has a request, in the progress queue."""
-        if not op.has_request:
+        if not op.is_request:
             self._run_by(op, self._call_of(op), op.arguments, op.entry, None)
-            return
+        elif op.has_no_thread:
+            task = op.task = self._post_in_turn(call := self._call_of(op), op.arguments, MPI.Request)
+            op.entry[OUTCOME] = single_shot.transport(call)
+            task.ignore()
+            task.then(lambda task: op.conclude(task.error))
+        else:
+            op.task = self._queue.add_or_run(functools.partial(self._conclude, op))
+            op.task.ignore()
 
-        def work() -> None:
+    def _conclude(self, op: Any) -> None:
+        try:
+            threads.adopt((call := self._call_of(op)).device)
             try:
-                self._run_in_turn(op)
-            except BaseException as error:
-                op.conclude(error)
-            else:
-                op.conclude(None)
-
-        op.task = self._queue.add_or_run(work)
-        op.task.ignore()
-
-    def _run_in_turn(self, op: Any) -> None:
-        threads.adopt((call := self._call_of(op)).device)
-        with _timed(call.label) as taken:
-            taken.append(self._run_by(op, call, op.arguments, op.entry, ()))
+                with _timed(call.label) as taken:
+                    taken.append(self._run_by(op, call, op.arguments, op.entry, ()))
+            finally:
+                if op.follower and op.route != native.POLLED and not self.monitor.failure:
+                    op.follower.after_plan()
+        except BaseException as error:
+            op.conclude(error)
+        else:
+            op.conclude(None)
 
     def _call_of(self, op: Any) -> Call:
         if op.described:
@@ -262,33 +269,27 @@ class Engine:
                     if then and not self.monitor.failure:
                         then()
 
-        return self._queue.add_or_run(work) if check else self._queue.add(work) or self._post_without_thread(call, keep)
+        if check:
+            return self._queue.add_or_run(work)
+        return self._queue.add(work) or self._post_in_turn(
+            call, keep, self.set_up(call.label).context.plans.send_to_library
+        )
 
     def _starts_in_ring(self, planner: Planner, slots: Slots, call: Call) -> bool:
         takes = slots.ring.takes_requests and planner.has_record(call)
         return takes and (slots.carries(call) or self.defers(call))
 
     def _start_in_ring(self, slots: Slots, call: Call, keep: Sequence[object], then: Callable[[], None] | None) -> Task:
+        if not (native.has_threads() or (not then and slots.senders_may_leave(call))):
+            slots.ring.drain(leavers_too=False)
+            return self._post_in_turn(call, keep, functools.partial(slots.send_to_library, call))
         entry = [call.label, call, self.monitor, None]
-        op = slots.start(call, keep, entry, has_request=then is None)
+        run = PersistentRun(then) if then else None
+        op = slots.start(call, keep, entry, run)
         note(entry)
-        if then is None:
-            return cast(Task, op)
-
-        def work() -> None:
-            try:
-                self.monitor.may_be_recalled = True
-                op.wait()
-                self.monitor.may_be_recalled = False
-                if op.error:
-                    raise op.error
-                if op.route >= native.LIBRARY:
-                    self._run_in_turn(op)
-            finally:
-                if op.done and not self.monitor.failure:
-                    then()
-
-        return cast(Task, self._queue.add(work, unattended_too=True))
+        if run:
+            run.op = op
+        return run or cast(Task, op)
 
     def note_if_early(self, kind: Kind, label: str, on_gpu: bool) -> None:
         """Count a nonblocking call that would have used set-up.
@@ -379,14 +380,14 @@ class Engine:
         single_shot.run(self.local, self.comm, call)
         return single_shot.transport(call)
 
-    def _post_without_thread(self, call: Call, keep: object) -> Task:
-        """With no thread, this rank cannot answer the others later. So it posts all of its part now: a fingerprint
-        that sends them to the library's nonblocking form, and that form."""
+    def _post_in_turn(self, call: Call, keep: object, announce: Callable[[], MPI.Request]) -> Task:
+        """With no thread, this rank cannot answer the others later. So it posts all of its part now, in the library's
+        nonblocking form. `announce` sends the others there too."""
         context = self.set_up(call.label).context
         self._queue.drain()
         self.monitor.check()
         count_fallback(call.label, "request", NO_THREAD, trouble=not (sys.is_finalizing() or threads.abandoned))
-        task = polling.post(context, context.control.comm, call, keep, context.plans.send_to_library)
+        task = polling.post(context, context.control.comm, call, keep, announce)
         assert isinstance(task, Task)
         self._in_library = [*(each for each in self._in_library if not each.done), task]
         return task

@@ -94,9 +94,7 @@ class Planner:
             key, plan = plans.look_up(fingerprint)
             if plan is None:
                 if isinstance(call, Call) and plans.any_sent_to_library(key):
-                    count_fallback(call.label, "request", NO_THREAD, trouble=False)
-                    single_shot.meet_request(context, call)
-                    return single_shot.transport(call)
+                    return self.meet_request(call)
                 if isinstance(call, Call) and plans.all_prefer_mpi(key):
                     return self.carry_eagerly(context.control.comm, call)
                 plan = self._plan(call)
@@ -108,6 +106,12 @@ class Planner:
             # Each bucket is a call of its own, between which other threads may close the mappings.
             transport = plan.run_buckets(self, self._relays, call)
         return transport
+
+    def meet_request(self, call: Call) -> str:
+        """Collective. Run a call in the library's nonblocking form, as a rank with no thread has."""
+        count_fallback(call.label, "request", NO_THREAD, trouble=False)
+        single_shot.meet_request(self.context, call)
+        return single_shot.transport(call)
 
     def carry_eagerly(self, comm: MPI.Comm, call: Call) -> str:
         """Collective. Give a call to the MPI library with no exchange. Its producers must have finished."""

@@ -65,12 +65,12 @@ class ProgressQueue:
         self._lock = threading.Lock()
         self.has_thread = False
 
-    def add(self, work: Callable[[], None], unattended_too: bool = False) -> QueuedTask | None:
-        """Queue `work`. Returns None, with nothing queued, if there is no thread for it and it may not wait without."""
+    def add(self, work: Callable[[], None]) -> QueuedTask | None:
+        """Queue `work`. Returns None, with nothing queued, if there is no thread for it."""
         with self._lock:
-            self.has_thread = self.has_thread or threads.spawn(self._serve)
-            if not (self.has_thread or unattended_too):
+            if not (self.has_thread or threads.spawn(self._serve)):
                 return None
+            self.has_thread = True
             task = QueuedTask(self, work)
             self.pending.append(task)
         return task

@@ -55,13 +55,14 @@ def error_of(op: Any) -> Error:
         return CollectiveError(f"the collective failed on {told and told.text}")
     if told:
         return MismatchError(f"rank {told.rank} could not take part in this call. {told.text}")
-    if len({record.words(exact=False) for record in records}) == 1 and (text := _first_misfit(records)):
+    calls = {record.words(exact=False) for record in records}
+    if len(calls) == 1 and (text := _first_misfit(records)):
         return MismatchError(text)
     ranks: dict[str, list[int]] = {}
     for record in records:
         ranks.setdefault(record.words(exact=True), []).append(record.rank)
-    calls = "; ".join(f"{name_ranks(each)}: {text}" for text, each in ranks.items())
-    return MismatchError(f"the ranks made different calls. {calls}")
+    listing = "; ".join(f"{name_ranks(each)}: {text}" for text, each in ranks.items())
+    return MismatchError(f"the ranks made different calls. {listing}")
 
 
 def _first_misfit(records: list[Record]) -> str | None:

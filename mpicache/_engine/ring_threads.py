@@ -9,9 +9,11 @@ import threading
 import time
 
 from .._core import native
+from .._diagnostics.counters import count_fallback
 from .._runtime import threads
 from .._runtime.shutdown import Step
 
+_NO_THREAD = "this rank has no thread for them, as it can start none, so they move on only while a rank waits"
 _running: list[threading.Thread] = []
 _lock = threading.Lock()
 
@@ -31,6 +33,7 @@ def start() -> None:
                 _running.append(threads.start(name, function))
         except RuntimeError:
             _join()
+            count_fallback("requests", "request", _NO_THREAD, trouble=True)
             threads.go_without()
         native.set_threads_run(bool(_running))
 

@@ -31,6 +31,7 @@ from .._transports.context import Context
 from . import choice, producers, records
 from .producers import Ready
 from .stand_ins import StandIns
+from .task import Task
 
 _INLINE_UP_TO = CALL_BYTES // 4
 _NEVER = sys.maxsize
@@ -69,6 +70,26 @@ def _fused() -> Any:
 
 def _name_of(uuid: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(uuid, digest_size=8).digest()) | 1
+
+
+class PersistentRun(Task):
+    """One run of a persistent collective. `after_plan` is called, collectively, if it took a plan."""
+
+    op: Any
+
+    def __init__(self, after_plan: Callable[[], None]) -> None:
+        super().__init__()
+        self.after_plan = after_plan
+
+    def test(self) -> bool:
+        return bool(self.op.test()) and self.done
+
+    def wait(self) -> None:
+        self.op.wait()
+
+    def end(self, error: BaseException | None) -> None:
+        self.error = error
+        self._finish()
 
 
 class Slots(Waiting):
@@ -128,25 +149,30 @@ class Slots(Waiting):
         self.ring.run(op)
         return op
 
-    def start(self, call: Call, keep: Sequence[object], entry: Entry, has_request: bool) -> Any:
-        """Start a nonblocking call, and return its Op."""
+    def start(self, call: Call, keep: Sequence[object], entry: Entry, follower: PersistentRun | None) -> Any:
+        """Start a nonblocking call, and return its Op. That has a request, unless it has a `follower`."""
         self.monitor.check()
         call.retain()
         whole_device = self._context.settings.sync_device
         try:
-            if self._senders_may_leave(call):
+            if not follower and self.senders_may_leave(call):
                 producers.wait_for(call.send, call.recv, whole_device)
-            op = self._describe(call, may_leave=has_request)
+            op = self._describe(call, may_leave=not follower)
             events = [] if op.staging else producers.mark(call.send, call.recv, whole_device)
         except Exception as error:
             if not self._is_small(call):
                 self.refuse(error, later=True)
             raise
         op.arguments, op.entry, op.counts, op.described = keep, entry, True, call
-        op.request = MPI.Request() if has_request else None
+        op.request, op.follower = None if follower else MPI.Request(), follower
         op.follow(events)
-        self.ring.start(op, MPI._addressof(op.request) if has_request else 0)
+        self.ring.start(op, 0 if follower else MPI._addressof(op.request))
         return op
+
+    def send_to_library(self, call: Call) -> MPI.Request:
+        """With no thread, write the record that sends the others to the library's nonblocking form."""
+        self.ring.start(self._record(call, native.ODD, False), 0)
+        return MPI.Request()
 
     def refuse(self, error: Exception, later: bool) -> None:
         """Write the record that tells the others why this rank cannot make their call."""
@@ -160,16 +186,18 @@ class Slots(Waiting):
 
     def _is_small(self, call: Call) -> bool:
         """Whether the others may not be waiting for this rank, so that a failure here is its own."""
-        return not call.stream_ordered and (self._uneven_leave if call.kind.uneven else call.nbytes <= self._eager_limit)
+        return not call.stream_ordered and (
+            self._uneven_leave if call.kind.uneven else call.nbytes <= self._eager_limit
+        )
 
-    def _senders_may_leave(self, call: Call) -> bool:
+    def senders_may_leave(self, call: Call) -> bool:
         """If so, every rank has to be able to finish the call on the host, whatever its arrays."""
         return self.all_have_records and call.kind.pattern in _ONE_WAY and self._is_small(call)
 
     def _describe(self, call: Call | ListCall, may_leave: bool) -> Any:
         if isinstance(call, ListCall):
             return self.ring.describe(_fused(), None, 0, 0, 0, False)
-        may_leave = may_leave and self._senders_may_leave(call)
+        may_leave = may_leave and self.senders_may_leave(call)
         is_plain, flags, stand_ins = call.divisible(self._context.control.rank), 0, None
         if call.stream_ordered:
             flags = native.STREAM | native.ODD
@@ -179,17 +207,20 @@ class Slots(Waiting):
             stand_ins = StandIns(self._context, call)
         elif not is_plain:
             flags = native.ODD
-        op = self.ring.describe(
+        op = self._record(stand_ins.call if stand_ins else call, flags, may_leave)
+        if stand_ins:
+            op.stage(stand_ins)
+        return op
+
+    def _record(self, call: Call, flags: int, may_leave: bool) -> Any:
+        return self.ring.describe(
             method_for(call.kind, call.form, call.label),
-            stand_ins.call if stand_ins else call,
+            call,
             0 if call.op is None else codes.OP_NAMES.index(op_name(call.op)),
             codes.of_type(call.type_name if call.op is None else call.first.element.name),
             flags,
             may_leave,
         )
-        if stand_ins:
-            op.stage(stand_ins)
-        return op
 
     # The ring calls the rest.
 
@@ -200,10 +231,10 @@ class Slots(Waiting):
                 raise records.error_of(op)
             if op.route == native.UPLOAD:
                 op.upload()
-            elif op.route < native.UPLOAD:
+            elif op.route < native.UPLOAD and op.staging:
                 is_short = op.is_sloppy and op.method.python.kind is kinds.BCAST
                 op.staging.deliver(op.sent_by_root() if is_short else None)
-            elif op.has_request and self.go_on:
+            elif op.route >= native.LIBRARY and op.is_request and self.go_on:
                 self.go_on(op)
         finally:
             if op.staging:
@@ -267,7 +298,9 @@ class Slots(Waiting):
             raise UnsupportedError("a mapping has failed lately")
         uuid, handle = handle[1 : 1 + handle[0]], handle[1 + handle[0] :]
         try:
-            return self._registrations.map(device, rank, IpcHandle(AllocationId(uuid, identity), 0, size, handle), nbytes)
+            return self._registrations.map(
+                device, rank, IpcHandle(AllocationId(uuid, identity), 0, size, handle), nbytes
+            )
         except Exception as error:
             self._maps_to_skip = _CALLS_AFTER_FAILED_MAP
             log(INFO, f"an array of rank {rank} cannot be mapped: {error_text(error)}")

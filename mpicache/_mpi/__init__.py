@@ -16,7 +16,9 @@ __all__ = ["comm", "select_device", "wrap"]
 comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""
 
-at_exit(Step.FINALIZERS, functools.partial(finalizers.prepare, compiled.methods, *classes.WRAPPERS.values(), *requests.OURS))
+at_exit(
+    Step.FINALIZERS, functools.partial(finalizers.prepare, compiled.methods, *classes.WRAPPERS.values(), *requests.OURS)
+)
 compiled.install()
 patches.install()
 signals.install()

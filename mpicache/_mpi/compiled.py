@@ -85,7 +85,9 @@ def install() -> None:
 
 
 def _add_shortcut(cls: type, label: str, body: str, recvbuf_at: int = 0) -> None:
-    shortcut = native.Shortcut(label, getattr(MPI.Topocomm, label), getattr(cls, label), tally(label, "native"), recvbuf_at)
+    shortcut = native.Shortcut(
+        label, getattr(MPI.Topocomm, label), getattr(cls, label), tally(label, "native"), recvbuf_at
+    )
     _replace(cls, shortcut, native.shortcut(body, shortcut))
 
 

@@ -20,6 +20,7 @@ from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import completion
 from .._engine.polling import PolledTask, poller
 from .._engine.progress import QueuedTask
+from .._engine.slots import PersistentRun
 from .._runtime import threads
 from .finalizers import names_are_gone
 from .requests import NULL, OURS, take_handle
@@ -38,7 +39,7 @@ _WAITS: dict[str, tuple[str, Callable[[Any], tuple[bool, Any]]]] = {
 """Each with its test, and what makes of that one's result whether the wait is over and what it returns."""
 _FOR_ALL = ("Waitall", "waitall")
 _Op = core and core.Op
-_WAITED_FOR_HERE = (PolledTask, _Op)
+_WAITED_FOR_HERE = (PolledTask, PersistentRun, _Op)
 _advance_rings: Callable[[], bool] = core.advance_all if core else bool
 
 ON_ONE = ("Wait", "wait", "Test", "test", "Get_status", "get_status", "Cancel", "cancel")
@@ -99,7 +100,8 @@ def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...
     entries = [[f"{name} with {label}", None, monitor, None] for monitor, label in labels.items()]
     for entry in entries:
         note(entry)
-    begun, before = clocks.running and bool(entries) and time.perf_counter(), clocks.collectives
+    has_collective = bool(entries) or any(type(request._task) in (_Op, PersistentRun) for request in pending)
+    begun, before = clocks.running and has_collective and time.perf_counter(), clocks.collectives
     try:
         # The polling thread would take longer to notice than a small call takes.
         for request in pending if name in _FOR_ALL else ():
@@ -126,7 +128,7 @@ def _attend(name: str, given: Sequence[Any], arguments: tuple[Any, ...], keyword
             if type(task) is QueuedTask:
                 task.run_if_unattended()
     done = False
-    while not done and poller.poll_if_unattended() | _advance_rings() and name in _WAITS:
+    while not done and _advance_rings() | poller.poll_if_unattended() and name in _WAITS:
         test, outcome = _WAITS[name]
         done, result = outcome(_NATIVE[test](*arguments, **keywords))
         os.sched_yield()

@@ -7,10 +7,16 @@ from collections.abc import Iterator
 
 import mpi4py
 
-from .. import __version__, _device, _params
+from .. import __version__, _core, _device, _params
 from .._device.host import shared_memory
 from .._params.kinds import TRANSPORTS
 from . import machine
+
+_WITHOUT_CORE = (
+    "Ranks then agree by MPI messages. Small calls, and calls on new arrays, take several times as long and small ones "
+    "are not compared; requests need a thread; and virtual memory, such as JAX's, is copied. To get it, install a "
+    "C compiler and Python's headers, then install mpicache again with pip's --force-reinstall --no-deps --no-cache-dir"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +58,7 @@ def _findings(settings: _params.Settings) -> Iterator[tuple[str, str]]:
     if no_gpu:
         yield "gpu", f"unavailable: {no_gpu}"
 
+    yield "compiled module", "available" if _core.native else f"unavailable: {_core.why_missing}. {_WITHOUT_CORE}"
     no_host_sharing = shared_memory.unavailable()
     for name in TRANSPORTS:
         reason, note = no_mpi, ""
@@ -59,7 +66,7 @@ def _findings(settings: _params.Settings) -> Iterator[tuple[str, str]]:
             reason = "left out of coll_mpicache_transport" + ", except as the last resort" * (name == "staged")
         elif name == "direct" and no_gpu:
             reason = reason or (no_host_sharing and no_gpu)
-            note = f" only for host arrays from mpicache.empty: {no_gpu}"
+            note = f" only for host arrays{' from mpicache.empty' * (not _core.native)}: {no_gpu}"
         elif name == "nccl":
             reason = reason or no_gpu or _why_no_nccl()
         elif name == "aware":

@@ -130,5 +130,6 @@ def _parameters(layout):
         "coll_mpicache_gpu_combine_threshold": [None, "16K"],
         "coll_mpicache_own_gpu": [None, None, None, "true"],
         "coll_mpicache_node_size": [None, None, None, None, "1", "2"],
+        "coll_mpicache_control_plane": [None, None, None, "mpi"],
     }
     return {name: value for name, values in choices.items() if (value := layout.choice(values))}

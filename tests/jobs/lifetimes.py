@@ -55,8 +55,8 @@ def communicators():
     gpu, samples = places.gpu(), []
     footprint.opened_mappings(gpu)
     # On a shared GPU, mapping an array takes milliseconds.
-    chosen = [ways()[name] for name in ["gpu-shared", "host-shared", *["gpu-direct", "gpu-staged"] * 9]]
-    chosen += [ways()["host-direct"]] * (250 - len(chosen))
+    chosen = [ways()[name] for name in ["gpu-shared", "host-large", *["gpu-direct", "gpu-staged"] * 9]]
+    chosen += [ways()["host-cached"]] * (250 - len(chosen))
     cases = {way: way.case(comm) for way in set(chosen)}
     for made in range(250, 2001, 250):
         with taking("staged", "shared", "direct"):

@@ -29,7 +29,10 @@ def small_dev_shm():
     """Each rank shares more than it holds."""
     room = shutil.disk_usage("/dev/shm")
     assert room.total == 64 << 20
-    for array, transport in (np.empty(10 << 20), "shared"), (mpicache.empty(10 << 20, "f8", "host"), "direct"):
+    for array, transport in (
+        (np.empty(10 << 20), ways()["host-large"].transport),
+        (mpicache.empty(10 << 20, "f8", "host"), "direct"),
+    ):
         array[:] = comm.rank + 1
         with taking(transport):
             comm.Allreduce(MPI.IN_PLACE, array)
@@ -157,7 +160,7 @@ def kill(name, victim):
     """Rank 0 does it when it first waits for its copies or its kernel. Both ranks are inside the call then."""
     WORLD.Allreduce(MPI.IN_PLACE, np.zeros(1 << 19))
     of_the_library, every = in_dev_shm(), ways()
-    for each in "host-shared", "host-direct", name:
+    for each in "host-large", "host-cached", name:
         with taking(every[each].transport):
             (case := every[each].case(comm)).run()
     pids = WORLD.allgather(os.getpid())

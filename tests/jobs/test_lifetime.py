@@ -192,7 +192,7 @@ def test_a_line_is_logged_once_whenever_logging_is_set_up(launch):
 
 def test_verbose_says_what_ran(launch):
     log = launch("-c", SUM + "comm.Allreduce(MPI.IN_PLACE, np.ones(1 << 18))", ranks=2, mpicache_verbose=1).stderr
-    assert "mpicache[1]: Allreduce of 2097152 bytes of float64, SUM takes shared" in log
+    assert "mpicache[1]: Allreduce of 2097152 bytes of float64, SUM takes " in log
 
 
 @pytest.mark.parametrize("folder", ["", "unit", "jobs"])

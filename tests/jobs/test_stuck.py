@@ -40,7 +40,9 @@ def test_a_stuck_call_of_any_kind_logs_once_who_is_missing_and_then_goes_on(laun
         stuck(lambda: comm.Iallreduce(MPI.IN_PLACE, np.ones(1)).Wait())
         stuck(lambda: comm.Ibarrier().Wait())
     """
-    log = launch("-c", program(script), ranks=3, coll_mpicache_warn_after="400ms").stderr
+    log = launch(
+        "-c", program(script), ranks=3, coll_mpicache_warn_after="400ms", coll_mpicache_eager_limit="2K"
+    ).stderr
     for call in (
         "allgather",
         "Allreduce of 16 bytes",
@@ -90,7 +92,8 @@ def test_a_request_that_the_library_runs_is_watched_however_it_is_waited_for(lau
             MPI.Request.Waitall([ended, comm.isend(1, 0) if comm.rank else comm.irecv()])
     """
     script = program(script, f"import mpi4py; mpi4py.rc.thread_level = '{level}'")
-    log = launch("-c", script, tmp_path / "logged", ranks=2, coll_mpicache_warn_after="400ms").stderr
+    parameters = {"coll_mpicache_warn_after": "400ms", "coll_mpicache_eager_limit": "2K"}
+    log = launch("-c", script, tmp_path / "logged", ranks=2, **parameters).stderr
     expected = ["Waitall with Iallreduce", "Wait for Barrier_init"]
     if level == "multiple":
         expected += ["Waitany with Iallreduce", "waitall with Ibarrier", "Wait for Idup"]
@@ -159,7 +162,7 @@ def test_a_timeout_ends_the_job(launch, runner, handling):
         result.returncode
         and "Barrier at <string>:11 on COMM_WORLD has waited 1 s. Not arrived: rank 1" in result.stderr
     )
-    assert runner or "  Bcast of 8 bytes of float64, root 0 at <string>:8 on COMM_WORLD: native" in result.stderr
+    assert runner or "  Bcast of 8 bytes of float64, root 0 at <string>:8 on COMM_WORLD: " in result.stderr
     assert runner or "  Barrier at <string>:11 on COMM_WORLD: TimeoutError" in result.stderr
 
 
@@ -299,7 +302,8 @@ def test_the_last_calls_on_request_with_times_and_nvtx_ranges(launch, tmp_path):
         if comm.rank:
             mpicache.print_last_calls(sys.stdout)
     """
-    assert launch("-c", program(script), ranks=2, mpicache_nvtx=1, mpicache_stats_dir=tmp_path).stdout.splitlines() == [
+    parameters = {"mpicache_nvtx": 1, "mpicache_stats_dir": tmp_path, "coll_mpicache_control_plane": "mpi"}
+    assert launch("-c", program(script), ranks=2, **parameters).stdout.splitlines() == [
         "mpicache[1]: The last collectives here, the oldest first:",
         "  the set-up for Allreduce on COMM_WORLD: done",
         "  Allreduce of 8 bytes of float64, SUM on COMM_WORLD: native",

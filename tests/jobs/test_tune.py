@@ -13,7 +13,7 @@ SHOW = "import mpicache, internals; mpicache.wrap(mpicache.comm); print(internal
 
 def test_it_writes_a_file_that_knows_its_layout(launch, tmp_path):
     printed = launch(*TUNE, ranks=2, coll_mpicache_host_segment_size="1M").stdout
-    assert re.search(r"\[\d+/\d+, +\d+ s\] coll_mpicache_host_shared_threshold: 2M -> ", printed)
+    assert re.search(r"\[\d+/\d+, +\d+ s\] coll_mpicache_host_shared_threshold: auto -> ", printed)
     assert "coll_mpicache_host_segment_size is left as the environment has it" in printed
     assert re.search(r"before \(us\) +after \(us\)(.|\n)*\nhost +64K +[\d.,]+ \w+ +[\d.,]+ \w+\n", printed)
     assert "\ncoll_mpicache_host_shared_threshold = " in (tmp_path / "mpicache-tuned.conf").read_text()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
+import internals
 import places
 import workload
 from cases import Case
@@ -25,12 +26,13 @@ class Way(NamedTuple):
 def ways():
     gpu = places.gpu()
     unexportable = places.OfKind(gpu, "async")
+    slots = internals.agrees_through_slots()
     return {
-        "host-eager": Way(places.HOST, 100, "native"),
-        "host-native": Way(places.HOST, 5000, "native"),
-        "host-shared": Way(places.HOST, 1 << 19, "shared"),
-        "host-direct": Way(places.HOST_CACHE, 5000, "direct"),
-        "gpu-eager": Way(gpu, 100, "staged"),
+        "host-small": Way(places.HOST, 100, "shared" if slots else "native"),
+        "host-medium": Way(places.HOST, 50_000, "direct" if slots else "native"),
+        "host-large": Way(places.HOST, 1 << 19, "direct" if slots else "shared"),
+        "host-cached": Way(places.HOST_CACHE, 1 << 17, "direct"),
+        "gpu-small": Way(gpu, 100, "direct" if slots else "staged"),
         "gpu-staged": Way(unexportable, 5000, "staged"),
         "gpu-shared": Way(unexportable, 1 << 18, "shared"),
         "gpu-direct": Way(gpu, 5000, "direct"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import time
@@ -74,6 +75,12 @@ def make_comm(request):
             comm.Free()
         comm.pools.empty()
         assert not any(pool["live_bytes"] or pool["cached_bytes"] for pool in comm.pools.stats().values())
+
+
+@pytest.fixture
+def planned_comm(make_comm):
+    """As make_comm, with ranks that agree by messages, so that every call above the eager limit takes a plan."""
+    return functools.partial(make_comm, control_plane="mpi")
 
 
 @dataclasses.dataclass

@@ -33,29 +33,31 @@ def fail(monkeypatch, rank, target, name, error):
 
 
 @pytest.mark.parametrize(
-    ("layout", "nbytes", "transport"),
+    ("layout", "nbytes", "by_messages", "by_slots"),
     [
-        ("host", 32, "native"),
-        ("host", MIB, "native"),
-        ("host", 2 * MIB, "shared"),
-        ("gpu", 32, "staged"),
-        ("gpu", 4 * KIB, "direct"),
-        ("gpu", 4 * MIB, "direct"),
-        ("mixed", 4 * MIB, "staged"),
+        ("host", 32, "native", "shared"),
+        ("host", MIB, "native", "direct"),
+        ("host", 2 * MIB, "shared", "direct"),
+        ("gpu", 32, "staged", "direct"),
+        ("gpu", 4 * KIB, "direct", "direct"),
+        ("gpu", 4 * MIB, "direct", "direct"),
+        ("mixed", 32, None, None),
+        ("mixed", 4 * MIB, "staged", "staged"),
     ],
 )
-def test_default_choice(gpu, takes, layout, nbytes, transport):
+def test_default_choice(gpu, takes, layout, nbytes, by_messages, by_slots):
     place = gpu if layout == "gpu" or (layout == "mixed" and RANK) else places.HOST
-    with takes(transport):
+    transport = by_slots if internals.agrees_through_slots(mpicache.comm) else by_messages
+    with takes(transport or ("staged" if RANK else "native")):
         check_sum(mpicache.comm, place, nbytes)
 
 
 @pytest.mark.parametrize(
     ("layout", "nbytes"), [("gpus", 2 * KIB), ("no gpu on rank 1", 2 * MIB - 8), ("several nodes", MIB - 8)]
 )
-def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(make_comm, monkeypatch, layout, nbytes):
+def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(planned_comm, monkeypatch, layout, nbytes):
     internals.pretend_cupy(monkeypatch, installed=RANK != 1 or layout != "no gpu on rank 1")
-    comm = make_comm(node_size=int(layout == "several nodes"))
+    comm = planned_comm(node_size=int(layout == "several nodes"))
     rounds = internals.control_rounds(monkeypatch, comm)
     ones = np.ones(nbytes // 8)
     for spec in (ones, [ones, MPI.DOUBLE]):
@@ -69,9 +71,9 @@ def test_ranks_exchange_nothing_while_only_the_library_can_be_chosen(make_comm, 
 
 @pytest.mark.parametrize("op", [MPI.SUM, MPI.MAX], ids=["SUM", "MAX"])
 @pytest.mark.parametrize("dtype", ["f4", "i8"])
-def test_small_numpy_calls_bypass_the_engine(make_comm, takes, monkeypatch, op, dtype):
+def test_small_numpy_calls_bypass_the_engine(planned_comm, takes, monkeypatch, op, dtype):
     """stats() says native either way, but the engine takes several times as long."""
-    comm, send, recv = make_comm(), np.ones(8, dtype), np.zeros(8, dtype)
+    comm, send, recv = planned_comm(), np.ones(8, dtype), np.zeros(8, dtype)
     runs = internals.spy(monkeypatch, "run a call in the engine")
     with takes("native"):
         comm.Allreduce(send, recv, op)
@@ -94,9 +96,9 @@ def test_an_array_that_cannot_be_exported(gpu, takes, nbytes, transport):
         check_sum(mpicache.comm, gpu, nbytes, kind="async" if RANK == 1 else "plain")
 
 
-def test_a_forced_transport_that_cannot_serve_is_reported(make_comm, takes):
+def test_a_forced_transport_that_cannot_serve_is_reported(planned_comm, takes):
     with takes("staged", fallback="coll_mpicache_transport"):
-        check_sum(make_comm("direct"), places.HOST, 4 * KIB)
+        check_sum(planned_comm("direct"), places.HOST, 4 * KIB)
 
 
 def test_a_misaligned_device_buffer_never_reaches_a_kernel(make_comm, gpu, takes):
@@ -109,11 +111,11 @@ def test_a_misaligned_device_buffer_never_reaches_a_kernel(make_comm, gpu, takes
 
 
 @pytest.mark.parametrize("step", ["export", "open", "prepare"])
-def test_a_gpu_failure_on_one_rank_moves_all_to_staged(make_comm, gpu, takes, monkeypatch, step):
+def test_a_gpu_failure_on_one_rank_moves_all_to_staged(planned_comm, gpu, takes, monkeypatch, step):
     """Rank 1's handle will not be made or opened, or the executor has no kernel."""
     gpu.release_memory()
     fail(monkeypatch, int(step == "export"), gpu.device, step, RuntimeError)
-    comm = make_comm()
+    comm = planned_comm()
     for _ in range(2):
         with takes("staged", node_fallback="made to fail"):
             check_sum(comm, gpu, 7 * MIB)
@@ -132,10 +134,10 @@ def test_a_failure_that_has_passed_is_tried_again(make_comm, gpu, takes, monkeyp
 
 
 @pytest.mark.parametrize("step", ["export", "open"])
-def test_a_host_handle_that_fails_on_rank_1_alone(make_comm, takes, monkeypatch, step):
+def test_a_host_handle_that_fails_on_rank_1_alone(planned_comm, takes, monkeypatch, step):
     fail(monkeypatch, 1, places.HOST.device, step, OSError)
     with takes("native", node_fallback="rank 1: OSError: made to fail"):
-        check_sum(make_comm(), places.HOST, 2 * MIB)
+        check_sum(planned_comm(), places.HOST, 2 * MIB)
 
 
 @pytest.mark.skipif(places.REAL_GPU, reason="needs a GPU per rank")
@@ -176,9 +178,9 @@ def test_one_rank_with_no_scratch_at_all(make_comm, gpu, takes, nbytes):
 
 
 @pytest.mark.one_node
-def test_the_log_says_what_ran_and_why(make_comm, gpu, caplog):
+def test_the_log_says_what_ran_and_why(planned_comm, gpu, caplog):
     with caplog.at_level(logging.INFO, "mpicache"):
-        comm = make_comm()
+        comm = planned_comm()
         for _ in range(2):
             check_sum(comm, gpu, 256 * KIB)
             check_sum(comm, gpu, KIB)

@@ -226,8 +226,8 @@ def test_displacements_outside_a_device_array_are_refused(gpu):
             mpicache.comm.Allgatherv(send, [recv, (4, [displacement] * SIZE)])
 
 
-def test_v_forms_that_are_small_or_on_the_host_make_no_plan(make_comm, gpu, takes, monkeypatch):
-    comm, plans = make_comm(), internals.spy(monkeypatch, "plan a call")
+def test_v_forms_that_are_small_or_on_the_host_make_no_plan(planned_comm, gpu, takes, monkeypatch):
+    comm, plans = planned_comm(), internals.spy(monkeypatch, "plan a call")
     for place, count, transport in (gpu, 5, "staged"), (places.HOST, 5000, "native"):
         recv = place.put(np.zeros(count * SIZE))
         with takes(transport):

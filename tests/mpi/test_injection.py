@@ -126,7 +126,7 @@ def of_case(comm, place, *arguments, form="blocking", **keywords):
 @pytest.mark.parametrize("method", ["Allreduce", "Alltoallv"])
 def test_on_each_transport_the_call_takes_another_path(route, trouble, method):
     struck, errors = trouble.sweep(route.comm, of_case(route.comm, route.place, method, 5000))
-    assert struck or route.transport == "native" or route.place is places.HOST
+    assert struck or route.place in (places.HOST, places.HOST_CACHE)
     # Only a kernel that is made in the middle of a call can leave no way out.
     assert all("injected into prepare" in error for error in errors)
 

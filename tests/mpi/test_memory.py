@@ -52,9 +52,9 @@ def test_scratch_is_bounded_by_the_segment_size(route):
 
 def test_communicators_share_one_cache(gpu):
     first, second = mpicache.comm.Dup(), mpicache.comm.Dup()
-    sum_ones(first, gpu, 100)
+    first.Reduce(gpu.put(np.ones(100)), np.zeros(100))
     before = mpicache.stats()["pools"]["pinned"]
-    sum_ones(second, gpu, 100)
+    second.Reduce(gpu.put(np.ones(100)), np.zeros(100))
     after = mpicache.stats()["pools"]["pinned"]
     assert (after["hits"], after["misses"]) == (before["hits"] + 1, before["misses"])
     first.Free()
@@ -185,8 +185,8 @@ def test_arrays_from_the_cache_are_mapped_once_and_leave_no_stale_mapping(make_c
     assert not internals.open_mappings(comm)
 
 
-def test_a_host_array_from_the_cache_may_meet_an_ordinary_one(make_comm, takes):
-    comm = make_comm()
+def test_a_host_array_from_the_cache_may_meet_an_ordinary_one(planned_comm, takes):
+    comm = planned_comm()
     for cached_on in (range(SIZE), [0], [], range(SIZE)):
         array = (places.HOST_CACHE if RANK in cached_on else places.HOST).put(np.ones(MIB, "f4"))
         with takes("direct" if len(cached_on) == SIZE else "shared"):

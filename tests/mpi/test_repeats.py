@@ -23,8 +23,8 @@ def count(request):
 
 
 @pytest.mark.one_node
-def test_a_repeat_looks_at_no_array_and_keeps_none_alive(make_comm, gpu, count, monkeypatch):
-    comm, array = make_comm(), gpu.put(np.ones(count))
+def test_a_repeat_looks_at_no_array_and_keeps_none_alive(planned_comm, gpu, count, monkeypatch):
+    comm, array = planned_comm(), gpu.put(np.ones(count))
     spies = [internals.spy(monkeypatch, step) for step in ("inspect an array", "fingerprint a call")]
     comm.Allreduce(MPI.IN_PLACE, array)
     first = list(map(len, spies))
@@ -36,8 +36,8 @@ def test_a_repeat_looks_at_no_array_and_keeps_none_alive(make_comm, gpu, count, 
     assert alive() is None
 
 
-def test_a_repeated_request_forgets_the_stream_of_the_first(make_comm, gpu, monkeypatch):
-    comm, array = make_comm(), gpu.put(np.zeros(5000))
+def test_a_repeated_request_forgets_the_stream_of_the_first(planned_comm, gpu, monkeypatch):
+    comm, array = planned_comm(), gpu.put(np.zeros(5000))
     with gpu.fill_slowly(array, np.ones(5000)):
         first = comm.Iallreduce(MPI.IN_PLACE, array)
     inspected = internals.spy(monkeypatch, "inspect an array")
@@ -54,7 +54,8 @@ def test_a_repeat_is_not_planned_again(route, monkeypatch):
     for _ in range(20):
         route.comm.Allreduce(MPI.IN_PLACE, array)
     # Besides the first call, news of an array that an earlier test freed may make the ranks plan anew.
-    assert 0 < len(exchanges) < 10
+    assert len(exchanges) < 10
+    assert exchanges or internals.agrees_through_slots(route.comm)
 
 
 def test_the_same_arrays_in_another_call(make_comm, gpu, count):
@@ -69,9 +70,9 @@ def test_the_same_arrays_in_another_call(make_comm, gpu, count):
             assert_array_equal(gpu.get(recv), total if root >= RANK else 1)
 
 
-def test_a_dead_arrays_call_is_forgotten_where_no_signal_can_interrupt(make_comm, gpu, count):
+def test_a_dead_arrays_call_is_forgotten_where_no_signal_can_interrupt(planned_comm, gpu, count):
     """Signal handlers run only in Python code, and a new array may get the dead one's id."""
-    comm, whole, events = make_comm(), gpu.put(np.ones(count + 1)), []
+    comm, whole, events = planned_comm(), gpu.put(np.ones(count + 1)), []
     part = whole[1:]
     comm.Allreduce(MPI.IN_PLACE, part)
     assert internals.remembered_calls(comm)

@@ -83,9 +83,9 @@ def test_an_intercommunicator(make_comm, gpu, monkeypatch):
     side.Free()
 
 
-def test_integers_still_go_to_the_library(make_comm, takes):
+def test_integers_still_go_to_the_library(planned_comm, takes):
     with takes("native"):
-        Case("Allreduce", 3000, "i4").prepare(make_comm(node_size=0, reproducible=True), places.HOST).run()
+        Case("Allreduce", 3000, "i4").prepare(planned_comm(node_size=0, reproducible=True), places.HOST).run()
 
 
 @pytest.mark.skipif(not MPI.REAL, reason="the library has no Fortran types")

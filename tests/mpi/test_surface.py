@@ -319,13 +319,14 @@ def test_a_host_pointer_behind_the_cuda_interface():
 
 
 def test_stats_count_calls_and_bytes_and_are_plain_json():
-    def native():
-        return json.loads(json.dumps(mpicache.stats()))["calls"]["Bcast"]["native"]
+    def counted():
+        tallies = json.loads(json.dumps(mpicache.stats()))["calls"]["Bcast"].values()
+        return {key: sum(tally[key] for tally in tallies) for key in ("count", "bytes")}
 
     mpicache.comm.Bcast(np.ones(1))
-    before = native()
+    before = counted()
     mpicache.comm.Bcast(np.ones(3))
     mpicache.comm.Bcast([np.ones(2), MPI.DOUBLE])
-    assert native() == {"count": before["count"] + 2, "bytes": before["bytes"] + 40}
+    assert counted() == {"count": before["count"] + 2, "bytes": before["bytes"] + 40}
     figures = {"hits", "misses", "evictions", "spills", "live_bytes", "cached_bytes", "peak_bytes"}
     assert set(mpicache.stats()["pools"]["host"]) == figures

@@ -116,7 +116,10 @@ def _in_turns(
 
 def _launch_floor(cupy: Any, seconds: float) -> float:
     """The microseconds in which rank 0 launches an empty kernel from Python and waits for it."""
-    kernel, stream = cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing"), cupy.cuda.get_current_stream()
+    kernel, stream = (
+        cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing"),
+        cupy.cuda.get_current_stream(),
+    )
 
     def launch() -> None:
         if not _world.rank:

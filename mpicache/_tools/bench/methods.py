@@ -59,8 +59,15 @@ METHODS = {
 OBJECTS = "objects"
 """Stands for the lowercase calls on small host objects, which objects.py times."""
 
-_ON_DEVICE = "same spec views varying torch jax bcast iallreduce8 stream lower sendrecv halo6 neighbour alltoallw alltoallv"
-_ON_HOST = "spec max iallreduce bcast reduce scan gather scatter allgather alltoall alltoallv reduce_scatter sendrecv halo6"
-PATTERN_GROUPS = {"all_device": _ON_DEVICE.split(), "all_host": ["host", *(f"host_{name}" for name in _ON_HOST.split())]}
+_ON_DEVICE = (
+    "same spec views varying torch jax bcast iallreduce8 stream lower sendrecv halo6 neighbour alltoallw alltoallv"
+)
+_ON_HOST = (
+    "spec max iallreduce bcast reduce scan gather scatter allgather alltoall alltoallv reduce_scatter sendrecv halo6"
+)
+PATTERN_GROUPS = {
+    "all_device": _ON_DEVICE.split(),
+    "all_host": ["host", *(f"host_{name}" for name in _ON_HOST.split())],
+}
 PATTERN_NAMES = PATTERN_GROUPS["all"] = [*PATTERN_GROUPS["all_device"], *PATTERN_GROUPS["all_host"]]
 """The keys of patterns.PATTERNS, which cannot be imported without starting MPI."""

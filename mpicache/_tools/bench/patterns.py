@@ -35,7 +35,9 @@ class Scene:
 
     def pair(self, sent: int = 0, received: int = 0) -> tuple[Any, Any]:
         """An array to send and one to receive into, of the scene's size unless counts are given."""
-        return self.xp.full(sent or self.count, self.rank + 1, "f4"), self.xp.zeros(received or sent or self.count, "f4")
+        return self.xp.full(sent or self.count, self.rank + 1, "f4"), self.xp.zeros(
+            received or sent or self.count, "f4"
+        )
 
     def summing(self, run: Callable[[], object], result: Any) -> Loop:
         return Loop(run, lambda: (result == self.total).all())
@@ -189,7 +191,9 @@ def _transpose(scene: Scene) -> Loop:
     rows = [MPI.FLOAT.Create_subarray([side, width], [width] * 2, [each * width, 0]).Commit() for each in ranks]
     scene.owned += columns + rows
     blocks = [1] * scene.size, [0] * scene.size
-    return Loop(lambda: comm.Alltoallw([x, blocks, columns], [y, blocks, rows]), lambda: y[-1] == scene.size * y[0] != 0)
+    return Loop(
+        lambda: comm.Alltoallw([x, blocks, columns], [y, blocks, rows]), lambda: y[-1] == scene.size * y[0] != 0
+    )
 
 
 class ByHand:

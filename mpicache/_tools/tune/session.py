@@ -13,6 +13,7 @@ from mpi4py import MPI
 
 from ... import _device, _params
 from ..._control import layout, topology
+from ..._engine import choice
 from ..._mpi import select_device
 from ..._params import Settings
 from ..._params.kinds import show_size
@@ -59,7 +60,12 @@ class _Session:
         }
         probe = Mpicache("mpicache", _world.Dup())
         context = probe.planner.context
-        self._settings, self._eager_limit = context.settings, probe.planner.eager_limit
+        self._settings, slots = context.settings, probe.planner.slots
+        # What each threshold's auto stands for here.
+        self._auto = {
+            "eager_limit": 0 if slots and slots.all_have_records else probe.planner.eager_limit,
+            "host_shared_threshold": 0 if slots else choice.host_shared_threshold(self._settings),
+        }
         self._layout = knobs.Layout(
             context.one_node,
             context.topology.has_two_levels,
@@ -145,7 +151,7 @@ class _Session:
         # An unchanged auto stays: it means other things on other communicators.
         value = now = getattr(self._settings, knob.key)
         if now is None:
-            now = self._eager_limit if eager else int(min(NEVER, aware.threshold(self._settings)))
+            now = self._auto[knob.key] if knob.key in self._auto else int(min(NEVER, aware.threshold(self._settings)))
         now += eager
 
         def compare() -> tuple[int, list[str]]:
