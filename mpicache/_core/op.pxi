@@ -114,7 +114,7 @@ cdef class Op:
             self.call.events[index] = <void *><uint64_t>event.handle
 
     def records(self):
-        """While it is being resolved, the records that have been seen, as arguments for _engine.records.Record."""
+        """While it is being resolved, the records that have been seen, as arguments for _engine.slots.records.Record."""
         cdef State *ring = self.ring.state
         cdef Slot *slot
         cdef int rank, other

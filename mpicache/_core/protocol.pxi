@@ -4,6 +4,7 @@ cdef enum:
     # How long a share is left to its owner: by a rank that waits, and by a progress thread.
     WAITER_PATIENCE = 200_000
     THREAD_PATIENCE = 20_000_000
+    KERNEL_PATIENCE = 1_000_000  # Another rank has to map the arrays, and to wait for its turn on the GPU.
     SPINS_BEFORE_CLOCK = 64
     SPIN_NS = 20_000
     SMALL = 4096
@@ -148,6 +149,8 @@ cdef uint64_t shares_to_run(State *ring, Call *call, int64_t patience) noexcept 
         return 0
     if not call.stealable_since:
         call.stealable_since = now_ns()
+    if call.route == KERNEL:
+        patience = max(patience, <int64_t>KERNEL_PATIENCE)
     return found if now_ns() - call.stealable_since >= patience else 0
 
 

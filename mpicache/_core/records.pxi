@@ -275,5 +275,5 @@ cdef inline bint change_share(State *ring, Call *call, int share, int before, in
 cdef inline void end_share(State *ring, Call *call, int share, int state, const char *why) noexcept nogil:
     cdef Slot *slot = slot_of(ring, call, share)
     if state == BROKEN:
-        snprintf(slot.why, WHY, "rank %d: %s", ring.rank, why)
+        snprintf(slot.why, WHY, "rank %d: %.160s", ring.rank, why)
     store_release(&slot.share, share_word(call, state))

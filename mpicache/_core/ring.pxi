@@ -35,7 +35,7 @@ cdef class Ring:
     """This rank's end of a ring of slots, in zeroed memory that all the ranks have mapped.
 
     `slots` is a power of two, and `capacity` is at least twice the longest payload. What takes a decision or cannot be
-    done here is asked of `policy`, which _engine/slots.py implements.
+    done here is asked of `policy`, which _engine/slots implements.
     """
 
     cdef State *state

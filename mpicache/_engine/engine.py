@@ -127,7 +127,7 @@ class Engine:
         return self._run_by(op, call, arguments, entry, ready)
 
     def _run_by(self, op: Any, call: Call | ListCall, arguments: Sequence[object], entry: Entry, ready: Ready) -> str:
-        """Run a call by a plan or in the library. It has an `op` if it has a record, and its producers have finished."""
+        """Run a call by a plan or in the library. With an `op` it has a record, and its producers are done."""
         monitor, planner = self.monitor, self.planner
         exchanges = planner and (
             isinstance(call, ListCall)

@@ -36,7 +36,7 @@ class Arena:
         self.ledger = ledger
         self.siblings: list[Arena] = []
         self.recent: list[object] = []
-        """What the compiled allocator keeps of the latest pieces, to use them again. They can die once it is cleared."""
+        """The latest pieces, which the compiled allocator keeps alive to use them again, until this is cleared."""
         self._device = device
         self._stream = stream
         self._chunks: dict[int, int] = {}

@@ -16,7 +16,8 @@ from .._core import native
 from .._device import HOST
 from .._diagnostics.counters import clocks, tally
 from .._diagnostics.flight_recorder import note
-from .._engine import records, ring_threads, slots
+from .._engine import slots
+from .._engine.slots import progress_threads, records
 from .._engine.task import Task
 from .._runtime import threads
 from . import requests, waits
@@ -57,7 +58,7 @@ def install() -> None:
         addressof=MPI._addressof,
         summary=records.summary,
         timers=clocks,
-        threads=ring_threads.start,
+        threads=progress_threads.start,
         rings=threads.rings,
         patched_waits=waits.for_every_request,
     )

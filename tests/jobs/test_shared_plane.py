@@ -48,10 +48,9 @@ def test_a_rank_killed_among_small_calls_leaves_nothing(launch, tmp_path):
         import signal, threading
         gpu = places.gpu()
         comm.Allreduce(MPI.IN_PLACE, gpu.put(np.ones(9000), "virtual"))
-        sockets = re.findall(r"@mpicache-\\w+", Path("/proc/net/unix").read_text())
         mine = {os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()}
-        lines = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()]
-        print(os.getpid(), *(line[-1] for line in lines if line[-1] in sockets and f"socket:[{line[6]}]" in mine), flush=True)
+        sockets = re.findall(r"(\\d+) (@mpicache-\\w+)", Path("/proc/net/unix").read_text())
+        print(*(name for inode, name in sockets if f"socket:[{inode}]" in mine), flush=True)
         assert segments() and not any("mpicache" in name for name in os.listdir("/dev/shm"))
         if comm.rank:
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
@@ -76,10 +75,11 @@ def test_another_user_can_neither_open_nor_attach_to_anything(launch):
         array, gpu = mpicache.empty(1 << 20, "u1", "host"), places.gpu()
         comm.Allreduce(MPI.IN_PLACE, virtual := gpu.put(np.ones(9000), "virtual"))
         handle, owner = internals.descriptors_handle(gpu.device, gpu.address(virtual)), os.getpid()
-        paths = [f"/proc/{owner}/{kind}/{name}" for kind in ("fd", "map_files") for name in os.listdir(f"/proc/{owner}/{kind}")]
+        paths = [path for kind in ("fd", "map_files") for path in Path(f"/proc/{owner}/{kind}").iterdir()]
         paths = [path for path in paths if "memfd:mpicache" in os.path.realpath(path)]
         attempts = [lambda path=path: open(path, "rb") for path in paths]
-        attempts += [lambda: internals.read_process(owner, array.ctypes.data, 8), lambda: internals.fetch_descriptors(handle)]
+        attempts += [lambda: internals.read_process(owner, array.ctypes.data, 8)]
+        attempts += [lambda: internals.fetch_descriptors(handle)]
         for attempt in attempts[-2:]:
             attempt()
         if not (child := os.fork()):

@@ -88,12 +88,12 @@ def test_a_call_never_seen_before_is_neither_described_nor_planned(make_comm, gp
     spies = [internals.spy(monkeypatch, step) for step in steps]
     with takes("direct"):
         for n in 7, 700, 8000:
+            gpu.fill(recv, 0)
             comm.Allreduce(send[:n], recv[5 : 5 + n])
             comm.Allreduce([send, n, MPI.FLOAT], (recv, (n, 3), MPI.FLOAT), op=MPI.MAX)
             assert_array_equal(gpu.get(recv)[3 : 5 + n], [SIZE] * n + [TOTAL] * 2)
             comm.Iallreduce(send[1 : 1 + n], recv[:n]).Wait()
             comm.Alltoallv([send, [n // SIZE] * SIZE], [recv[: n // SIZE * SIZE], np.full(SIZE, n // SIZE)])
-            gpu.fill(recv, TOTAL)
     assert not any(spies[:2]) and not spies[3] and len(spies[2]) <= 2
 
 
@@ -245,7 +245,9 @@ def test_ready_requests_share_one_launch(make_comm, gpu, monkeypatch):
     with internals.progress_threads_held(comm):
         requests = [comm.Iallreduce(MPI.IN_PLACE, array) for array in arrays]
         WORLD.Barrier()
+        RANK and WORLD.Barrier()
     MPI.Request.Waitall(requests)
+    RANK or WORLD.Barrier()
     assert WORLD.allreduce(launches) == [8]
     assert all((gpu.get(array) == TOTAL).all() for array in arrays)
 

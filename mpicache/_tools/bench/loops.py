@@ -94,7 +94,7 @@ def _after(first: Callable[[], object], second: Callable[[], object]) -> Callabl
 def _in_turns(
     runs: dict[str, Callable[[], object]], settle: Callable[[], None], seconds: float
 ) -> dict[str, tuple[float, int]]:
-    """The median time of a pass for the slowest rank, and the passes made. Blocks take turns, so noise hits all alike."""
+    """The slowest rank's median time for a pass, and the passes made. Blocks take turns, so noise hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in runs}
     passes, made = dict.fromkeys(runs, 1), dict.fromkeys(runs, 0)
     # The first block warms up, and the second finds the number of passes.

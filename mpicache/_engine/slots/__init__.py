@@ -13,25 +13,26 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from .._calls import codes, kinds
-from .._calls.call import Call, op_name
-from .._calls.kinds import NONBLOCKING, Kind, Method, Pattern
-from .._calls.lists import ListCall
-from .._control.shared_plane import CALL_BYTES, SharedControlPlane, Waiting
-from .._core import native
-from .._device import HOST, Device
-from .._device.exports import AllocationId, IpcHandle
-from .._device.reduction import Reduction
-from .._diagnostics.counters import clocks, count_call, tally
-from .._diagnostics.flight_recorder import Entry
-from .._errors import UnsupportedError, error_text
-from .._runtime.log import INFO, WARNING, is_logged, log
-from .._transports import library, nccl, peer_access
-from .._transports.context import Context
-from . import choice, producers, records
-from .producers import Ready
+from ..._calls import codes, kinds
+from ..._calls.call import Call, op_name
+from ..._calls.kinds import NONBLOCKING, Kind, Method, Pattern
+from ..._calls.lists import ListCall
+from ..._control.shared_plane import CALL_BYTES, SharedControlPlane, Waiting
+from ..._core import native
+from ..._device import HOST, Device
+from ..._device.exports import AllocationId, IpcHandle
+from ..._device.reduction import Reduction
+from ..._diagnostics.counters import clocks, count_call, tally
+from ..._diagnostics.flight_recorder import Entry
+from ..._errors import UnsupportedError, error_text
+from ..._runtime.log import INFO, WARNING, is_logged, log
+from ..._transports import library, nccl, peer_access
+from ..._transports.context import Context
+from .. import choice, producers
+from ..producers import Ready
+from ..task import Task
+from . import records
 from .stand_ins import StandIns
-from .task import Task
 
 _INLINE_UP_TO = CALL_BYTES // 4
 _NEVER = sys.maxsize

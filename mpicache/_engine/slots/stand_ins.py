@@ -4,10 +4,10 @@ import copy
 
 from mpi4py import MPI
 
-from .._calls.buffer import Buffer
-from .._calls.call import Call
-from .._transports.bounce import Staging
-from .._transports.context import Context
+from ..._calls.buffer import Buffer
+from ..._calls.call import Call
+from ..._transports.bounce import Staging
+from ..._transports.context import Context
 
 _TAG = 4  # After those of _control.
 _at = MPI.buffer.fromaddress

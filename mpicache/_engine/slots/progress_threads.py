@@ -8,10 +8,10 @@ import sys
 import threading
 import time
 
-from .._core import native
-from .._diagnostics.counters import count_fallback
-from .._runtime import threads
-from .._runtime.shutdown import Step
+from ..._core import native
+from ..._diagnostics.counters import count_fallback
+from ..._runtime import threads
+from ..._runtime.shutdown import Step
 
 _NO_THREAD = "this rank has no thread for them, as it can start none, so they move on only while a rank waits"
 _running: list[threading.Thread] = []

@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from .._calls import codes, kinds
-from .._calls.call import misfit
-from .._calls.kinds import BLOCKING, NONBLOCKING, Kind, Method
-from .._core import native
-from .._diagnostics.wording import name_ranks
-from .._errors import CollectiveError, Error, MismatchError
+from ..._calls import codes, kinds
+from ..._calls.call import misfit
+from ..._calls.kinds import BLOCKING, NONBLOCKING, Kind, Method
+from ..._core import native
+from ..._diagnostics.wording import name_ranks
+from ..._errors import CollectiveError, Error, MismatchError
 
 
 class Record(NamedTuple):
