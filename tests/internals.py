@@ -179,6 +179,11 @@ def parameter(name):
     return getattr(_get("_params:current")().settings, name)
 
 
+def without_the_compiled_module():
+    """A line that makes a script run as if the install had had no compiler."""
+    return "import sys; sys.modules['mpicache._core.native'] = None\n"
+
+
 def transports():
     return tuple(_get("_params.kinds:TRANSPORTS"))
 

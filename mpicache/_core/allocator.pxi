@@ -1,16 +1,32 @@
 # The allocator of a `cached` scope.
 
 cdef enum:
-    RECENT = 16
-    WORTH_HOLDING = 32 << 10
     PER_THREAD_STREAM = 2
+    WORTH_HOLDING = 32 << 10
+
+cdef Py_ssize_t RECENT = 64, SLACK = 8
+def tune(r, s):
+    global RECENT, SLACK
+    RECENT, SLACK = r, s
+
+
+@cython.final
+cdef class Piece:
+    """A CuPy pointer to a piece of an arena, with its memory object."""
+
+    cdef Py_ssize_t size
+    cdef object pointer, memory
+
+    cdef inline bint is_free(self) noexcept:
+        """Whether only this refers to the pointer, and only this and the pointer to the memory."""
+        return reference_count(<PyObject *>self.pointer) == 1 and reference_count(<PyObject *>self.memory) == 2
 
 
 @cython.final
 cdef class Allocator:
     """Hands a small array's pointer out again once its array has died, and asks `allocate` for any other.
 
-    An arena keeps its `recent` pointers alive, so their death costs nothing: one that nobody else refers to is free.
+    An arena keeps its `recent` pieces alive, so their death costs nothing. It lets go of them before it would grow.
     """
 
     cdef object allocate, find_arena, get_device, get_stream
@@ -23,9 +39,7 @@ cdef class Allocator:
         self.get_device, self.get_stream = get_device, get_stream
 
     def __call__(self, Py_ssize_t nbytes):
-        cdef list recent
-        cdef tuple each
-        cdef Py_ssize_t index
+        cdef Piece piece, best = None
         if not 0 < nbytes < self.small:
             return self.allocate(nbytes)
         ordinal = self.get_device()
@@ -34,27 +48,26 @@ cdef class Allocator:
             return self.allocate(nbytes)
         key = stream * 64 + <int>ordinal
         arena = self.arenas.get(key)
-        recent = None if arena is None else arena.recent
-        for index in range(0 if recent is None else len(recent)):
-            each = recent[index]
-            if <Py_ssize_t>each[0] == nbytes and is_free(each):
-                pointer = each[1]
-                arena.ledger.hits += 1
-                return pointer
-        each = None
-        if recent:
-            # Holding on to larger ones would make the arena grow.
-            recent[:] = [entry for entry in recent if entry[0] <= WORTH_HOLDING or not is_free(entry)]
-        pointer = self.allocate(nbytes)
+        if arena is not None:
+            for piece in <list>arena.recent:
+                if nbytes <= piece.size <= SLACK * nbytes and (best is None or piece.size < best.size) and piece.is_free():
+                    best = piece
+                    if piece.size == nbytes:
+                        break
+        if best is not None:
+            pointer = best.pointer
+            arena.ledger.hits += 1
+            return pointer
+        if arena is not None and nbytes > WORTH_HOLDING:
+            # The free ones may now be joined, or the arena would be too fragmented for this one.
+            arena.recent[:] = [piece for piece in <list>arena.recent if piece.size <= WORTH_HOLDING or not piece.is_free()]
+        piece = Piece.__new__(Piece)
+        piece.size, piece.pointer = nbytes, self.allocate(nbytes)
         if arena is None:
             arena = self.find_arena()
-        if arena is not None and arena.has_piece(pointer.ptr):
-            self.arenas[key], recent = arena, arena.recent
-            recent.insert(0, (nbytes, pointer, pointer.mem))
-            del recent[RECENT:]
-        return pointer
-
-
-cdef inline bint is_free(tuple entry) noexcept:
-    """The entry refers to the pointer and to its memory, and the pointer to the memory."""
-    return reference_count(PyTuple_GET_ITEM(entry, 1)) == 1 and reference_count(PyTuple_GET_ITEM(entry, 2)) == 2
+        if arena is not None and arena.has_piece(piece.pointer.ptr):
+            piece.memory, self.arenas[key] = piece.pointer.mem, arena
+            arena.recent.append(piece)
+            if len(arena.recent) > RECENT:
+                del arena.recent[0]
+        return piece.pointer

@@ -3,11 +3,16 @@
 
 cdef enum:
     NUMPY_TYPES = 24
+    OWN_OPS = 11
     CACHED_FROM = 256 << 10  # From here the memory that a plan maps beats the system's copy.
     ALL_OPERANDS = 512 << 10  # The most that one rank of a one-way reduction reads from the slots.
 
-cdef object IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type, inspect_array, find_element, host_device
-cdef dict op_codes = {}, elements = {}, datatypes = {}
+cdef object IN_PLACE_BUFFER, Op_type, Datatype_type, inspect_array, find_element, host_device
+cdef dict elements = {}, datatypes = {}
+cdef Py_ssize_t handle_offset  # Where the object of a datatype or an op has its handle.
+cdef intptr_t op_handles[OWN_OPS]
+cdef intptr_t latest_datatypes[2]
+cdef PyObject *latest_elements[2]
 cdef list numpy_elements = [None] * NUMPY_TYPES
 cdef object cupy_type = None
 cdef void *CURRENT_STREAM = <void *>-1  # CuPy's, which is looked up only if it matters.
@@ -39,23 +44,46 @@ cdef inline Element element_of_code(code):
     return element
 
 
-cdef inline Element element_of_datatype(datatype):
+cdef inline intptr_t handle_of(value) noexcept:
+    cdef char *at = <char *><PyObject *>value + handle_offset
+    return (<int *>at)[0] if mpi.handle_size == sizeof(int) else (<intptr_t *>at)[0]
+
+
+cdef inline int code_of_op(operation) noexcept:
+    """0 unless it is one that we can apply."""
+    cdef int code
+    for code in range(1, OWN_OPS if type(operation) is Op_type else 0):
+        if op_handles[code] == handle_of(operation):
+            return code
+    return 0
+
+
+cdef Element element_of_datatype(datatype):
     if type(datatype) is not Datatype_type:
         return None
-    handle = datatype.handle
+    cdef intptr_t handle = handle_of(datatype)
+    cdef int index
+    for index in range(2):
+        if latest_elements[index] and latest_datatypes[index] == handle:
+            return <Element>latest_elements[index]
     element = datatypes.get(handle)
     if element is None and datatype and not names_are_gone and datatype.is_predefined:
         element = find_element(datatype)
-        if element is not None:
-            datatypes[handle] = element
+    if element is not None:
+        element = datatypes.setdefault(handle, element)
+        latest_datatypes[1], latest_elements[1] = latest_datatypes[0], latest_elements[0]
+        latest_datatypes[0], latest_elements[0] = handle, <PyObject *>element
     return element
 
 
-cdef inline int64_t natural(value) except? -1:
-    """A count or a displacement, or a negative number for anything else."""
-    if type(value) is int:
-        return value if 0 <= value < 0x1000000000000 else -1
-    return natural(PyNumber_Index(value)) if isinstance(value, cnp.integer) else -1
+cdef inline int64_t natural(value) except -2:
+    """A count or a displacement, or -1 for anything else."""
+    cdef int overflows
+    cdef int64_t number
+    if type(value) is not int:
+        return natural(PyNumber_Index(value)) if isinstance(value, cnp.integer) else -1
+    number = PyLong_AsLongLongAndOverflow(value, &overflows)
+    return number if 0 <= number < <int64_t>1 << 48 else -1
 
 
 cdef bint read_array(Ring ring, Side *side, array, datatype, bint writable) except -1:
@@ -361,6 +389,10 @@ cdef int place(Op op, Side *send, Side *recv, bint may_leave) except -1:
         if header.flags & IN_PLACE and op.nbytes > max(0, inline_up_to) and (header.op or header.pattern == ALLTOALL):
             if limits.single_copy and copy_across(ring.state.processes[ring.state.rank], False, &probe, send.address, 1):
                 header.flags |= ODD
+            elif limits.single_copy and header.pattern == REDUCE_SCATTER and header.room:
+                call.parked = <char *>malloc(header.room)
+                call.recv.address = <uint64_t>call.parked
+                header.flags |= 0 if call.parked else ODD
     if ring.has_exports and (gpu or op.nbytes > limits.lenient_up_to) and not names_are_gone:
         if ring.policy.tidy() and op.nbytes > limits.lenient_up_to and not op.method.uneven:
             header.flags |= ODD

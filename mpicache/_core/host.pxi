@@ -146,20 +146,6 @@ cdef int swap_share(State *ring, Call *call, int share, char *scratch) noexcept 
     return error
 
 
-cdef inline uint64_t parking_of(State *ring, Call *call, int rank) noexcept nogil:
-    """Where a rank's result goes at first. In a Reduce_scatter in place, other shares still read the start."""
-    cdef Slot *slot = slot_of(ring, call, rank)
-    if call.header.pattern == REDUCE_SCATTER and slot.header.flags & IN_PLACE:
-        return sent_block(ring, slot, rank).offset
-    return 0
-
-
-cdef void end_single_copy(State *ring, Call *call) noexcept nogil:
-    cdef uint64_t offset = parking_of(ring, call, ring.rank)
-    if offset:
-        memmove(<char *>call.recv.address, <char *>call.recv.address + offset, call.header.room)
-
-
 cdef int reduce_share(State *ring, Call *call, int share, char *scratch) noexcept nogil:
     """Reduce one range of every step, or in a Reduce_scatter one rank's block, a chunk at a time."""
     cdef char *operands[MAX_RANKS]
@@ -190,7 +176,6 @@ cdef int reduce_share(State *ring, Call *call, int share, char *scratch) noexcep
             if not count:
                 continue
             spot = target_spot(ring, call, 0, rank)
-            spot.address += parking_of(ring, call, rank)
             if count != combined:
                 result = scratch + ring.size * chunk if spot.process else <char *>spot.address + at
                 combine(header.type, header.op, result, operands, count, nbytes)

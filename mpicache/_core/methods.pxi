@@ -5,20 +5,22 @@ cdef enum:
 
 cdef object note, new_request, address_of, deliver_signals = None
 cdef list for_every_request = []
-cdef dict NO_KEYWORDS = {}
 
 
-def connect(*, in_place, sum_op, op_type, datatype_type, inspect, element, host, ops, dtypes, record,
+def connect(*, in_place, sum_op, datatype_type, inspect, element, host, ops, dtypes, record,
             request_type, addressof, summary, timers, threads, set rings, list patched_waits):
     """Hand over the Python objects that calls use. `dtypes` has the Elements of NumPy's common types."""
-    global IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type, inspect_array, find_element, host_device
+    global IN_PLACE_BUFFER, Op_type, Datatype_type, inspect_array, find_element, host_device
     global note, new_request, address_of, summarize, clocks, start_threads, busy_rings, for_every_request
-    IN_PLACE_BUFFER, SUM_OP, Op_type, Datatype_type = in_place, sum_op, op_type, datatype_type
+    global handle_offset
+    IN_PLACE_BUFFER, Op_type, Datatype_type = in_place, type(sum_op), datatype_type
     inspect_array, find_element, host_device = inspect, element, host
     note, new_request, address_of, summarize, clocks, start_threads = record, request_type, addressof, summary, timers, threads
     busy_rings, for_every_request = rings, patched_waits
     Py_INCREF(rings)  # As aborted_ops.
-    op_codes.update(ops)
+    handle_offset = addressof(sum_op) - id(sum_op)
+    for operation, code in ops:
+        op_handles[<int>code] = handle_of(operation)
     for number, each in dtypes.items():
         numpy_elements[number] = each
 
@@ -93,42 +95,43 @@ cdef bint wait_for_producers(Op op, Side *send, Side *recv) except -1:
     return not status
 
 
-cdef Op read_arguments(Ring ring, Method method, tuple arguments, dict keywords, Side *send, Side *recv):
-    """The Op for a call, or None if Python has to read it."""
-    cdef Py_ssize_t given = len(arguments), at = method.buffers, named = 0
-    cdef int64_t root = 0
-    cdef Op op
-    if given < at:
+cdef tuple bind(Method method, PyObject **given, Py_ssize_t count, PyObject *names):
+    """All of a call's arguments by position, or None if Python has to bind them."""
+    cdef PyObject *values[4]
+    cdef Py_ssize_t index, at, size = len(method.names)
+    if count > size:
         return None
-    recvcounts, operation = None, SUM_OP
-    if method.counted and method.reduces:
-        if at < given:
-            recvcounts = arguments[at]
-        elif "recvcounts" in keywords:
-            recvcounts, named = keywords["recvcounts"], named + 1
-        at += 1
-    if method.reduces:
-        if at < given:
-            operation = arguments[at]
-        elif keywords and "op" in keywords:
-            operation, named = keywords["op"], named + 1
-        at += 1
-    if method.rooted:
-        if at < given:
-            root = natural(arguments[at])
-        elif keywords and "root" in keywords:
-            root, named = natural(keywords["root"]), named + 1
-        at += 1
-    if keywords and method.streams and keywords.get("stream", method) is None:
-        named += 1
-    if given > at or named != len(keywords) or not 0 <= root < ring.state.size:
+    for at in range(size):
+        values[at] = given[at] if at < count else PyTuple_GET_ITEM(method.defaults, at)
+    for index in range(len(<tuple>names) if names else 0):
+        name = (<tuple>names)[index]
+        for at in range(count, size):
+            if name == method.names[at]:
+                values[at] = given[count + index]
+                break
+        else:
+            if not (method.streams and name == "stream" and <object>given[count + index] is None):
+                return None
+    bound = PyTuple_New(size)
+    for at in range(size):
+        Py_INCREF(<object>values[at])
+        PyTuple_SET_ITEM(bound, at, <object>values[at])
+    return bound
+
+
+cdef Op read_arguments(Ring ring, Method method, tuple arguments, Side *send, Side *recv):
+    """The Op for a call, or None if Python has to read it."""
+    cdef Py_ssize_t last = len(arguments) - 1
+    cdef int64_t root = natural(arguments[last]) if method.rooted else 0
+    cdef Op op
+    if not 0 <= root < ring.state.size or arguments[0] is ... or arguments[method.buffers - 1] is ...:
         return None
     op = ring.new_op(method)
     if method.rooted:
         op.call.header.root = root
     if method.reduces:
-        op.call.header.op = 1 if operation is SUM_OP else op_codes.get(operation.handle, 0) \
-            if type(operation) is Op_type else 0
+        op.call.header.op = code_of_op(arguments[last - method.rooted])
+    recvcounts = arguments[2] if method.counted and method.reduces else None
     memset(send, 0, sizeof(Side))
     memset(recv, 0, sizeof(Side))
     if not read_buffers(op, send, recv, arguments[0], arguments[method.buffers - 1], recvcounts):
@@ -174,7 +177,7 @@ cdef object snapshot(value, bint is_array):
     return value.copy() if type(value) is cnp.ndarray and not is_array else value
 
 
-cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keywords):
+cdef object call_in_ring(Ring ring, Method method, tuple arguments):
     """Make a call and return its result, or return `ring` if Python has to make it."""
     cdef Side send, recv
     cdef Op op
@@ -182,7 +185,7 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
     if ring.monitor.failure is not None or (method.nonblocking and not ring.takes_requests):
         return ring
     try:
-        op = read_arguments(ring, method, arguments, keywords, &send, &recv)
+        op = read_arguments(ring, method, arguments, &send, &recv)
         if op is None:
             return ring
         place(op, &send, &recv, True)
@@ -195,15 +198,13 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
     cdef list entry = [method.label, op, ring.monitor, None]
     if op.gpu is not None and method.nonblocking and not wait_for_producers(op, &send, &recv):
         return ring
-    op.entry, op.arguments, op.keywords, op.counts = entry, arguments, keywords, True
+    op.entry, op.arguments, op.counts = entry, arguments, True
     note(entry)
     if method.nonblocking:
         for index in range(len(arguments)):
             if type(arguments[index]) is list or type(arguments[index]) is tuple or index == 2 and op.call.tables:
                 op.arguments = tuple([snapshot(each, at < method.buffers) for at, each in enumerate(arguments)])
                 break
-        if keywords and "recvcounts" in keywords:
-            keywords["recvcounts"] = snapshot(keywords["recvcounts"], False)
         request = new_request()
         request._task = op
         ring.start(op, address_of(request))
@@ -216,25 +217,17 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, dict keyword
         try:
             ring.policy.go_on(op)
         finally:
-            op.arguments = op.keywords = op.entry = None
+            op.arguments = op.entry = None
     return None
 
 
-cdef dict keywords_of(PyObject **values, PyObject *names):
-    return {name: <object>values[<Py_ssize_t>index] for index, name in enumerate(<tuple>names)} if names else NO_KEYWORDS
-
-
 cdef object call_collective(Method method, PyObject **given, Py_ssize_t count, PyObject *names):
-    cdef Py_ssize_t index
     enter_call()
     try:
         ring = (<object>given[0])._engine.ring if count else None
-        if ring is not None:
-            arguments = PyTuple_New(count - 1)
-            for index in range(1, count):
-                Py_INCREF(<object>given[index])
-                PyTuple_SET_ITEM(arguments, index - 1, <object>given[index])
-            result = call_in_ring(<Ring?>ring, method, arguments, keywords_of(given + count, names))
+        arguments = None if ring is None else bind(method, given + 1, count - 1, names)
+        if arguments is not None:
+            result = call_in_ring(<Ring?>ring, method, arguments)
             if result is not ring:
                 return result
         return vectorcall(method.fallback, given, count, names)

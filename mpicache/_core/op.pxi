@@ -26,8 +26,12 @@ cdef class Method:
     cdef int pattern, kind, buffers
     cdef bint counted, uneven, reduces, rooted, nonblocking, takes_nccl, streams
     cdef Tally shared, direct
+    cdef tuple names, defaults
 
-    def __init__(self, python, int index, int pattern, bint nonblocking, bint takes_nccl, bint streams, shared, direct):
+    def __init__(self, python, int index, int pattern, bint nonblocking, bint takes_nccl, bint streams, dict parameters,
+                 shared, direct):
+        """`parameters` has the default of each, and an Ellipsis where there is none."""
+        self.names, self.defaults = tuple(parameters), tuple(parameters.values())
         kind = python.kind
         self.python, self.label, self.kind, self.pattern = python, python.label, index, pattern
         self.counted, self.uneven, self.reduces, self.rooted = kind.counted, kind.uneven, kind.reduces, kind.rooted
@@ -46,13 +50,14 @@ cdef class Op:
     cdef Gpu gpu
     cdef readonly Method method
     cdef readonly int64_t nbytes
-    cdef public object arguments, keywords, entry, task, staging, described, request, follower
+    cdef public object arguments, entry, task, staging, described, request, follower
     cdef public bint counts
     cdef object events, failure
     cdef bint is_settled
 
     def __dealloc__(self):
         free(self.call.tables)
+        free(self.call.parked)
         if self.call.completion:
             on_free(self.call.completion)
 
@@ -150,7 +155,7 @@ cdef class Op:
     def conclude(self, error):
         """End the request of a call that was handed over to `task`."""
         self.error = error
-        self.arguments = self.keywords = self.entry = self.described = None
+        self.arguments = self.entry = self.described = None
         self.end()
 
     cdef int end(self) except -1:
@@ -206,6 +211,8 @@ cdef class Op:
         if self.is_settled:
             return 0
         self.is_settled = True
+        free(self.call.parked)
+        self.call.parked = NULL
         if self.call.is_sloppy and self.failure is None:
             self.ring.policy.warn_of_sloppy(self)
         if self.call.route >= LIBRARY or self.call.route == DISMISSED:
@@ -218,5 +225,5 @@ cdef class Op:
                 counter.bytes += self.nbytes
             elif self.failure is None:
                 self.ring.policy.count(self)
-        self.arguments = self.keywords = self.entry = self.events = self.staging = self.described = None
+        self.arguments = self.entry = self.events = self.staging = self.described = None
         return 0

@@ -227,8 +227,8 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
         return due and call.route == KERNEL
     if route == SPLIT:
         collect_ranges(ring, call)
-    elif route == SINGLE_COPY:
-        end_single_copy(ring, call)
+    elif route == SINGLE_COPY and call.parked:
+        memcpy(<char *>call.send.address, call.parked, call.header.room)
     call.route, call.stage = unless_threadless(ring, call, route), RESOLVED
     return False
 

@@ -128,6 +128,7 @@ cdef struct Call:
     int route
     Header header
     Block *tables
+    char *parked  # Where the result of a large Reduce_scatter in place waits, while other shares read the input.
     uint64_t outgoing  # The bytes of all the blocks that it sends.
     Place send, recv
     uint64_t gpu

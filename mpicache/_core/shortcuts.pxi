@@ -34,7 +34,8 @@ cdef class Shortcut:
     cdef object recvbuf(self, PyObject **arguments, Py_ssize_t count, PyObject *names):
         if count > self.recvbuf_at:
             return <object>arguments[self.recvbuf_at]
-        return keywords_of(arguments + count, names).get("recvbuf")
+        if names and "recvbuf" in <tuple>names:
+            return <object>arguments[count + <Py_ssize_t>(<tuple>names).index("recvbuf")]
 
 
 cdef inline int64_t message_size(spec) except -2:

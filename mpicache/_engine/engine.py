@@ -199,18 +199,18 @@ class Engine:
     def _call_of(self, op: Any) -> Call:
         if op.described:
             return cast(Call, op.described)
-        method, keywords = op.method.python, {name: each for name, each in op.keywords.items() if name != "stream"}
-        key = call_cache.key_of(self.serial, method, op.arguments, keywords)
+        method = op.method.python
+        key = call_cache.key_of(self.serial, method, op.arguments, {})
         call: Call | None = call_cache.find(key)
         if call is None:
             try:
-                call = BUILDERS[method.kind](self.comm, *op.arguments, **keywords).named(method.label, method.form)
+                call = BUILDERS[method.kind](self.comm, *op.arguments).named(method.label, method.form)
             except Exception as error:
                 # An array has changed under its request, and the others have gone ahead.
                 self.monitor.abort(error, op.entry)
                 raise
             if call_cache.may_repeat(call, self.local.settings.sync_device):
-                call_cache.remember(key, call, (*op.arguments, *keywords.values()))
+                call_cache.remember(key, call, op.arguments)
         return call
 
     def run_on_stream(self, call: Call, arguments: Sequence[object], device: Device, stream: int) -> None:

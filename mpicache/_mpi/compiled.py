@@ -46,12 +46,11 @@ def install() -> None:
     native.connect(
         in_place=MPI.IN_PLACE,
         sum_op=MPI.SUM,
-        op_type=MPI.Op,
         datatype_type=MPI.Datatype,
         inspect=arrays.inspect,
         element=lambda code: (found := codes.of_element(code)) and native.Element(*found),
         host=HOST,
-        ops=codes.OWN_OPS,
+        ops=[(getattr(MPI, codes.OP_NAMES[code]), code) for code in codes.OWN_OPS.values()],
         dtypes={dtype.num: native.Element(*codes.of_dtype(dtype)) for dtype in _NUMPY_TYPES},
         record=note,
         request_type=requests.Request,

@@ -243,7 +243,7 @@ def test_a_forked_child_neither_frees_nor_reuses_its_parents_blocks(launch):
 
 def test_many_host_arrays_leave_the_program_its_files(launch):
     script = """
-        import contextlib, resource, mpicache
+        import contextlib, gc, resource, mpicache
         from mpi4py import MPI
         from mpicache import comm
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -253,6 +253,8 @@ def test_many_host_arrays_leave_the_program_its_files(launch):
         comm.Allreduce_many(arrays)
         files = [open("/dev/null") for _ in range(50)]
         del arrays[100:]
+        # The error of the fallback has them in its traceback.
+        gc.collect()
         comm.Allreduce(MPI.IN_PLACE, mpicache.empty(1 << 22, "u1", "host"))
         assert "direct" in mpicache.stats()["calls"]["Allreduce"], "idle blocks kept their files"
         with contextlib.suppress(OSError):

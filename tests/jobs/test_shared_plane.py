@@ -113,7 +113,7 @@ def test_a_stuck_call_is_logged_in_any_form_and_then_goes_on(launch):
 
 
 def test_without_the_compiled_module_all_works_and_info_says_what_is_lost(launch):
-    prelude = "import sys; sys.modules['mpicache._core.native'] = None\n"
+    prelude = internals.without_the_compiled_module()
     script = """
         comm.Iallreduce(MPI.IN_PLACE, array := places.gpu().put(np.ones(5000))).Wait()
         comm.Allreduce(MPI.IN_PLACE, array)

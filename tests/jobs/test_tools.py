@@ -26,7 +26,7 @@ def test_info_shows_every_parameter_and_why_something_is_missing(launch):
     )
     assert re.search(r"^mpi +(Open MPI|MPICH)", text, re.MULTILINE)
     assert "transport shared   unavailable: left out of coll_mpicache_transport" in text
-    assert re.search("transport direct +available only for host arrays from mpicache.empty: .*(driver|CuPy)", text)
+    assert re.search("transport direct +available only for host arrays.*: .*(driver|CuPy)", text)
 
 
 def test_info_parsable(launch):
@@ -46,13 +46,13 @@ BENCH = ("-m", "mpicache", "bench", "--sizes", "32,2M", "--iterations", "3")
 
 def test_bench_measures_checks_saves_and_plots(launch, tmp_path):
     methods = ("--methods", "Allreduce,Reduce,Bcast", "--modes", "idle,busy", "--memory", "host")
-    text = launch(*BENCH, *methods, "--contenders", "mpicache,mpicache:nocache,mpi,floor", "--json", "a.json", ranks=2)
+    text = launch(*BENCH, *methods, "--contenders", "mpicache,mpicache:shared,mpicache:shared:nocache,mpi,floor", "--json", "a.json", ranks=2)
     assert re.search("time +algbw +busbw +wrong", text.stdout)
     (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
     rows = {(row["method"], row["mode"], row["bytes"], row["contender"]): row for row in run["rows"]}
-    assert len(rows) == 3 * 2 * 2 * 4
+    assert len(rows) == 3 * 2 * 2 * 5
     assert all(row["wrong"] == 0 for row in rows.values() if row["contender"] != "floor")
-    cached, uncached = (rows["Allreduce", "idle", 2 << 20, name] for name in ("mpicache", "mpicache:nocache"))
+    cached, uncached = (rows["Allreduce", "idle", 2 << 20, name] for name in ("mpicache:shared", "mpicache:shared:nocache"))
     assert (cached["transport"], cached["allocations"], cached["scratch_bytes"]) == ("shared", 0, 2 << 20)
     assert uncached["allocations"] > 0
 
@@ -71,13 +71,28 @@ def test_bench_knows_the_other_calls(launch, tmp_path):
     assert {row["contender"] for row in run["rows"] if row["method"] == "bcast"} == {"mpicache", "mpi"}
 
 
+def test_bench_times_patterns_beside_the_library_and_says_what_it_leaves_out(launch, tmp_path):
+    options = "--patterns", "all", "--memory", "host", "--sizes", "64,100K", "--seconds", 0.001, "--json", "a.json"
+    assert "# torch is left out: it needs device memory" in launch("-m", "mpicache", "bench", *options, ranks=2).stdout
+    (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
+    assert {(row["contender"], row["wrong"]) for row in run["rows"]} == {("mpicache", 0), ("mpi", 0)}
+    assert len(run["rows"]) == 15 * 2 * 2
+
+
+@pytest.mark.skipif(not places.REAL_GPU, reason="needs CuPy and a GPU")
+def test_bench_times_every_pattern_on_a_gpu(launch, tmp_path):
+    launch("-m", "mpicache", "bench", "--patterns", "all_device", "--sizes", "16K", "--seconds", 0.001, "--json", "a.json", ranks=2)
+    (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
+    assert {"launch", "same", "halo6", "alltoallw"} <= {row["method"] for row in run["rows"]}
+
+
 def test_bench_notices_a_wrong_result(launch):
     script = (
         "import sys, mpicache._tools.cli as cli, mpicache._device.host as host\n"
         "host._combine = lambda *arguments: None\n"
         "sys.exit(cli.main(sys.argv[1:]))"
     )
-    result = launch("-c", script, *BENCH[2:], "--memory", "host", "--contenders", "mpicache", ranks=2, check=False)
+    result = launch("-c", script, *BENCH[2:], "--memory", "host", "--contenders", "mpicache:shared", ranks=2, check=False)
     assert result.returncode
     assert "wrong results from mpicache" in result.stderr
 

@@ -83,6 +83,12 @@ def planned_comm(make_comm):
     return functools.partial(make_comm, control_plane="mpi")
 
 
+@pytest.fixture
+def launching_comm(make_comm, planned_comm):
+    """For a test that watches `Device.prepare`. Only the fake GPU's driver passes the compiled launches on to that."""
+    return planned_comm if places.REAL_GPU else make_comm
+
+
 @dataclasses.dataclass
 class Route:
     comm: MPI.Intracomm

@@ -149,13 +149,13 @@ def test_no_executor_starts_when_another_cannot_open_a_handle(make_comm, takes, 
 
 
 @pytest.mark.parametrize("transport", ["direct", "shared"])
-def test_a_kernel_that_fails_raises_on_all_ranks(make_comm, gpu, monkeypatch, transport):
+def test_a_kernel_that_fails_raises_on_all_ranks(launching_comm, gpu, monkeypatch, transport):
     def broken():
         raise RuntimeError("made to fail")
 
     monkeypatch.setattr(gpu.device, "prepare", lambda *arguments: broken)
     with pytest.raises(mpicache.CollectiveError, match=r"rank 0.*made to fail"):
-        check_sum(make_comm(transport), gpu, 4 * KIB)
+        check_sum(launching_comm(transport), gpu, 4 * KIB)
 
 
 @pytest.mark.one_node

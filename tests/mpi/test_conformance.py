@@ -174,7 +174,8 @@ def test_it_carries_its_methods_and_a_repeat_has_the_new_values(subject):
 
 def test_in_place(subject):
     for case in subject.cases(in_place=True):
-        subject.run(case, carried=case.method not in subject.entry.not_in_place)
+        single_copy = subject.place is places.HOST_CACHE and internals.agrees_through_slots(subject.comm)
+        subject.run(case, carried=single_copy or case.method not in subject.entry.not_in_place)
 
 
 @pytest.mark.parametrize(("count", "dtype", "op"), [(SEGMENT - 1, "u1", "MAX"), (3 * SEGMENT // 16 + 5, "c16", "SUM")])

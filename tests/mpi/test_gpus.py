@@ -64,17 +64,17 @@ def test_dlpack_is_asked_with_the_arrays_gpu_current(make_comm, monkeypatch):
 
 
 @several_ranks
-def test_gpus_that_all_have_the_number_0_are_told_apart(make_comm, lone_gpu, takes, launches):
+def test_gpus_that_all_have_the_number_0_are_told_apart(launching_comm, lone_gpu, takes, launches):
     with takes("direct"):
-        Case("Allreduce", 1024 * SIZE).prepare(make_comm("direct", node_size=0), lone_gpu).run()
+        Case("Allreduce", 1024 * SIZE).prepare(launching_comm("direct", node_size=0), lone_gpu).run()
     assert launches() == 4096
 
 
 @several_ranks
 @pytest.mark.parametrize("own_gpu", [False, True])
 @pytest.mark.parametrize("fused", [False, True])
-def test_ranks_with_a_gpu_of_their_own_split_the_range(make_comm, gpu, takes, launches, own_gpu, fused):
-    comm, array = make_comm(node_size=0, own_gpu=own_gpu), gpu.put(np.ones(SIZE << 17, "f4"))
+def test_ranks_with_a_gpu_of_their_own_split_the_range(launching_comm, gpu, takes, launches, own_gpu, fused):
+    comm, array = launching_comm(node_size=0, own_gpu=own_gpu), gpu.put(np.ones(SIZE << 17, "f4"))
     with takes("direct"):
         comm.Allreduce_many([array]) if fused else comm.Allreduce(MPI.IN_PLACE, array)
     assert_array_equal(gpu.get(array), SIZE)

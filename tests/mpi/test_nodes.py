@@ -156,8 +156,8 @@ def test_past_the_bound_on_communicators_calls_are_staged(make_comm, gpu, takes,
 
 
 @two_levels
-def test_a_failure_inside_one_node_raises_on_all(make_comm, gpu, monkeypatch):
-    comm = make_comm(node_size=2, **SMALL)
+def test_a_failure_inside_one_node_raises_on_all(launching_comm, gpu, monkeypatch):
+    comm = launching_comm(node_size=2, **SMALL)
     if RANK == 0:
         monkeypatch.setattr(gpu.device, "prepare", lambda *_: mock.Mock(side_effect=RuntimeError("made to fail")))
     with pytest.raises(mpicache.CollectiveError, match="made to fail"):

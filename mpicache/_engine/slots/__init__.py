@@ -53,6 +53,9 @@ def method_for(kind: Kind, form: kinds.Form, label: str | None = None) -> Any:
     """The compiled module's Method."""
     method = Method(kind, form)
     method.label = label or method.label
+    parameters: dict[str, object] = dict.fromkeys(["buf"] if kind is kinds.BCAST else ["sendbuf", "recvbuf"], ...)
+    optional = ("recvcounts", None, kind is kinds.REDUCE_SCATTER), ("op", MPI.SUM, kind.reduces), ("root", 0, kind.rooted)
+    parameters |= {name: default for name, default, is_taken in optional if is_taken}
     return native.Method(
         method,
         kinds.KINDS.index(kind),
@@ -60,13 +63,14 @@ def method_for(kind: Kind, form: kinds.Form, label: str | None = None) -> Any:
         form is NONBLOCKING,
         kind in nccl.KINDS,
         kind in _WITH_STREAM and form is not NONBLOCKING,
+        parameters,
         *(tally(method.label, transport) for transport in ("shared", "direct")),
     )
 
 
 @functools.cache
 def _fused() -> Any:
-    return native.Method(Method(kinds.ALLREDUCE), codes.LIST, 0, False, False, False, None, None)
+    return native.Method(Method(kinds.ALLREDUCE), codes.LIST, 0, False, False, False, {}, None, None)
 
 
 def _name_of(uuid: bytes) -> int:
