@@ -273,6 +273,7 @@ def start_afresh(comm):
     """Collective. Forget plans, mappings and NCCL's communicator, so that the next call does everything again."""
     planner = _planner(comm)
     planner.context.plans.reset()
+    planner.nccl_runs.clear()
     if nccl := planner.transports.get("nccl"):
         nccl.close()
         planner.transports["nccl"] = type(nccl)(planner.context)

@@ -20,6 +20,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - run: sudo apt-get update && sudo apt-get install --yes spin
       - run: ci/test
       - run: ci/test-matrix
       - run: ci/lint

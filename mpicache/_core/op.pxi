@@ -78,6 +78,12 @@ cdef class Op:
         return self.call.header.has_no_thread
 
     @property
+    def likeness(self):
+        """Equal on all ranks, and for two calls on the route NCCL if they differ only in their sizes and addresses."""
+        cdef Header *header = &self.call.header
+        return self.call.layout, header.kind, header.op, header.type if header.op else 0, self.call.in_place_anywhere
+
+    @property
     def is_sloppy(self):
         return self.call.is_sloppy
 

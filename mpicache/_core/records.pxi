@@ -44,8 +44,9 @@ cpdef enum Route:
     # These go on collectively, so they are handed over in the order of the calls.
     LIBRARY
     PLANNED
+    NCCL  # As PLANNED, but every rank has a GPU of its own, and prefers NCCL.
     REPLANNED  # A rank was unable to run its share.
-    POLLED  # One of those three, but in the library's nonblocking form, as some rank has no thread.
+    POLLED  # One of those four, but in the library's nonblocking form, as some rank has no thread.
 
 cdef enum:  # The states of a share.
     FREE, ABLE, CLAIMED, DONE, UNABLE, BROKEN
@@ -132,6 +133,7 @@ cdef struct Call:
     uint64_t outgoing  # The bytes of all the blocks that it sends.
     Place send, recv
     uint64_t gpu
+    uint64_t layout  # On the route NCCL, a hash of the ranks' GPUs.
     uint64_t present, shares  # Sets of ranks: those whose record has been seen, and those that have a share.
     bint is_request, is_staged, is_followed, takes_upload, is_sloppy, all_ready, in_place_anywhere, anyone_left, cannot_help
     int64_t stealable_since

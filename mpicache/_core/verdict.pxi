@@ -179,8 +179,6 @@ cdef int route_on_gpus(State *ring, Call *call, int some) noexcept nogil:
     cdef Slot *slot
     cdef uint64_t unexported = 0
     cdef int rank, pattern = call.header.pattern
-    if not ring.limits.kernels or overwrites_input(call) or (some & IN_PLACE and SCAN <= pattern <= EXSCAN):
-        return PLANNED
     call.shares = 0
     for rank in range(ring.size):
         slot = slot_of(ring, call, rank)
@@ -188,9 +186,15 @@ cdef int route_on_gpus(State *ring, Call *call, int some) noexcept nogil:
             call.shares |= bit(executor_of(ring, call, rank))
             if (slot.header.sent and not slot.send.identity) or (slot.header.room and not slot.recv.identity):
                 unexported |= bit(rank)
-    if unexported and not (unexported == call.shares and count_bits(unexported) == 1):
-        return PLANNED
     if some & NCCL_FIRST and call.shares == ring.everyone and not ring.limits.own_gpu and ring.size > 1:
+        for rank in range(ring.size):
+            if slot_of(ring, call, rank).header.kind != call.header.kind:
+                return PLANNED
+            call.layout = (call.layout + slot_of(ring, call, rank).gpu) * <uint64_t>0x9E3779B1
+        return NCCL
+    if not ring.limits.kernels or overwrites_input(call) or (some & IN_PLACE and SCAN <= pattern <= EXSCAN):
+        return PLANNED
+    if unexported and not (unexported == call.shares and count_bits(unexported) == 1):
         return PLANNED
     call.cannot_help = unexported or not call.header.flags & ON_GPU
     return KERNEL

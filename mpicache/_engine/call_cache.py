@@ -1,4 +1,4 @@
-"""The cache of calls. A loop passes the same arrays again and again, and describing them costs a quarter of a call.
+"""The cache of calls, for those that the slots do not carry. A loop passes the same arrays again and again.
 
 Keys start with the owner: an engine's serial number, or None for what no communicator changes.
 """
@@ -12,7 +12,7 @@ from mpi4py import MPI
 
 from .._calls import arrays
 from .._calls.call import Call
-from .._calls.kinds import BLOCKING, NONBLOCKING
+from .._calls.kinds import BLOCKING
 
 Key = tuple[Any, ...]
 
@@ -40,7 +40,7 @@ def may_repeat(call: Call, sync_device: bool) -> bool:
     if call.device.is_host or (call.op is not None and call.reduction is None) or call.counts is not None:
         return False
     # A call records the current stream, which matters only if it does not wait for them all.
-    return call.kind.planned and (call.stream_ordered or (sync_device and call.form in (BLOCKING, NONBLOCKING)))
+    return call.kind.planned and (call.stream_ordered or (sync_device and call.form is BLOCKING))
 
 
 def find(key: Key) -> Any:

@@ -150,7 +150,8 @@ class Engine:
             elif planner and op and op.route == native.POLLED and isinstance(call, Call):
                 transport = planner.meet_request(call)
             elif planner and exchanges:
-                transport = planner.carry_by_plan(call, () if op else ready)
+                likeness = op.likeness if op and op.route == native.NCCL else None
+                transport = planner.carry_by_plan(call, () if op else ready, likeness)
             else:
                 transport = self._run_eagerly(call, () if op else ready, is_private or ready is not None)
             entry[OUTCOME] = transport

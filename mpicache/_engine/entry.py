@@ -39,10 +39,6 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
             call = _describe(engine, method, arguments, keywords)
             if engine.planner and call_cache.may_repeat(call, engine.local.settings.sync_device):
                 call_cache.remember(key, call, (*arguments, *keywords.values()))
-        elif form is NONBLOCKING:
-            # A request asks whether the current stream is busy, and the recorded one may be gone.
-            for buffer in call.buffers:
-                buffer.stream = buffer.device.current_stream()
     except Exception as error:
         _announce(engine, method, arguments, keywords, error)
         raise

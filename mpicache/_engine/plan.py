@@ -40,6 +40,7 @@ class Plan:
         peers = exchange.gather_peers(context, call, any(each.maps_arrays for each in transports.values()), objections)
         self._unprepared = _routes(context, transports, call, peers)
         self._routes = [next(self._unprepared)]
+        self.first_run = self._routes[0].run
         self._peers, self.summary, self.transport = peers, peers[0].summary, self._routes[0].transport
 
     @property

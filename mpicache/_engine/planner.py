@@ -1,7 +1,8 @@
 """Choosing a transport with the other ranks, and running a call on it."""
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from mpi4py import MPI
@@ -16,7 +17,7 @@ from .._diagnostics.counters import NOT_ALLOWED, count_fallback
 from .._params.kinds import TRANSPORTS
 from .._runtime.log import INFO, is_logged, log
 from .._transports import exchange, library
-from .._transports.base import Transport
+from .._transports.base import Run, Transport, Unavailable
 from .._transports.context import Context
 from .._transports.staged import single_shot
 from . import choice, producers
@@ -49,6 +50,7 @@ class Planner:
         self._sync_device, self._monitor = context.settings.sync_device, context.control.monitor
         self._relays = Relays(context)
         self._explained: set[tuple[str, str]] = set()
+        self.nccl_runs: dict[Hashable, Run] = {}
         self.slots: Slots | None = None
         """Where the ranks agree through shared memory."""
         if isinstance(context.control, SharedControlPlane):
@@ -79,9 +81,17 @@ class Planner:
             count_fallback(call.label, "direct", reason, trouble=False)
         return self.carry_eagerly(self.context.control.comm, call)
 
-    def carry_by_plan(self, call: Call | ListCall, ready: Ready = ()) -> str:
-        """Collective. Exchange fingerprints, and run the plan that they find. Returns the transport."""
+    def carry_by_plan(self, call: Call | ListCall, ready: Ready = (), likeness: Hashable = None) -> str:
+        """Collective. Exchange fingerprints, and run the plan that they find. Returns the transport.
+
+        NCCL maps nothing, so where a call has taken it, any other that has the same `likeness` needs no plan.
+        """
         context, plans = self.context, self.context.plans
+        if (run := self.nccl_runs.get(likeness)) and isinstance(call, Call):
+            with contextlib.suppress(Unavailable), plans.registrations.lock:
+                run(call)
+                return "nccl"
+            del self.nccl_runs[likeness]
         if self.slots:
             self.slots.ring.has_exports = True
         with plans.registrations.lock:
@@ -100,6 +110,8 @@ class Planner:
                 plan = self._plan(call)
                 plans.remember(key, plan, plan.weight)
             transport: str = plan.run(call)
+            if likeness and transport == plan.transport == "nccl":
+                self.nccl_runs[likeness] = plan.first_run
             if plans.failures or plans.registrations.overfull:
                 plans.tidy()
         if type(call) is ListCall:

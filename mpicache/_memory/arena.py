@@ -51,20 +51,6 @@ class Arena:
     def allocate(self, nbytes: int) -> Lease:
         return self.ledger.guard.run(self._take, nbytes + -nbytes % _ALIGNMENT)
 
-    def recycle(self, nbytes: int) -> Lease:
-        """`allocate`, but with no lock for most temporaries, which have the size of the last one to die."""
-        size = nbytes + -nbytes % _ALIGNMENT
-        if self._dead:
-            try:
-                last = self._dead.pop()
-            except IndexError:
-                return self.allocate(nbytes)
-            if last.size == size and self._pieces.get(last.address) is last:
-                self.ledger.hits += 1
-                return self._lease(last.address, size)
-            self._dead.append(last)
-        return self.ledger.guard.run(self._take, size)
-
     def has_piece(self, address: int) -> bool:
         return address in self._pieces and self._idle_limit is None
 

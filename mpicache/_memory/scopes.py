@@ -98,7 +98,7 @@ class Scope:
         if not (arena and nbytes):
             return _thread.outside(nbytes)
         try:
-            return self._frontend.pointer(gpu, arena.recycle(nbytes), nbytes)
+            return self._frontend.pointer(gpu, arena.allocate(nbytes), nbytes)
         except ReentryError:
             return _thread.outside(nbytes)
         except OutOfMemoryError as error:

@@ -1,6 +1,7 @@
 """The command line, the example and the built package."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -46,13 +47,23 @@ BENCH = ("-m", "mpicache", "bench", "--sizes", "32,2M", "--iterations", "3")
 
 def test_bench_measures_checks_saves_and_plots(launch, tmp_path):
     methods = ("--methods", "Allreduce,Reduce,Bcast", "--modes", "idle,busy", "--memory", "host")
-    text = launch(*BENCH, *methods, "--contenders", "mpicache,mpicache:shared,mpicache:shared:nocache,mpi,floor", "--json", "a.json", ranks=2)
+    text = launch(
+        *BENCH,
+        *methods,
+        "--contenders",
+        "mpicache,mpicache:shared,mpicache:shared:nocache,mpi,floor",
+        "--json",
+        "a.json",
+        ranks=2,
+    )
     assert re.search("time +algbw +busbw +wrong", text.stdout)
     (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
     rows = {(row["method"], row["mode"], row["bytes"], row["contender"]): row for row in run["rows"]}
     assert len(rows) == 3 * 2 * 2 * 5
     assert all(row["wrong"] == 0 for row in rows.values() if row["contender"] != "floor")
-    cached, uncached = (rows["Allreduce", "idle", 2 << 20, name] for name in ("mpicache:shared", "mpicache:shared:nocache"))
+    cached, uncached = (
+        rows["Allreduce", "idle", 2 << 20, name] for name in ("mpicache:shared", "mpicache:shared:nocache")
+    )
     assert (cached["transport"], cached["allocations"], cached["scratch_bytes"]) == ("shared", 0, 2 << 20)
     assert uncached["allocations"] > 0
 
@@ -81,7 +92,20 @@ def test_bench_times_patterns_beside_the_library_and_says_what_it_leaves_out(lau
 
 @pytest.mark.skipif(not places.REAL_GPU, reason="needs CuPy and a GPU")
 def test_bench_times_every_pattern_on_a_gpu(launch, tmp_path):
-    launch("-m", "mpicache", "bench", "--patterns", "all_device", "--sizes", "16K", "--seconds", 0.001, "--json", "a.json", ranks=2)
+    launch(
+        "-m",
+        "mpicache",
+        "bench",
+        "--patterns",
+        "all_device",
+        "--sizes",
+        "16K",
+        "--seconds",
+        0.001,
+        "--json",
+        "a.json",
+        ranks=2,
+    )
     (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
     assert {"launch", "same", "halo6", "alltoallw"} <= {row["method"] for row in run["rows"]}
 
@@ -92,7 +116,9 @@ def test_bench_notices_a_wrong_result(launch):
         "host._combine = lambda *arguments: None\n"
         "sys.exit(cli.main(sys.argv[1:]))"
     )
-    result = launch("-c", script, *BENCH[2:], "--memory", "host", "--contenders", "mpicache:shared", ranks=2, check=False)
+    result = launch(
+        "-c", script, *BENCH[2:], "--memory", "host", "--contenders", "mpicache:shared", ranks=2, check=False
+    )
     assert result.returncode
     assert "wrong results from mpicache" in result.stderr
 
@@ -150,19 +176,22 @@ def test_the_memory_examples_check_their_results(launch, command, ranks, line):
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
-@pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.parametrize("form", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 def test_the_installed_package_runs_the_example(launch, tmp_path, form):
+    """The one from git has no compiler."""
+
     def run(*command):
-        subprocess.run(command, cwd=source, check=True, capture_output=True)
+        environ = os.environ | ({} if form == "wheel" else {"CC": "/no/compiler"})
+        subprocess.run(command, cwd=source, env=environ, check=True, capture_output=True)
 
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "mpicache", source / "mpicache", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    shutil.copytree(ROOT / "mpicache", source / "mpicache", ignore=shutil.ignore_patterns("__pycache__", "*.so", "*.c"))
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-build-isolation", "--no-index")
     if form == "wheel":
         run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, ".")
-        (what,) = tmp_path.glob("mpicache-*-py3-none-any.whl")
+        (what,) = tmp_path.glob("mpicache-*.whl")
     else:
         run("git", "init")
         run("git", "add", ".")
@@ -173,4 +202,5 @@ def test_the_installed_package_runs_the_example(launch, tmp_path, form):
     assert all((site / name).exists() for name in ("mpicache/py.typed", "mpicache/_device/cuda/combine.cu"))
     assert launch("-c", "import mpicache; print(mpicache.__file__)", path=site).stdout.startswith(str(site))
     assert launch(site / "bin/mpicache", "--version", path=site).stdout.startswith("mpicache ")
+    assert ("compiled module    available" in launch("-m", "mpicache", "info", path=site).stdout) == (form == "wheel")
     assert "test accuracy 0.9" in launch(EXAMPLE, "--epochs", "3", ranks=2, path=site).stdout

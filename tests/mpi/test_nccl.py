@@ -58,6 +58,18 @@ def test_the_default_for_large_messages_between_gpus(make_comm, lone_gpu, takes,
         Case("Allreduce", LARGE).prepare(comm, lone_gpu).run("persistent")
 
 
+@pytest.mark.skipif(not internals.agrees_through_slots(), reason="needs the shared-memory control plane")
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_on_one_node_a_new_size_or_array_needs_no_new_plan(make_comm, lone_gpu, takes, monkeypatch, dtype):
+    comm, plans = make_comm(node_size=0), internals.spy(monkeypatch, "plan a call")
+    for method in "Allreduce", "Bcast", "Allgather":
+        for more in range(3):
+            with takes("nccl"):
+                case = Case(method, 2 * LARGE + more, dtype, root=more % SIZE, seed=more).prepare(comm, lone_gpu)
+                case.run(("blocking", "nonblocking")[more % 2])
+    assert len(plans) == 3
+
+
 @pytest.mark.parametrize("node_size", [0, 1])
 def test_ranks_that_share_a_gpu_never_start_it(make_comm, gpu, takes, node_size):
     with takes("staged", "two ranks share a GPU"):

@@ -104,9 +104,7 @@ class ArenaMachine(RuleBasedStateMachine):
     @rule(arena=st.integers(0, 2), nbytes=st.sampled_from([1, 257, MIB, 2 * MIB, 3 * MIB + 1, 40 * MIB]))
     def allocate(self, arena, nbytes):
         try:
-            self.live.append(
-                ((self.arenas[arena].recycle if arena else self.arenas[0].allocate)(nbytes), nbytes + -nbytes % 256)
-            )
+            self.live.append((self.arenas[arena].allocate(nbytes), nbytes + -nbytes % 256))
             self.requests += 1
         except mpicache.OutOfMemoryError:
             assert self.live or nbytes > self.room, "idle memory stood in the way"
@@ -220,7 +218,7 @@ def test_a_ctrl_c_at_any_call_is_raised_and_leaves_the_arena_whole(kind):
 
     def churn():
         for size in (300, MIB, MIB, 3 * MIB, 300):
-            live.append((arena.recycle(size), size))
+            live.append((arena.allocate(size), size))
             del live[: len(live) // 2]
         live.clear()
         cache.empty()
@@ -251,5 +249,5 @@ def test_a_piece_is_freed_once_though_something_holds_an_old_claim():
     held = weakref.getweakrefs(lease[1])
     arena.limit_idle(1 << 40)
     del lease
-    first, second = arena.recycle(256), arena.recycle(256)
+    first, second = arena.allocate(256), arena.allocate(256)
     assert held and first[0] != second[0]

@@ -54,7 +54,11 @@ def method_for(kind: Kind, form: kinds.Form, label: str | None = None) -> Any:
     method = Method(kind, form)
     method.label = label or method.label
     parameters: dict[str, object] = dict.fromkeys(["buf"] if kind is kinds.BCAST else ["sendbuf", "recvbuf"], ...)
-    optional = ("recvcounts", None, kind is kinds.REDUCE_SCATTER), ("op", MPI.SUM, kind.reduces), ("root", 0, kind.rooted)
+    optional = (
+        ("recvcounts", None, kind is kinds.REDUCE_SCATTER),
+        ("op", MPI.SUM, kind.reduces),
+        ("root", 0, kind.rooted),
+    )
     parameters |= {name: default for name, default, is_taken in optional if is_taken}
     return native.Method(
         method,
