@@ -15,7 +15,7 @@ cdef class Piece:
     """A CuPy pointer to a piece of an arena, with its memory object."""
 
     cdef Py_ssize_t size
-    cdef object pointer, memory
+    cdef object pointer, memory, address
 
     cdef inline bint is_free(self) noexcept:
         """Whether only this refers to the pointer, and only this and the pointer to the memory."""
@@ -56,8 +56,11 @@ cdef class Allocator:
                         break
         if best is not None:
             pointer = best.pointer
-            arena.ledger.hits += 1
-            return pointer
+            # Its last holder may have added to it in place.
+            if pointer.ptr == best.address:
+                arena.ledger.hits += 1
+                return pointer
+            arena.recent.remove(best)
         if arena is not None and nbytes > WORTH_HOLDING:
             # The free ones may now be joined, or the arena would be too fragmented for this one.
             arena.recent[:] = [piece for piece in <list>arena.recent if piece.size <= WORTH_HOLDING or not piece.is_free()]
@@ -66,7 +69,7 @@ cdef class Allocator:
         if arena is None:
             arena = self.find_arena()
         if arena is not None and arena.has_piece(piece.pointer.ptr):
-            piece.memory, self.arenas[key] = piece.pointer.mem, arena
+            piece.memory, piece.address, self.arenas[key] = piece.pointer.mem, piece.pointer.ptr, arena
             arena.recent.append(piece)
             if len(arena.recent) > RECENT:
                 del arena.recent[0]

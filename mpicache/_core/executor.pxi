@@ -182,7 +182,7 @@ cdef class Executor:
         finally:
             if gpu is not None:
                 try:
-                    if self.registrations.overfull:
+                    if self.registrations.overfull and not self.registrations.promised:
                         self.registrations.unmap_all()
                 finally:
                     gpu.driver.exchange_capture_mode(&mode)

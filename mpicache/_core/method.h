@@ -9,7 +9,7 @@ typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     Body body;
-    PyObject *data, *attributes;
+    PyObject *data, *attributes, *weak_references;
 } CompiledMethod;
 
 static PyObject *method_call(PyObject *self, PyObject *const *arguments, size_t count, PyObject *names) {
@@ -22,6 +22,7 @@ static PyObject *method_bind(PyObject *self, PyObject *instance, PyObject *owner
 }
 
 static void method_free(PyObject *self) {
+    PyObject_ClearWeakRefs(self);
     Py_XDECREF(((CompiledMethod *)self)->data);
     Py_XDECREF(((CompiledMethod *)self)->attributes);
     PyObject_Free(self);
@@ -40,6 +41,7 @@ static PyTypeObject CompiledMethodType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_vectorcall_offset = offsetof(CompiledMethod, vectorcall),
     .tp_dictoffset = offsetof(CompiledMethod, attributes),
+    .tp_weaklistoffset = offsetof(CompiledMethod, weak_references),
     .tp_call = PyVectorcall_Call,
     .tp_descr_get = method_bind,
     .tp_dealloc = method_free,
@@ -53,7 +55,7 @@ static PyObject *new_method(void *body, PyObject *data) {
         method->vectorcall = method_call;
         method->body = (Body)body;
         method->data = Py_NewRef(data);
-        method->attributes = NULL;
+        method->attributes = method->weak_references = NULL;
     }
     return (PyObject *)method;
 }

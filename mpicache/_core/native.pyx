@@ -49,7 +49,7 @@ cdef extern from "platform.h" nogil:
     int calls_in_progress, signal_is_held
 
 cdef extern from "reduce.h" nogil:
-    enum: U8, U16, U32, U64, F16, BF16, C64, BOR
+    enum: I8, U8, U16, U32, U64, F16, BF16, C64, MAX, MIN, BOR
     const uint8_t *ITEMSIZE
     void combine(int type, int op, char *out, char **sources, int count, size_t nbytes)
 

@@ -186,8 +186,12 @@ cdef class Op:
     def test(self):
         if not load_acquire(&self.call.done):
             self.ring.poll(WAITER_PATIENCE)
-            if self.ring.state.limits.crowded:
-                sched_yield()
+        if not load_acquire(&self.call.done):
+            # A rank that has yet to start this call may be waiting for a message of this one's.
+            with nogil:
+                poll_mpi(self.ring.state.comm)
+                if self.ring.state.limits.crowded:
+                    sched_yield()
         return bool(load_acquire(&self.call.done)) and (self.task is None or self.task.test())
 
     cpdef wait(self):

@@ -46,10 +46,10 @@ cdef class Ring:
     cdef object live
     cdef Executor executor
 
-    def __init__(self, uint64_t address, int rank, int size, uint64_t slots, uint64_t capacity, intptr_t comm,
+    def __init__(self, uint64_t address, int rank, int size, uint64_t slots, uint64_t capacity, uint64_t comm,
                  bint crowded, policy):
         self.state = new_state()
-        self.state.base, self.state.rank, self.state.size, self.state.comm = <char *>address, rank, size, comm
+        self.state.base, self.state.rank, self.state.size, self.state.comm = <char *>address, rank, size, <intptr_t>comm
         self.state.slots, self.state.capacity, self.state.stride = slots, capacity, stride_of(slots, capacity)
         self.state.everyone = (bit(size - 1) - 1) << 1 | 1
         self.state.limits.crowded = crowded

@@ -5,6 +5,12 @@ cdef enum:
     SIGNED_FLAGS = OUTSIDE | STREAM | REFUSED
 
 
+cdef inline bint differ_in_sign_alone(Header *ours, Header *theirs) noexcept nogil:
+    """Whether two reductions are of integers of one size, with an op that gives the same bits for either."""
+    cdef int low = min(ours.type, theirs.type), high = max(ours.type, theirs.type)
+    return I8 <= low < U8 and high - low == U8 - I8 and ours.op != MAX and ours.op != MIN
+
+
 cdef inline bint differ(Header *ours, Header *theirs) noexcept nogil:
     """Whether two ranks make different calls, apart from the blocks of a copy and the tables."""
     if ours.pattern != theirs.pattern or ours.op != theirs.op or ours.root != theirs.root:
@@ -15,7 +21,9 @@ cdef inline bint differ(Header *ours, Header *theirs) noexcept nogil:
         return ours.kind != theirs.kind
     if not ours.op:
         return False
-    return ours.type != theirs.type or (ours.sent != theirs.sent and not (ours.flags | theirs.flags) & SEND_TABLE)
+    if ours.type != theirs.type and not (ours.flags & theirs.flags & EMPTY or differ_in_sign_alone(ours, theirs)):
+        return True
+    return ours.sent != theirs.sent and not (ours.flags | theirs.flags) & SEND_TABLE
 
 
 cdef inline uint64_t size_of(State *ring, Header *header) noexcept nogil:
@@ -99,14 +107,14 @@ cdef int judge_alone(State *ring, Call *call) noexcept nogil:
 cdef int judge(State *ring, Call *call) noexcept nogil:
     """The route of a call whose records are all there."""
     cdef Header *header
-    cdef uint64_t may_leave = 0, elsewhere = 0, size = 0
+    cdef uint64_t may_leave = 0, elsewhere = 0, size = 0, stated = 0
     cdef int rank, fit, some = 0, every = -1
     for rank in range(ring.size):
         header = &slot_of(ring, call, rank).header
         if differ(&call.header, header):
             return MISMATCH
         some |= header.flags
-        size = max(size, size_of(ring, header))
+        size, stated = max(size, size_of(ring, header)), max(stated, stated_size(ring, header))
         if header.flags & MAY_LEAVE:
             may_leave |= bit(rank)
         if not header.flags & EMPTY:
@@ -118,7 +126,7 @@ cdef int judge(State *ring, Call *call) noexcept nogil:
     fit = fit_everywhere(ring, call, some)
     call.is_sloppy = fit == LOOSE
     if fit == TOO_LONG or (
-        fit == LOOSE and <int64_t>size > ring.limits.lenient_up_to and not (every & UNEVEN and not some & ON_GPU)
+        fit == LOOSE and <int64_t>stated > ring.limits.lenient_up_to and not (every & UNEVEN and not some & ON_GPU)
     ):
         return MISMATCH
     call.in_place_anywhere = some & IN_PLACE

@@ -11,6 +11,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from .._errors import error_text
@@ -84,7 +85,13 @@ def _server() -> bytes:
 
 def _serve(listener: socket.socket) -> None:
     while True:
-        with contextlib.suppress(OSError), listener.accept()[0] as link:
+        try:
+            link, _ = listener.accept()
+        except OSError:
+            # As when the process has no descriptor left. The peer gives up in the end, and its call goes another way.
+            time.sleep(0.1)
+            continue
+        with contextlib.suppress(OSError), link:
             _require_same_user(link)
             link.settimeout(_PATIENCE)
             try:

@@ -76,7 +76,7 @@ class RegistrationCache:
 
     def holds_evicted(self) -> bool:
         """Whether a cache may be waiting to free a block that is held."""
-        for cache, seen in self._evictions.items():  # noqa: SIM110
+        for cache, seen in self._evictions.copy().items():  # noqa: SIM110
             if cache.condemnations() != seen:
                 return True
         return False

@@ -2,8 +2,11 @@
 
 import ctypes
 import errno
+import inspect
 import logging
+import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -135,6 +138,14 @@ def test_small_sloppy_calls_go_on_working_with_one_warning(make_comm, gpu, monke
     assert sum("does not match the other ranks" in message for message in caplog.messages) == 1
 
 
+def test_other_small_calls_that_libraries_let_pass(host_comm):
+    host_comm.Allgather(np.full(2, RANK + 1.0), room := np.zeros((SIZE, 1 << 19)))
+    assert room[:, 1].tolist() == [*range(1, SIZE + 1)] and room.sum() == 2 * TOTAL
+    host_comm.Allreduce(MPI.IN_PLACE, np.empty(0, "f8" if RANK else "i8"))
+    host_comm.Allreduce(MPI.IN_PLACE, counts := np.ones(2, "u8" if RANK else "i8"))
+    assert_array_equal(counts, SIZE)
+
+
 def test_a_receive_buffer_that_is_too_short_is_never_overrun(host_comm):
     array = np.full(9, RANK + 1.0)
     if RANK == LAST:
@@ -176,6 +187,33 @@ def test_datatypes_with_gaps_meet_plain_buffers(host_comm, count):
         host_comm.Ibcast([own, count, datatype], LAST).Wait()
         assert (own[::step] == SIZE).all() and own.sum() == count * SIZE
     every_other.Free()
+
+
+def test_requests_on_stand_ins_that_two_threads_pack_and_unpack_keep_their_own_data(host_comm):
+    gapped, before = MPI.INT.Create_vector(50, 1, 2).Commit(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    for _ in range(10):
+        arrays = np.repeat(np.arange(200, dtype="i4") * (not RANK), 100).reshape(200, 100)
+        MPI.Request.Waitall([host_comm.Ibcast([array, 1, gapped]) for array in arrays])
+        assert (arrays[:, ::2].T == np.arange(200)).all()
+    sys.setswitchinterval(before)
+    gapped.Free()
+
+
+@pytest.mark.parametrize("wait", ["Test", "test", "Get_status", "Wait"])
+def test_asking_for_a_request_keeps_the_programs_messages_moving(make_comm, wait):
+    comm, message = make_comm(), np.zeros(1 << 20)
+    incoming = comm.Irecv(message, LAST) if RANK == 0 else RANK == LAST and comm.Send(message, 0)
+    request = comm.Iallreduce(MPI.IN_PLACE, total := np.ones(3))
+    while getattr(request, wait)() in (False, (False, None)):
+        pass
+    request.Wait(), incoming and incoming.Wait()
+    assert_array_equal(total, SIZE)
+
+
+def test_a_compiled_method_is_as_good_as_a_function():
+    method = weakref.WeakMethod(mpicache.comm.Allreduce)()
+    assert (method.__name__, [*inspect.signature(method).parameters][:2]) == ("Allreduce", ["sendbuf", "recvbuf"])
 
 
 def test_more_requests_than_slots_beside_blocking_calls(place_and_comm):

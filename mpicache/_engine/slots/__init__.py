@@ -283,9 +283,9 @@ class Slots(Waiting):
 
     def unmap(self, rank: int, freed: list[int] | None) -> None:
         """`freed` is None if there were too many to tell."""
-        if freed is None:
+        if freed is None and not self._registrations.promised:
             self._registrations.unmap_all()
-        else:
+        elif freed:
             self._registrations.unmap_of(rank, lambda each: 2 * each.identity + (each.uuid == HOST.uuid) in freed)
 
     def name_of(self, device: Device) -> int:

@@ -1,6 +1,7 @@
 """Contiguous host buffers in place of a call's own, so that its data can ride in a slot."""
 
 import copy
+import threading
 
 from mpi4py import MPI
 
@@ -10,6 +11,8 @@ from ..._transports.bounce import Staging
 from ..._transports.context import Context
 
 _TAG = 4  # After those of _control.
+# A thread that delivers an earlier call would otherwise exchange messages with the one that starts a new call.
+_one_at_a_time = threading.RLock()
 _at = MPI.buffer.fromaddress
 
 
@@ -52,4 +55,5 @@ class StandIns:
             if origin.nbytes:
                 outgoing = [_at(source.address + origin.offset, 0), origin.length, origin.element.datatype]
                 incoming = [_at(target.address + to.offset, 0), to.length, to.element.datatype]
-                self._comm.Sendrecv(outgoing, me, _TAG, incoming, me, _TAG)
+                with _one_at_a_time:
+                    self._comm.Sendrecv(outgoing, me, _TAG, incoming, me, _TAG)
