@@ -2,12 +2,10 @@
 
 cdef enum:
     PER_THREAD_STREAM = 2
-    WORTH_HOLDING = 32 << 10
-
-cdef Py_ssize_t RECENT = 64, SLACK = 8
-def tune(r, s):
-    global RECENT, SLACK
-    RECENT, SLACK = r, s
+    RECENT = 64
+    TINY_PIECE = 32 << 10  # So many of these cannot fill a chunk.
+    SLACK = 8  # A loop whose sizes vary gets pieces that are up to so many times too large.
+    MANY_CHUNKS = 4  # From here that is allowed for any piece, as one more chunk matters little.
 
 
 @cython.final
@@ -40,6 +38,7 @@ cdef class Allocator:
 
     def __call__(self, Py_ssize_t nbytes):
         cdef Piece piece, best = None
+        cdef Py_ssize_t most
         if not 0 < nbytes < self.small:
             return self.allocate(nbytes)
         ordinal = self.get_device()
@@ -49,9 +48,10 @@ cdef class Allocator:
         key = stream * 64 + <int>ordinal
         arena = self.arenas.get(key)
         if arena is not None:
+            most = SLACK * nbytes if len(arena.chunks) >= MANY_CHUNKS else max(nbytes, min(SLACK * nbytes, TINY_PIECE))
             for piece in <list>arena.recent:
-                if nbytes <= piece.size <= SLACK * nbytes and (best is None or piece.size < best.size) and piece.is_free():
-                    best = piece
+                if nbytes <= piece.size <= most and piece.is_free():
+                    best, most = piece, piece.size - 1
                     if piece.size == nbytes:
                         break
         if best is not None:
@@ -61,9 +61,9 @@ cdef class Allocator:
                 arena.ledger.hits += 1
                 return pointer
             arena.recent.remove(best)
-        if arena is not None and nbytes > WORTH_HOLDING:
+        if arena is not None and nbytes > TINY_PIECE:
             # The free ones may now be joined, or the arena would be too fragmented for this one.
-            arena.recent[:] = [piece for piece in <list>arena.recent if piece.size <= WORTH_HOLDING or not piece.is_free()]
+            arena.recent[:] = [piece for piece in <list>arena.recent if piece.size <= TINY_PIECE or not piece.is_free()]
         piece = Piece.__new__(Piece)
         piece.size, piece.pointer = nbytes, self.allocate(nbytes)
         if arena is None:

@@ -39,7 +39,7 @@ class Arena:
         """The latest pieces, which the compiled allocator keeps alive to use them again, until this is cleared."""
         self._device = device
         self._stream = stream
-        self._chunks: dict[int, int] = {}
+        self.chunks: dict[int, int] = {}
         self._pieces: dict[int, _Piece] = {}
         # These follow from the chunks and pieces. After a Ctrl-C in the middle of a change they are rebuilt.
         self._free, self._live, self._changing = FreeList(), 0, False
@@ -91,7 +91,7 @@ class Arena:
     def evict(self, enough: int | None = None) -> bool:
         """Give back the chunks that have no piece in use, until that is `enough` bytes."""
         self.settle()
-        idle = [(start, size) for start, size in self._chunks.items() if self._is_idle(start, size)]
+        idle = [(start, size) for start, size in self.chunks.items() if self._is_idle(start, size)]
         if idle:
             self._device.wait(None)
         freed = 0
@@ -141,7 +141,7 @@ class Arena:
     def _rebuild(self) -> None:
         free, pieces = FreeList(), list(self._pieces.values())
         free.boundaries = self._free.boundaries
-        for chunk in self._chunks.items():
+        for chunk in self.chunks.items():
             free.add(*chunk)
         for piece in pieces:
             free.cut(piece.address, piece.size)
@@ -154,7 +154,7 @@ class Arena:
         idle = [
             (length, start, sibling)
             for sibling in self.siblings
-            for start, length in sibling._chunks.items()
+            for start, length in sibling.chunks.items()
             if length >= size and sibling._is_idle(start, length)
         ]
         if not idle:
@@ -191,15 +191,15 @@ class Arena:
         if self not in self.ledger.holders:
             self.ledger.holders.append(self)
         self._changing = True
-        self._chunks[start] = size
+        self.chunks[start] = size
         self._free.add(start, size)
         self._changing = False
 
     def _remove_chunk(self, start: int, size: int) -> None:
         self._changing = True
         self._free.cut(start, size)
-        del self._chunks[start]
+        del self.chunks[start]
         self._free.boundaries.discard(start)
         self._changing = False
-        if not self._chunks:
+        if not self.chunks:
             self.ledger.holders.remove(self)

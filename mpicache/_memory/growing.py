@@ -42,7 +42,7 @@ class GrowingArena(Arena):
             space = self._range = self._range or self.ledger.memory.reserve()
         except (OSError, RuntimeError) as error:
             return f"none can be had ({error_text(error)})"
-        end = max((start + length for start, length in self._chunks.items() if space.holds(start)), default=space.base)
+        end = max((start + length for start, length in self.chunks.items() if space.holds(start)), default=space.base)
         tail = end - self._free.starts.get(end, end) if end > space.base else 0
         lacking = max(1, size - tail)
         lacking += -lacking % space.page
@@ -84,7 +84,7 @@ class GrowingArena(Arena):
                 space.close()
 
     def _unmap_unused(self, space: AddressRange) -> None:
-        for start in self._mappings.keys() - self._chunks.keys():
+        for start in self._mappings.keys() - self.chunks.keys():
             # It may never have been mapped.
             with contextlib.suppress(RuntimeError):
                 space.unmap(start, self._mappings[start])

@@ -22,6 +22,7 @@ def test_programs_agree(seed, ranks, memory):
         ("21-23", 2, []),
         ("14-15", 3, []),
         ("16", 4, []),
+        ("42", 2, []),
         ("17", 2, ["own_gpu=true", "node_size=0"]),
         ("18", 3, ["own_gpu=true", "node_size=1"]),
         ("19", 3, ["own_gpu=false", "node_size=2"]),

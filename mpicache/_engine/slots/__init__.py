@@ -117,7 +117,12 @@ class Slots(Waiting):
         allowed, threshold = settings.transport, settings.host_shared_threshold
         # With these parameters the user has said which calls go straight to the library.
         self.all_have_records = settings.eager_limit is None and threshold is None and "shared" in allowed
-        inline = min(_INLINE_UP_TO, context.segment_size(on_host=True)) if "shared" in allowed else -1
+        # Between two ranks the single copy needs so few system calls that it wins sooner.
+        inline = (
+            min(_INLINE_UP_TO // (2 if size <= 2 else 1), context.segment_size(on_host=True))
+            if "shared" in allowed
+            else -1
+        )
         single_copy = "direct" in allowed and not control.why_no_single_copy
         in_library = "native" in allowed and not settings.reproducible
         self._uneven_leave = self.all_have_records and single_copy and not uneven_exchange

@@ -26,7 +26,7 @@ def start() -> None:
     with _lock:
         if _running:
             return
-        threads.before_finalize(Step.PROGRESS, _stop)
+        threads.before_finalize(Step.RINGS, _stop)
         native.stop_threads(False)
         try:
             for name, function in ("mpicache rings", _serve), ("mpicache errands", _run_errands):
