@@ -195,7 +195,7 @@ def test_requests_on_stand_ins_that_two_threads_pack_and_unpack_keep_their_own_d
     for _ in range(10):
         arrays = np.repeat(np.arange(200, dtype="i4") * (not RANK), 100).reshape(200, 100)
         MPI.Request.Waitall([host_comm.Ibcast([array, 1, gapped]) for array in arrays])
-        assert (arrays[:, ::2].T == np.arange(200)).all()
+        assert (np.arange(200) == arrays[:, ::2].T).all()
     sys.setswitchinterval(before)
     gapped.Free()
 

@@ -249,7 +249,7 @@ PATTERNS = {
     "varying": Pattern(_varying, (4, *_WIDE)),
     "torch": Pattern(_torch, (4, *_WIDE), library="torch"),
     "jax": Pattern(_jax, (4, *_WIDE), library="jax"),
-    "bcast": Pattern(_bcast, (4, *_WIDE)),
+    "broadcast": Pattern(_bcast, (4, *_WIDE)),
     # Open MPI adds on the host in its nonblocking collectives, and crashes.
     "iallreduce8": Pattern(_eight_requests, _WIDE, by_library=False),
     "stream": Pattern(_on_stream, (_M,), by_library=False),
