@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 from cached_arrays import MIB, address, figure, filled, held, needs_cupy, values
+from mpicache import _core
 from mpicache._memory import pools
 
 pytestmark = pytest.mark.usefixtures("configure")
@@ -142,9 +143,19 @@ def test_a_scope_can_be_captured_into_a_graph_and_raises_cupys_error(configure, 
             gpu.empty(64 * MIB)
 
 
-def test_a_temporary_of_the_last_ones_size_takes_no_lock(monkeypatch, gpu):
+@pytest.mark.skipif(not _core.native, reason="needs the compiled module")
+def test_a_small_temporary_like_an_earlier_one_takes_no_lock(monkeypatch, gpu):
     with mpicache.cached():
-        first = address(gpu.empty(MIB))
+        first = address(gpu.empty(4000))
         with monkeypatch.context() as patch:
             patch.setattr(pools.default().of(gpu.device.memory).ledger.guard, "run", pytest.fail)
-            assert [address(gpu.empty(MIB)) for _ in range(3)] == [first] * 3
+            assert [address(gpu.empty(size)) for size in (4000, 3000, 4000)] == [first] * 3
+
+
+@pytest.mark.parametrize("part", ["view", "pointer", "memory"])
+def test_a_small_array_is_not_reused_while_any_part_of_it_lives(gpu, part):
+    with mpicache.cached():
+        array = gpu.empty(4000)
+        first, kept = address(array), {"view": array[1:], "pointer": array.data, "memory": array.data.mem}[part]
+        del array
+        assert address(gpu.empty(4000)) != first and kept is not None
