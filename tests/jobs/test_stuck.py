@@ -229,9 +229,10 @@ def test_ctrl_c_on_one_rank_reaches_the_others_and_spares_its_memory(launch):
     assert all("rank 1 left Allreduce of" in line for line in lines if "CollectiveError" in line)
 
 
-def test_an_aborted_call_keeps_its_arrays_however_they_were_passed(launch):
+@pytest.mark.parametrize("plane", ["auto", "mpi"], ids=["slots", "messages"])
+def test_an_aborted_call_keeps_its_arrays_however_they_were_passed(launch, plane):
     script = """
-        import gc, weakref
+        import contextlib, gc, weakref
         def interrupt(*_):
             raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
@@ -251,7 +252,7 @@ def test_an_aborted_call_keeps_its_arrays_however_they_were_passed(launch):
             each, held = comm.Dup(), [np.ones(1 << 19)]
             kept = weakref.ref(held[0])
             if comm.rank:
-                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                signal.setitimer(signal.ITIMER_REAL, 0.3)
                 try:
                     call(each, held)
                 except KeyboardInterrupt:
@@ -259,12 +260,17 @@ def test_an_aborted_call_keeps_its_arrays_however_they_were_passed(launch):
                 gc.collect()
                 say(kept() is not None)
             comm.Barrier()
+            # A request in shared memory outlives the interrupt, so Free would wait for its other end.
+            if not comm.rank:
+                with contextlib.suppress(mpicache.CollectiveError):
+                    call(each, held)
             each.Free()
     """
     # Under a profiler a handler is not held back.
     prelude = "import sys; sys.setprofile(lambda *_: None); internals = __import__('internals')"
     prelude += "\ninternals.set_bound(internals.FOR_GOOD, 'nanoseconds before a thread takes a request', 900_000_000)"
-    assert launch("-c", program(script, prelude), ranks=2).stdout.split() == ["True"] * 4
+    result = launch("-c", program(script, prelude), ranks=2, coll_mpicache_control_plane=plane)
+    assert result.stdout.split() == ["True"] * 4
 
 
 @pytest.mark.parametrize(
