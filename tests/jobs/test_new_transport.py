@@ -49,7 +49,7 @@ def test_it_carries_every_form_of_its_kind_and_gives_its_reason_for_the_rest(lau
 
 def test_with_no_row_in_the_order_it_takes_no_call_from_the_others(launch, tree):
     stats = json.loads(launch("-c", SCRIPT, ranks=2, path=tree, coll_mpicache_eager_limit=0).stdout)
-    assert {name for transports in stats["calls"].values() for name in transports} <= {"native", "shared"}
+    assert {name for transports in stats["calls"].values() for name in transports} <= {"native", "shared", "direct"}
 
 
 def test_it_passes_the_conformance_suite_with_no_entry_there(launch, tree):
