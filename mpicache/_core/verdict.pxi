@@ -160,7 +160,7 @@ cdef int route_on_host(State *ring, Call *call, int every, uint64_t elsewhere, i
         return PLANNED
     if sums and size < limits.native_reductions_below and not is_half:
         return LIBRARY
-    if not elsewhere:
+    if not elsewhere and limits.inline_up_to >= 0:
         return SPLIT if pattern == ALLREDUCE and size >= limits.split_from else FROM_SLOTS
     if limits.single_copy and (pattern != ALLTOALL or every & IN_PLACE or not call.in_place_anywhere):
         return SINGLE_COPY

@@ -151,8 +151,9 @@ def test_the_example_reaches_the_same_accuracy_on_1_2_and_4_ranks(launch):
     outputs = [launch(EXAMPLE, ranks=ranks).stdout for ranks in (1, 2, 4)]
     (accuracy,) = {re.findall(r"test accuracy (\S+)", output)[-1] for output in outputs}
     assert float(accuracy) > 0.97
-    assert f"Allreduce by {'direct' if places.REAL_GPU else 'shared'}: 220 calls" in outputs[2]
-    assert re.search(r"cache, \w+ pool: [1-9]\d* hits", outputs[2].splitlines()[-1])
+    # On the host the 20 sums of the loss fit the slots.
+    assert f"Allreduce by direct: {240 if places.REAL_GPU else 220} calls" in outputs[2]
+    assert outputs[2].splitlines()[-1] == "cache: no scratch was needed"
 
 
 @pytest.mark.parametrize(
