@@ -46,6 +46,8 @@ def counted():
         [key for key, count in now.items() if count != then.get(key)]
         for now, then in zip(_counts(), before, strict=True)
     )
+    # In an install with no compiler, every set-up says so.
+    seen.fallbacks = [key for key in seen.fallbacks if "compiled module is missing" not in key[2]]
     seen.transports = {transport for method, transport in seen.calls if not method.endswith(STAGES)}
 
 
