@@ -66,7 +66,8 @@ def _findings(settings: _params.Settings) -> Iterator[tuple[str, str]]:
             reason = "left out of coll_mpicache_transport" + ", except as the last resort" * (name == "staged")
         elif name == "direct" and no_gpu:
             reason = reason or (no_host_sharing and no_gpu)
-            note = f" only for host arrays{' from mpicache.empty' * (not _core.native)}: {no_gpu}"
+            has_slots = _core.native and settings.control_plane == "auto"
+            note = f" only for host arrays{' from mpicache.empty' * (not has_slots)}: {no_gpu}"
         elif name == "nccl":
             reason = reason or no_gpu or _why_no_nccl()
         elif name == "aware":

@@ -271,7 +271,8 @@ class Slots(Waiting):
             log(
                 WARNING,
                 f"{op} on {self.monitor.name} does not match the other ranks' call: a receive buffer is too long, or "
-                "the types differ. MPI forbids that. The bytes were copied, but a large call would raise MismatchError",
+                f"the types differ. MPI forbids that. The bytes were copied, but above {self._eager_limit} bytes the "
+                "call raises MismatchError. coll_mpicache_check=1 shows each rank's call",
             )
 
     def are_cached(self, *addresses: int) -> bool:
