@@ -344,6 +344,8 @@ cdef int lay_out(Op op, Side *send, Side *recv) except -1:
         header.room //= 1 if counted else size
     header.flags |= UNEVEN if op.method.uneven else 0
     call.send.address, call.recv.address = send.address, recv.address
+    call.reads = Block(send.address, send.span)
+    call.writes = Block(recv.address, recv.span if sources_of(op.ring.state, header, rank) else 0)
     return 0
 
 

@@ -46,6 +46,20 @@ cdef inline bint has_room(State *ring, Call *call, uint64_t end) noexcept nogil:
     )
 
 
+cdef inline bint overlap(Block one, Block other) noexcept nogil:
+    return max(one.offset, other.offset) < min(one.offset + one.length, other.offset + other.length)
+
+
+cdef inline bint depends_on_earlier(State *ring, Call *call) noexcept nogil:
+    """Whether a call that has not ended writes to this one's buffers, or reads what it writes."""
+    cdef Call *each = ring.first
+    while each != call:
+        if overlap(each.writes, call.reads) or overlap(each.writes, call.writes) or overlap(each.reads, call.writes):
+            return True
+        each = each.next
+    return False
+
+
 cdef bint post(State *ring, Call *call) noexcept nogil:
     cdef Slot *slot = slot_of(ring, call, ring.rank)
     cdef uint64_t nbytes = payload_size(ring, &call.header), start = ring.head, end = ring.head, at = 0
@@ -53,6 +67,8 @@ cdef bint post(State *ring, Call *call) noexcept nogil:
     cdef char *data
     cdef Block *table
     cdef int rank
+    if depends_on_earlier(ring, call):
+        return False
     if nbytes > TINY:
         if start % ring.capacity + nbytes > ring.capacity:
             start = round_up(start, ring.capacity)

@@ -132,6 +132,7 @@ cdef struct Call:
     char *parked  # Where the result of a large Reduce_scatter in place waits, while other shares read the input.
     uint64_t outgoing  # The bytes of all the blocks that it sends.
     Place send, recv
+    Block reads, writes  # The addresses that its buffers span.
     uint64_t gpu
     uint64_t layout  # On the route NCCL, a hash of the ranks' GPUs.
     uint64_t present, shares  # Sets of ranks: those whose record has been seen, and those that have a share.

@@ -227,6 +227,26 @@ def test_more_requests_than_slots_beside_blocking_calls(place_and_comm):
     assert [set(place.get(array)) for array in arrays] == [{TOTAL + SIZE * number} for number in range(len(arrays))]
 
 
+@pytest.mark.parametrize("length", [3, 5000, 70_000])
+def test_pending_calls_that_share_an_array_run_in_order(place_and_comm, length):
+    """MPI forbids that, but programs do it. The chain has a read after a write, and writes after either."""
+    place, comm = place_and_comm
+    first, second, third, last = (place.put(np.full(length, RANK + 1.0)) for _ in range(4))
+    RANK and WORLD.recv(source=RANK - 1)
+    requests = [
+        comm.Iallreduce(MPI.IN_PLACE, first),
+        comm.Iallreduce(MPI.IN_PLACE, first),
+        comm.Iallreduce(first, second),
+        comm.Iallreduce(third, first[:length], MPI.MAX),
+        comm.Iallreduce(last, third),
+    ]
+    RANK < LAST and WORLD.send(None, RANK + 1)
+    comm.Allreduce(third, last)
+    MPI.Request.Waitall(requests)
+    expected = [{SIZE}, {TOTAL * SIZE**2}, {TOTAL}, {TOTAL * SIZE}]
+    assert [set(place.get(array)) for array in (first, second, third, last)] == expected
+
+
 def test_the_counts_of_a_pending_request_may_be_changed(make_comm, gpu):
     """Arrays in different places take a plan, for which the call is read again."""
     comm, place, counts = make_comm(), gpu if RANK else places.HOST, [1000] * SIZE
