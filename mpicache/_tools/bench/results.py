@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._errors import Error
 from ..._params.kinds import show_size
+from .methods import PATTERN_GROUPS
 
 FORMAT = "mpicache-bench"
 VERSION = 1
@@ -86,7 +87,8 @@ def groups(runs: list[Run]) -> dict[str, dict[str, dict[int, Row]]]:
     grouped: dict[str, dict[str, dict[int, Row]]] = {}
     for run in runs:
         for row in run.rows:
-            title = f"{row.method}, {run.ranks} rank{'s' * (run.ranks > 1)}, {run.memory}, {row.mode}"
+            memory = "host" if row.method in PATTERN_GROUPS["all_host"] else run.memory
+            title = f"{row.method}, {run.ranks} rank{'s' * (run.ranks > 1)}, {memory}, {row.mode}"
             grouped.setdefault(title, {}).setdefault(row.contender, {})[row.bytes] = row
     return dict(sorted(grouped.items()))
 
