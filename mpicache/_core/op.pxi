@@ -164,7 +164,24 @@ cdef class Op:
         self.arguments = self.entry = self.described = None
         self.end()
 
+    cdef void hand_over(self) noexcept:
+        """Until it ends, keep later calls off its buffers, although it leaves the ring."""
+        cdef State *ring = self.ring.state
+        Py_INCREF(self)
+        lock_list(ring)
+        self.call.is_handed, self.call.next_handed, ring.handed = True, ring.handed, &self.call
+        store_release(&ring.list_lock, 0)
+
     cdef int end(self) except -1:
+        cdef State *ring = self.ring.state
+        cdef Call **link = &ring.handed
+        if self.call.is_handed:
+            lock_list(ring)
+            while link[0] != &self.call:
+                link = &link[0].next_handed
+            link[0], self.call.is_handed = self.call.next_handed, False
+            store_release(&ring.list_lock, 0)
+            Py_XDECREF(self.call.op)
         with nogil:
             complete(&self.call)
         follower, self.follower = self.follower, None

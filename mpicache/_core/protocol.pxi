@@ -50,14 +50,19 @@ cdef inline bint overlap(Block one, Block other) noexcept nogil:
     return max(one.offset, other.offset) < min(one.offset + one.length, other.offset + other.length)
 
 
+cdef inline bint conflict(Call *one, Call *other) noexcept nogil:
+    return overlap(one.writes, other.reads) or overlap(one.writes, other.writes) or overlap(one.reads, other.writes)
+
+
 cdef inline bint depends_on_earlier(State *ring, Call *call) noexcept nogil:
     """Whether a call that has not ended writes to this one's buffers, or reads what it writes."""
-    cdef Call *each = ring.first
-    while each != call:
-        if overlap(each.writes, call.reads) or overlap(each.writes, call.writes) or overlap(each.reads, call.writes):
-            return True
-        each = each.next
-    return False
+    cdef Call *listed = ring.first
+    cdef Call *handed = ring.handed
+    while listed != call and not conflict(listed, call):
+        listed = listed.next
+    while handed and not conflict(handed, call):
+        handed = handed.next_handed
+    return listed != call or handed != NULL
 
 
 cdef bint post(State *ring, Call *call) noexcept nogil:

@@ -124,6 +124,7 @@ cdef struct Completion:  # The state of a generalized request, which MPI and the
 
 cdef struct Call:
     Call *next
+    Call *next_handed
     PyObject *op
     uint64_t number, stage, done
     int route
@@ -136,7 +137,8 @@ cdef struct Call:
     uint64_t gpu
     uint64_t layout  # On the route NCCL, a hash of the ranks' GPUs.
     uint64_t present, shares  # Sets of ranks: those whose record has been seen, and those that have a share.
-    bint is_request, is_staged, is_followed, takes_upload, is_sloppy, all_ready, in_place_anywhere, anyone_left, cannot_help
+    bint is_request, is_staged, is_followed, is_handed, takes_upload, is_sloppy
+    bint all_ready, in_place_anywhere, anyone_left, cannot_help
     int64_t stealable_since
     Driver *driver
     void *events[2]  # The work that an UNREADY call follows.
@@ -151,6 +153,7 @@ cdef struct State:
     Call *first
     Call *last
     Call *unposted
+    Call *handed  # The requests that have left the list for a progress queue, and have not ended.
     char *base
     int rank, size
     uint64_t everyone, slots, capacity, stride

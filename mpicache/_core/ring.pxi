@@ -64,7 +64,7 @@ cdef class Ring:
 
     def close(self):
         """After `drain`. Returns whether the memory may be unmapped, which it may not under an aborted call."""
-        if self.state.first:
+        if self.state.first or self.state.handed:
             return False
         self.reap()
         # The progress thread may be about to look.
@@ -218,6 +218,8 @@ cdef class Ring:
         return 0
 
     cdef int resolve(self, Op op) except -1:
+        if op.call.is_request and op.call.route >= LIBRARY and not op.call.header.has_no_thread:
+            op.hand_over()
         try:
             self.policy.resolve(op)
         except BaseException as error:

@@ -247,6 +247,18 @@ def test_pending_calls_that_share_an_array_run_in_order(place_and_comm, length):
     assert [set(place.get(array)) for array in (first, second, third, last)] == expected
 
 
+@pytest.mark.parametrize("blocking", [False, True])
+def test_a_call_does_not_overtake_a_request_on_its_array_that_has_taken_a_plan(place_and_comm, monkeypatch, blocking):
+    internals.set_bound(monkeypatch, "nanoseconds before a thread takes a request", 50_000_000)
+    (place, comm), evens = place_and_comm, MPI.DOUBLE.Create_vector(5000, 1, 2).Commit()
+    array = place.put(np.full(10_000, RANK + 1.0))
+    planned = comm.Ibcast([array, 1, evens])
+    comm.Allreduce(MPI.IN_PLACE, array) if blocking else comm.Iallreduce(MPI.IN_PLACE, array).Wait()
+    planned.Wait()
+    evens.Free()
+    assert_array_equal(place.get(array), [SIZE, TOTAL] * 5000)
+
+
 def test_the_counts_of_a_pending_request_may_be_changed(make_comm, gpu):
     """Arrays in different places take a plan, for which the call is read again."""
     comm, place, counts = make_comm(), gpu if RANK else places.HOST, [1000] * SIZE
