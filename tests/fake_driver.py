@@ -9,7 +9,7 @@ from ctypes import POINTER, c_int, c_uint, c_uint64
 from mpicache._device.base import DriverTable, ReduceCopy
 
 NOT_READY, INVALID_VALUE, FIRST_FAILURE = 600, 1, 10_000
-OWN_STREAM = 1 << 40
+OWN_STREAM, STRIDED_KERNEL = 1 << 40, 1 << 41
 _events = weakref.WeakValueDictionary()
 
 

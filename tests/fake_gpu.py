@@ -136,6 +136,31 @@ class LateStream(Stream):
 
         self.queue(kernel)
 
+    def copy_strided(self, copies):
+        for launch in kernels.copy_strided(copies):
+            self.launch_strided(launch.job, launch.rows)
+
+    def launch_strided(self, job, rows):
+        """Queue what strided.cu does with this argument."""
+        table = np.frombuffer(job, "i8").reshape(16, 30)[:rows].tolist()
+
+        def kernel():
+            # Copies come in no particular order.
+            for count, word, *layouts in reversed(table):
+                ends = []
+                for address, depth, *axes in layouts[:14], layouts[14:]:
+                    lengths, strides = np.reshape(axes[: 2 * depth], (depth, 2)).T
+                    indices = np.unravel_index(np.arange(count), lengths, order="F")
+                    ends.append(_words(address + strides @ indices, word))
+                (target, to), (source, from_) = ends
+                target[to] = source[from_]
+                self.on_strided(layouts[0], layouts[14], count * word)
+
+        self.queue(kernel)
+
+    def on_strided(self, target, source, nbytes):
+        """A GPU replaces this, to count what crosses its link."""
+
     def convert(self, target, source, count, half, widen):
         kernels.convert(target, source, count, half, widen)
         self.queue(lambda: HOST.stream.convert(_reach(target, count), _reach(source, count), count, half, widen))
@@ -285,6 +310,7 @@ class FakeGpu(Device):
         self.memory, self.managed, self.staging = DeviceMemory(self), DeviceMemory(self, "managed"), staging
         self.read_mostly, self.resident = {}, {}
         self.stream = LateStream()
+        self.stream.on_strided = self._count_strided
         self.user_streams = self.stream.user_streams
         self._driver = fake_driver.Driver(self)
         self.mapped = set()
@@ -326,6 +352,12 @@ class FakeGpu(Device):
     def combine_kernel(self, reduction, words):
         kernels.combiner(reduction, words)
         return self._driver.kernel(reduction, words)
+
+    def strided_kernel(self):
+        return fake_driver.STRIDED_KERNEL
+
+    def _count_strided(self, target, source, nbytes):
+        self.link_bytes += nbytes * (self._is_remote(target) + self._is_remote(source))
 
     def _is_remote(self, address):
         region = _region(address)

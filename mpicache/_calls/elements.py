@@ -10,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from .._device.reduction import OPS, Reduction, kind_of
+from .._device.strides import Layout
 from . import runs
 
 _NUMERIC = """
@@ -48,6 +49,11 @@ class TypeInfo:
     @functools.cached_property
     def runs(self) -> runs.Runs:
         return runs.of_datatype(self.datatype)
+
+    @functools.cached_property
+    def layout(self) -> Layout | None:
+        """That of one element, or None if the type is irregular."""
+        return Layout(0, self.size) if self.plain else None
 
     @property
     def packed(self) -> "TypeInfo":

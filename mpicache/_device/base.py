@@ -13,6 +13,7 @@ import numpy as np
 
 from .exports import Allocation, Chunk, Exports
 from .reduction import Reduction
+from .strides import StridedCopy
 
 _T = TypeVar("_T")
 
@@ -91,6 +92,10 @@ class Stream(ABC):
 
     def copy_boxes(self, table: int, rows: int, axes: int, /) -> None:
         """On a GPU, queue strided copies as one. The table is boxes.table's, in `staging` memory."""
+        raise NotImplementedError
+
+    def copy_strided(self, copies: Sequence[StridedCopy], /) -> None:
+        """On a GPU, queue these copies, in no particular order. An end on the host must be in `staging` memory."""
         raise NotImplementedError
 
     @abstractmethod
@@ -238,6 +243,10 @@ class Device(ABC):
 
     def combine_kernel(self, reduction: Reduction, words: int, /) -> int:
         """On a GPU, the handle of the kernel that `prepare` launches, for a job of this many words."""
+        raise NotImplementedError
+
+    def strided_kernel(self) -> int:
+        """On a GPU, the handle of the kernel that `copy_strided` launches. That cannot fail to load afterwards."""
         raise NotImplementedError
 
     def current_stream(self) -> int | None:

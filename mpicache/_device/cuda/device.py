@@ -138,6 +138,9 @@ class Cuda(Device):
     def combine_kernel(self, reduction: Reduction, words: int) -> int:
         return self.stream.function(kernels.combiner(reduction, words))
 
+    def strided_kernel(self) -> int:
+        return self.stream.function(kernels.STRIDED)
+
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.ordinal).ptr)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..base import ReduceCopy
 from ..reduction import Reduction
+from ..strides import MAX_AXES, Layout, StridedCopy
 
 BLOCK = 256
 
@@ -19,6 +20,8 @@ _CAPACITIES = (96, 504)
 _FEW_BLOCKS = 1024
 _VECTOR = 16
 _WARP = 32
+_STRIDED_ROWS = 16
+_STRIDED_BLOCKS = 4096  # Threads loop beyond that, so a short copy beside a long one has few idle blocks.
 # The qualifier saves a copy of the job, and is an error before compute capability 7.0.
 _PRELUDE = """#if __CUDA_ARCH__ < 700
 #undef __grid_constant__
@@ -70,6 +73,33 @@ class _Shape(NamedTuple):
     reduction: Reduction
     sources: int
     targets: int
+
+
+STRIDED = Variant("strided.cu", b"copy_strided", f"#define AXES {MAX_AXES + 1}\n#define ROWS {_STRIDED_ROWS}\n")
+
+
+def copy_strided(copies: Sequence[StridedCopy]) -> Iterator[Launch]:
+    rows = [_strided_row(copy) for copy in copies if copy.nbytes]
+    for start in range(0, len(rows), _STRIDED_ROWS):
+        some = rows[start : start + _STRIDED_ROWS]
+        blocks = min(_STRIDED_BLOCKS, -(-max(row[0] for row in some) // BLOCK))
+        job = b"".join(struct.pack(f"={len(row)}q", *row) for row in some)
+        yield Launch(STRIDED, blocks, len(some), job.ljust(8 * len(some[0]) * _STRIDED_ROWS, b"\0"))
+
+
+def _strided_row(copy: StridedCopy) -> list[int]:
+    layouts, nbytes = (copy.target, copy.source), copy.nbytes
+    steps = (step for address, run, axes in layouts for step in (address, run, *(stride for _, stride in axes)))
+    word = math.gcd(_VECTOR, nbytes, *steps)
+    return [nbytes // word, word, *(field for each in layouts for field in _in_words(each, word, nbytes // word))]
+
+
+def _in_words(layout: Layout, word: int, count: int) -> list[int]:
+    if len(layout.axes) > MAX_AXES:
+        raise ValueError(f"a kernel takes layouts of at most {MAX_AXES} axes")
+    axes = [(layout.run // word, word), *layout.axes]
+    fields = [field for length, stride in axes for field in (min(length, count), stride)]
+    return [layout.address, len(axes), *fields, *[0] * (2 * (MAX_AXES + 1) - len(fields))]
 
 
 def copy_runs(table: int, count: int) -> Launch:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cupy
@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from ..base import Event, Stream
+from ..strides import StridedCopy
 from . import kernels, nvrtc
 from .context import checked, on_its_gpu
 
@@ -90,6 +91,9 @@ class CudaStream(Stream):
 
     def copy_boxes(self, table: int, rows: int, axes: int) -> None:
         Launcher([kernels.copy_boxes(table, rows, axes)], self).queue()
+
+    def copy_strided(self, copies: Sequence[StridedCopy]) -> None:
+        Launcher(kernels.copy_strided(copies), self).queue()
 
     def convert(self, target: int, source: int, count: int, half: np.dtype[Any], widen: bool) -> None:
         Launcher([kernels.convert(target, source, count, half, widen)], self).queue()
