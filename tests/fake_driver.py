@@ -10,6 +10,7 @@ from mpicache._device.base import DriverTable, ReduceCopy
 
 NOT_READY, INVALID_VALUE, FIRST_FAILURE = 600, 1, 10_000
 OWN_STREAM, STRIDED_KERNEL = 1 << 40, 1 << 41
+MESSAGE_STREAMS = OWN_STREAM + 1, OWN_STREAM + 2
 _events = weakref.WeakValueDictionary()
 
 
@@ -29,6 +30,9 @@ _thread = _Thread()
 class Driver:
     def __init__(self, gpu):
         self._gpu, self._context, self._kernels, self._errors = gpu, id(gpu), [], []
+        self._streams = {handle: gpu.new_stream() for handle in MESSAGE_STREAMS}
+        for stream in self._streams.values():
+            stream.on_strided = gpu.stream.on_strided
         word = POINTER(c_uint64)
         self._functions = [
             ctypes.CFUNCTYPE(c_int, *types)(self._reporting(function))
@@ -39,10 +43,12 @@ class Driver:
                 (lambda _: 0, word),
                 (self._synchronize_context,),
                 (self._synchronize_stream, c_uint64),
-                (lambda stream: NOT_READY * bool(gpu.user_streams[stream].pending), c_uint64),
+                (self._query_stream, c_uint64),
                 (lambda event: NOT_READY * (not _events[event].done), c_uint64),
                 (self._pointer_attribute, word, c_int, c_uint64),
                 (self._launch, c_uint64, *[c_uint] * 7, c_uint64, POINTER(word), c_uint64),
+                (self._copy, *[c_uint64] * 4),
+                (self._copy_pitched, word, c_uint64),
             ]
         ]
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in self._functions]
@@ -75,7 +81,23 @@ class Driver:
 
     def _synchronize_stream(self, stream):
         self._require_current()
-        self._gpu.stream.synchronize() if stream == OWN_STREAM else self._gpu.wait(stream)
+        ours = self._gpu.stream if stream == OWN_STREAM else self._streams.get(stream)
+        ours.synchronize() if ours else self._gpu.wait(stream)
+
+    def _query_stream(self, stream):
+        if stream in self._streams:
+            return NOT_READY * (not self._streams[stream].record().done)
+        return NOT_READY * bool(self._gpu.user_streams[stream].pending)
+
+    def _copy(self, target, source, nbytes, stream):
+        self._require_current()
+        self._streams[stream].copy(target, source, nbytes)
+
+    def _copy_pitched(self, copy, stream):
+        source, source_pitch, target, target_pitch, width, height = (copy[at] for at in (4, 6, 11, 13, 14, 15))
+        assert width <= min(source_pitch, target_pitch) and copy[2] == copy[9] == 4
+        for row in range(height):
+            self._copy(target + row * target_pitch, source + row * source_pitch, width, stream)
 
     def _pointer_attribute(self, result, attribute, address):
         result[0] = (identity := self._gpu.identify(address)) and identity - 1
@@ -83,6 +105,9 @@ class Driver:
 
     def _launch(self, kernel, blocks, rows, depth, threads, height, thickness, shared, stream, arguments, extra):
         self._require_current()
+        if kernel == STRIDED_KERNEL:
+            self._streams[stream].launch_strided(ctypes.string_at(arguments[0], 16 * 30 * 8), rows)
+            return
         (reduction, capacity), job = self._kernels[kernel - 1], arguments[0]
         sources, targets, itemsize = job[0] & 0xFFFFFFFF, job[0] >> 32, reduction.dtype.itemsize
         width, lanes, copies = 3 + sources + targets, 16 // itemsize, []

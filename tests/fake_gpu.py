@@ -353,6 +353,9 @@ class FakeGpu(Device):
         kernels.combiner(reduction, words)
         return self._driver.kernel(reduction, words)
 
+    def message_streams(self):
+        return fake_driver.MESSAGE_STREAMS
+
     def strided_kernel(self):
         return fake_driver.STRIDED_KERNEL
 

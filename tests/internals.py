@@ -26,8 +26,8 @@ _BOUNDS = {
     "mappings of a list": "_transports.manifest:MAX_COUNT",
     "communicators with two levels": "_transports.twolevel.levels:MAX_LIVE",
     "persistent collectives with a communicator": "_engine.persistent:_MAX_PLANNED",
-    "bytes in a short pickle": "_mpi.large_pickle:LIMIT",
-    "bytes in a piece of a long pickle": "_mpi.large_pickle:_PIECE",
+    "bytes in a short pickle": "_mpi.lowercase.large_pickle:LIMIT",
+    "bytes in a piece of a long pickle": "_mpi.lowercase.large_pickle:_PIECE",
     "seconds to wait for NCCL": "_transports.nccl:_PATIENCE",
     "nanoseconds before a thread takes a request": "_runtime.threads:_DELAY_NS",
 }
@@ -55,8 +55,8 @@ _STEPS = {
     "pack a bucket": "_transports.packed_list:Packed.read",
     "unpack a bucket": "_transports.packed_list:Packed.write",
     "export an array": "_device.exports:Exports.ipc_handle",
-    "send an object again": "_mpi.objects:_collective_again",
-    "search an operand for arrays": "_mpi.objects:_operand",
+    "send an object again": "_mpi.lowercase.objects:_collective_again",
+    "search an operand for arrays": "_mpi.lowercase.objects:_operand",
     "require peer access": "_transports.peer_access:require",
     "fill a peer access test": "_transports.peer_access:_Trial._fill",
     "test a pair of GPUs": "_transports.peer_access:_Trial._cross",
@@ -302,7 +302,7 @@ def described_list(patch, comm, arrays, op):
 
 def send_long_pickles_without_set_up(patch):
     """As on a communicator that has no private one yet."""
-    _set(patch, "_mpi.large_pickle:_private_world", lambda: None)
+    _set(patch, "_mpi.lowercase.large_pickle:_private_world", lambda: None)
 
 
 def install_check(patch):

@@ -6,7 +6,7 @@ A library is looked for in `sys.modules`, never imported. `inspect` raises the t
 import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ Extent = tuple[int, int, Any, Device, int | None]
 """A contiguous array: address, length in bytes, type code, device, and the stream that it names (or None)."""
 Sketch = tuple[int, tuple[int, ...], tuple[int, ...] | None, int, Any, Device]
 """A strided array: address, shape, strides (None for C order), their unit in bytes, type code, and device."""
+Blank = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function that pickle can name, and its arguments."""
 
 _MAX_TYPES = 1024
 _HINTS = {
@@ -108,6 +110,14 @@ class Adapter:
         """A `__reduce__` value that holds host data, and makes an array on the receiver's current GPU."""
         return array.__reduce__()
 
+    def blank(self, array: Any) -> Blank | None:
+        """How a receiver makes a device array like this one, in C order, for its values to be received into."""
+        return None
+
+    def reduce_to(self, array: Any, ticket: Any) -> Any:
+        """As `reduce`, given a ticket that unpickles as the `blank` array with the values."""
+        return ticket.__reduce__()
+
 
 class NumPy(Adapter):
     """NumPy's arrays and their subclasses, among which are Numba's mapped and managed arrays."""
@@ -182,6 +192,13 @@ class CuPy(Adapter):
         with array.device:
             return array.__reduce__()
 
+    def blank(self, array: Any) -> Blank | None:
+        return None if self._is_subclass else (_blank_array, (array.shape, array.dtype))
+
+
+def _blank_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return _device.frontend().array(shape, dtype, None, "C")
+
 
 class Torch(Adapter):
     """PyTorch's tensors. Their DLPack takes as long as a whole small call, and their interface names no stream."""
@@ -234,8 +251,19 @@ class Torch(Adapter):
 
     def reduce(self, tensor: Any) -> Any:
         """PyTorch's own pickle names the sender's GPU."""
-        arguments = tensor.detach().cpu(), tensor.requires_grad
-        return _tensor_on_own_gpu, arguments, vars(tensor) or None, None, None, _set_attributes
+        return self.reduce_to(tensor, tensor.detach().cpu())
+
+    def blank(self, tensor: Any) -> Blank | None:
+        # A tensor keeps the order of its axes in a pickle.
+        is_plain = tensor.dtype in torch_codes() and not (tensor.is_conj() or tensor.is_neg())
+        return (_blank_tensor, (tensor.shape, tensor.dtype)) if is_plain and tensor.is_contiguous() else None
+
+    def reduce_to(self, tensor: Any, values: Any) -> Any:
+        return _tensor_on_own_gpu, (values, tensor.requires_grad), vars(tensor) or None, None, None, _set_attributes
+
+
+def _blank_tensor(shape: Sequence[int], dtype: Any) -> Any:
+    return sys.modules["torch"].empty(shape, dtype=dtype, device="cuda")
 
 
 def _tensor_on_own_gpu(tensor: Any, requires_grad: bool) -> Any:
@@ -305,6 +333,19 @@ class Numba(Adapter):
 
     def reduce(self, array: Any) -> Any:
         return _numba_array, (array.copy_to_host(),)
+
+    def blank(self, array: Any) -> Blank | None:
+        return (
+            (_blank_numba_array, (array.shape, array.dtype))
+            if array.is_c_contiguous() and array.dtype in _WHOLE_TYPES
+            else None
+        )
+
+
+def _blank_numba_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    from numba import cuda
+
+    return cuda.device_array(shape, dtype)
 
 
 def _numba_array(values: Any) -> Any:

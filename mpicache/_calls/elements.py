@@ -113,18 +113,18 @@ def of_datatype(datatype: object) -> TypeInfo:
 
 def _derived(datatype: MPI.Datatype) -> TypeInfo:
     """A derived type's TypeInfo, kept as its runs take long to find. A handle is reused; an attribute is not."""
-    info = _by_serial.get(datatype.Get_attr(_keyval()) or 0)
+    info = _by_serial.get(datatype.Get_attr(keyval()) or 0)
     if info is None:
         if len(_by_serial) >= _MAX_DERIVED:
             _by_serial.clear()
         info, serial = TypeInfo(MPI.Datatype(datatype)), next(_serials)
         _by_serial[serial] = info
-        datatype.Set_attr(_keyval(), serial)
+        datatype.Set_attr(keyval(), serial)
     return info
 
 
 @functools.cache
-def _keyval() -> int:
+def keyval() -> int:
     return MPI.Datatype.Create_keyval(nopython=True)
 
 

@@ -63,7 +63,7 @@ class Kind:
 
     @cached_property
     def planned(self) -> bool:
-        """Whether the ranks of an intracommunicator choose a transport for it. If not, the MPI library runs it."""
+        """Whether the ranks of an intracommunicator choose a transport for it. If not, it is made of messages."""
         return not (self.typed or self.neighbors)
 
     def label(self, form: Form) -> str:
@@ -114,6 +114,10 @@ class Message(NamedTuple):
     receives: bool = False
     is_copied: bool = False
     """The library copies the data to a buffer of its own, so it gains nothing from a device address."""
+
+    @property
+    def is_two_way(self) -> bool:
+        return "sendrecv" in self.label.lower()
 
 
 ONE_WAY = (

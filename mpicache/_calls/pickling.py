@@ -24,6 +24,9 @@ _CONTAINERS = frozenset({list, tuple, dict, set})
 _PICKLERS = ("pickle", "dill", "cloudpickle")
 _PARTS_LOOKED_AT = 1024
 _FEW = 16  # They may all be one long list.
+_LARGE = 256 << 10
+TicketFor = Callable[[Adapter, Any], Any]
+"""Gives an object that unpickles as a device array with this one's values, or None."""
 
 
 class HoldsDeviceArray(BaseException):
@@ -32,7 +35,16 @@ class HoldsDeviceArray(BaseException):
 
 watched: set[type] = set()
 _actions: dict[CodeType, Callable[[Adapter, Any], Any]] = {}
-_measuring = threading.local()
+
+
+class _Local(threading.local):
+    """What a thread's pickling is for."""
+
+    nbytes = large_nbytes = 0
+    ticket_for: TicketFor | None = None
+
+
+_local = _Local()
 
 
 def watch_libraries() -> int:
@@ -119,12 +131,18 @@ def stops(adapter: Adapter, array: Any) -> Any:
 def converts(adapter: Adapter, array: Any) -> Any:
     """Decorates a function whose pickles are to hold the data of device arrays."""
     adapter.synchronize(array)
-    return adapter.reduce(array)
+    ticket = _is_large(adapter, array) and _local.ticket_for and _local.ticket_for(adapter, array)
+    return adapter.reduce_to(array, ticket) if ticket else adapter.reduce(array)
+
+
+def _is_large(adapter: Adapter, array: Any) -> bool:
+    return array.nbytes >= _LARGE and adapter.blank(array) is not None
 
 
 @_acting
 def _counts(adapter: Adapter, array: Any) -> Any:
-    _measuring.nbytes += array.nbytes
+    _local.nbytes += array.nbytes
+    _local.large_nbytes += array.nbytes * _is_large(adapter, array)
     return int, ()
 
 
@@ -134,14 +152,19 @@ def may_hold_device_arrays(obj: Any) -> bool:
 
 
 @_counts
-def size_with_device_arrays(obj: Any) -> int:
-    """About the length of the object's pickle, or 0 if it holds no device data. Copies none."""
-    _measuring.nbytes = 0
+def size_with_device_arrays(obj: Any) -> tuple[int, int]:
+    """About the length of the object's pickle, or 0 if it holds no device data, and how much of that is in arrays that
+    a ticket could stand for. Copies none."""
+    _local.nbytes = _local.large_nbytes = 0
     rest = len(MPI.pickle.dumps(obj))
-    return int(_measuring.nbytes and _measuring.nbytes + rest)
+    return _local.nbytes and _local.nbytes + rest, _local.large_nbytes
 
 
 @converts
-def dumps(obj: Any) -> bytes:
-    """The object's pickle, with the data of its device arrays."""
-    return MPI.pickle.dumps(obj)
+def dumps(obj: Any, ticket_for: TicketFor | None = None) -> bytes:
+    """The object's pickle, with the data of its device arrays, or for a large one with its ticket, if it gets one."""
+    before, _local.ticket_for = _local.ticket_for, ticket_for
+    try:
+        return MPI.pickle.dumps(obj)
+    finally:
+        _local.ticket_for = before

@@ -74,7 +74,9 @@ class SharedControlPlane(MpiControlPlane):
         self.why_no_single_copy = no_single_copy
         """Why a rank cannot use process_vm_readv or process_vm_writev on another."""
         self._address = address
-        ring = functools.partial(native.Ring, comm=self.comm.handle, crowded=_crowded(processes))
+        ring = functools.partial(
+            native.Ring, comm=self.comm.handle, crowded=is_crowded([each.cores for each in processes])
+        )
         waiting, board = Waiting(self.monitor), address + native.ring_size(self.size, CALL_SLOTS, CALL_BYTES)
         self.calls = ring(address, self.rank, self.size, CALL_SLOTS, CALL_BYTES, policy=waiting)
         self._board = ring(board, self.rank, self.size, _BOARD_SLOTS, _BOARD_BYTES, policy=waiting)
@@ -172,9 +174,9 @@ def _try_single_copy(processes: list[_Process]) -> str | None:
     return None
 
 
-def _crowded(processes: list[_Process]) -> bool:
+def is_crowded(affinities: Sequence[set[int]]) -> bool:
     """Whether ranks have to share cores. The launcher knows of those that are not in this communicator."""
-    cores = set.union(*(process.cores for process in processes))
+    cores = set.union(*affinities)
     on_machine = max(int(text) if (text := os.environ.get(name, "")).isdigit() else 0 for name in _LOCAL_SIZES)
-    is_unbound = len(cores) == len(processes[0].cores) > 1
-    return len(processes) > len(cores) or on_machine > (len(cores) if is_unbound else os.cpu_count() or 1)
+    is_unbound = len(cores) == len(affinities[0]) > 1
+    return len(affinities) > len(cores) or on_machine > (len(cores) if is_unbound else os.cpu_count() or 1)

@@ -21,6 +21,8 @@ class Topology(NamedTuple):
     """How many nodes there are with each number of ranks."""
     neighbours: tuple[int, ...]
     """The ranks on this machine. They are the node, unless coll_mpicache_node_size divides them."""
+    members: tuple[int, ...]
+    """The ranks of this rank's node."""
 
     @property
     def nodes(self) -> int:
@@ -50,7 +52,7 @@ def find(control: ControlPlane, node_size: int) -> Topology:
     members = {rank: number for rank, number in pairs.tolist()}  # noqa: C416
     node = [rank for rank, number in members.items() if number == declared]
     sizes = control.allreduce(Counter([len(node)] if control.rank == min(node) else []), operator.add)
-    return Topology(min(node), sizes, tuple(members))
+    return Topology(min(node), sizes, tuple(members), tuple(sorted(node)))
 
 
 def gpus_apart(control: ControlPlane, topology: Topology, uuid: bytes) -> bool:

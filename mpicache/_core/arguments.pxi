@@ -9,7 +9,6 @@ cdef enum:
 
 cdef object IN_PLACE_BUFFER, Op_type, Datatype_type, inspect_array, find_element, host_device
 cdef dict elements = {}, datatypes = {}
-cdef Py_ssize_t handle_offset  # Where the object of a datatype or an op has its handle.
 cdef intptr_t op_handles[OWN_OPS]
 cdef intptr_t latest_datatypes[2]
 cdef PyObject *latest_elements[2]
@@ -42,11 +41,6 @@ cdef inline Element element_of_code(code):
     if element is None:
         element = elements[code] = find_element(code)
     return element
-
-
-cdef inline intptr_t handle_of(value) noexcept:
-    cdef char *at = <char *><PyObject *>value + handle_offset
-    return (<int *>at)[0] if mpi.handle_size == sizeof(int) else (<intptr_t *>at)[0]
 
 
 cdef inline int code_of_op(operation) noexcept:
@@ -86,8 +80,8 @@ cdef inline int64_t natural(value) except -2:
     return number if 0 <= number < <int64_t>1 << 48 else -1
 
 
-cdef bint read_array(Ring ring, Side *side, array, datatype, bint writable) except -1:
-    """Read a whole array. Its length goes to `span`. With no ring, only NumPy's common types are read."""
+cdef bint read_array(Mappings mappings, Side *side, array, datatype, bint writable) except -1:
+    """Read a whole array. Its length goes to `span`. With no mappings, only NumPy's common types are read."""
     global cupy_type
     cdef Element element
     cdef int flags, axis
@@ -105,13 +99,13 @@ cdef bint read_array(Ring ring, Side *side, array, datatype, bint writable) exce
         side.address, side.span = <uint64_t>cnp.PyArray_DATA(array), element.size
         for axis in range(cnp.PyArray_NDIM(array)):
             side.span *= cnp.PyArray_DIM(array, axis)
-    elif names_are_gone or ring is None:
+    elif names_are_gone or mappings is None:
         return False
     elif type(array) is cupy_type and array._c_contiguous:
         data = array.data
-        gpu = ring.executor.gpus.get(data.device_id)
+        gpu = mappings.gpus.get(data.device_id)
         if gpu is None:
-            gpu = ring.executor.gpus[data.device_id] = ring.executor.gpu_of(inspect_array(array, writable)[3])
+            gpu = mappings.gpus[data.device_id] = mappings.gpu_of(inspect_array(array, writable)[3])
         side.address, side.span, side.gpu = data.ptr, array.nbytes, <PyObject *>gpu
         element = element_of_code(array.dtype) if datatype is None else None
         side.stream, side.names_stream = CURRENT_STREAM, True
@@ -119,7 +113,7 @@ cdef bint read_array(Ring ring, Side *side, array, datatype, bint writable) exce
         side.address, side.span, code, device, stream = inspect_array(array, writable)
         element = element_of_code(code) if datatype is None else None
         if device is not host_device:
-            gpu = ring.executor.gpu_of(device)
+            gpu = mappings.gpu_of(device)
             side.gpu = <PyObject *>gpu
             if stream is not None:
                 side.stream, side.names_stream = <void *><uint64_t>stream, True
@@ -131,7 +125,7 @@ cdef bint read_array(Ring ring, Side *side, array, datatype, bint writable) exce
     return element is not None
 
 
-cdef bint read_spec(Ring ring, Side *side, spec, bint writable, int blocks, Block *table) except -1:
+cdef bint read_spec(Mappings mappings, Side *side, spec, bint writable, int blocks, Block *table) except -1:
     """Read a buffer spec of `blocks` blocks. With a `table` it is that of a v form."""
     cdef int64_t size, count, offset = 0
     cdef Py_ssize_t items
@@ -151,7 +145,7 @@ cdef bint read_spec(Ring ring, Side *side, spec, bint writable, int blocks, Bloc
                 if len(counts) != 2:
                     return False
                 counts, displacements = counts
-    if not read_array(ring, side, array, datatype, writable):
+    if not read_array(mappings, side, array, datatype, writable):
         return False
     size = (<Element>side.element).size
     if table:
@@ -239,9 +233,9 @@ cdef bint read_buffers(Op op, Side *send, Side *recv, sendbuf, recvbuf, recvcoun
         receives = False
     elif in_place:
         sends, recv_blocks = False, max(send_blocks, recv_blocks)
-    if sends and not read_spec(ring, send, sendbuf, False, send_blocks, send_table):
+    if sends and not read_spec(ring.executor, send, sendbuf, False, send_blocks, send_table):
         return False
-    if receives and not read_spec(ring, recv, recvbuf, True, recv_blocks, recv_table):
+    if receives and not read_spec(ring.executor, recv, recvbuf, True, recv_blocks, recv_table):
         return False
     ours, theirs = <Element>(recv.element if receives else send.element), <Element>(send.element if sends else recv.element)
     if method.reduces:

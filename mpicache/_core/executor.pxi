@@ -1,88 +1,18 @@
-# A ring's dealings with GPUs: exporting this rank's arrays, mapping the others', and running shares.
-
-cdef enum:
-    MAX_EXPORTS = 4096
+# Running the shares of a ring's calls on a GPU.
 
 
 @cython.final
-cdef class Executor:
-    """The GPU side of one ring. The registration cache owns the mappings, and this keeps quick ways to them."""
+cdef class Executor(Mappings):
+    """The GPU side of one ring."""
 
     cdef State *state
-    cdef object policy, registrations, lock
-    cdef dict gpus, exports, bases
     cdef set trusted
     cdef Batch batch
-    cdef uint64_t all_freed
-    cdef uint64_t freed[MAX_RANKS]
 
     def __init__(self, Ring ring, registrations):
-        self.state, self.policy = ring.state, ring.policy
-        self.registrations, self.lock, self.bases = registrations, registrations.lock, registrations.bases
-        self.gpus, self.exports, self.trusted, self.batch = {}, {}, set(), Batch()
-
-    cdef Gpu gpu_of(self, device):
-        gpu = self.gpus.get(device)
-        if gpu is None:
-            gpu = self.gpus[device] = Gpu(device, self.policy.name_of(device), self.policy.kernel)
-        return gpu
-
-    cdef int export(self, Gpu gpu, Place *place, uint64_t span) except -1:
-        """Fill in the allocation of a place whose address is set."""
-        cdef uint64_t identity = gpu.identify(place.address)
-        cdef tuple known = self.exports.get(identity)
-        if known is None or place.address + span > <uint64_t>known[1] + <uint64_t>known[2]:
-            known = self.policy.export(gpu.device, place.address, span)
-            if len(self.exports) >= MAX_EXPORTS:
-                self.exports.clear()
-            # Memory that lies in several allocations has an identity of its own, which only Python can find.
-            if known[0] == identity or (not known[0] and identity not in self.exports):
-                self.exports[identity] = known
-        cdef bytes handle = known[3]
-        if len(handle) <= HANDLE:
-            place.identity, place.base, place.size, place.handle_length = known[0], known[1], known[2], len(handle)
-            memcpy(place.handle, PyBytes_AS_STRING(handle), len(handle))
-        return 0
-
-    cdef uint64_t reach(self, Gpu gpu, int rank, Place *place, uint64_t nbytes) except? 0:
-        key = (place.identity * MAX_RANKS + rank) * 64 + gpu.ordinal
-        base = self.bases.get(key)
-        if base is None:
-            base = self.policy.map(
-                gpu.device, rank, place.identity, place.size, place.handle[:place.handle_length], nbytes
-            )
-            self.bases[key] = base
-        return <uint64_t>base + place.address - place.base
-
-    cdef int look_for_frees(self) except -1:
-        if load_acquire(&(<Preamble *>self.state.base).freed_count) != self.all_freed and self.lock.acquire(False):
-            try:
-                self.unmap_freed()
-            finally:
-                self.lock.release()
-        return 0
-
-    cdef int unmap_freed(self) except -1:
-        """Close the mappings that other ranks have announced as freed. The caller has the lock."""
-        cdef Desk *desk
-        cdef uint64_t count, index, total = load_acquire(&(<Preamble *>self.state.base).freed_count)
-        cdef int rank
-        if total == self.all_freed:
-            return 0
-        self.all_freed = total
-        for rank in range(self.state.size):
-            desk = desk_of(self.state, rank)
-            count = load_acquire(&desk.freed_count)
-            if rank != self.state.rank and count != self.freed[rank]:
-                freed = [
-                    load_acquire(&desk.freed[index % MAILBOX])
-                    for index in range(self.freed[rank], min(count, self.freed[rank] + MAILBOX))
-                ]
-                if load_acquire(&desk.freed_count) - self.freed[rank] >= MAILBOX:
-                    freed = None
-                self.freed[rank] = count
-                self.policy.unmap(rank, freed)
-        return 0
+        super().__init__(ring.policy, registrations)
+        self.state, self.trusted, self.batch = ring.state, set(), Batch()
+        self.share(ring.state.base, &desk_of(ring.state, 0).freed, ring.state.stride, ring.state.rank, ring.state.size)
 
     cdef int prepare(self, Op op, int share) except -1:
         """Add the rows of a share to the batch. Raises if this rank cannot run it."""
@@ -182,8 +112,7 @@ cdef class Executor:
         finally:
             if gpu is not None:
                 try:
-                    if self.registrations.overfull and not self.registrations.promised:
-                        self.registrations.unmap_all()
+                    self.trim()
                 finally:
                     gpu.driver.exchange_capture_mode(&mode)
                     leave_context(&gpu.driver, entered)

@@ -60,17 +60,18 @@ cdef class Gpu:
     cdef Driver driver
     cdef uint64_t name
     cdef int ordinal
+    cdef bint lacks_strided
     cdef readonly object device
-    cdef object find_kernel, describe_error
+    cdef object policy, describe_error
     cdef dict kernels
 
-    def __init__(self, device, uint64_t name, find_kernel):
+    def __init__(self, device, uint64_t name, policy):
         table = device.driver_table()
         cdef uint64_t *fields = <uint64_t *>&self.driver
         for index, address in enumerate((table.context, table.stream, *table.functions)):
             fields[index] = address
         self.device, self.name, self.ordinal, self.kernels = device, name, device.ordinal, {}
-        self.find_kernel, self.describe_error = find_kernel, table.describe_error
+        self.policy, self.describe_error = policy, table.describe_error
 
     cdef uint64_t identify(self, uint64_t address) noexcept:
         cdef unsigned long long identity = 0
@@ -94,7 +95,7 @@ cdef class Gpu:
         key = (type << 8 | op) << 16 | words
         function = self.kernels.get(key)
         if function is None:
-            function = self.kernels[key] = self.find_kernel(self.device, type, op, words)
+            function = self.kernels[key] = self.policy.kernel(self.device, type, op, words)
         return function
 
 

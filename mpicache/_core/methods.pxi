@@ -3,22 +3,20 @@
 cdef enum:
     BCAST_PATIENCE = 250_000_000
 
-cdef object note, new_request, address_of, deliver_signals = None
+cdef object note, new_request, persistent_type, address_of, deliver_signals = None
 cdef list for_every_request = []
 
 
 def connect(*, in_place, sum_op, datatype_type, inspect, element, host, ops, dtypes, record,
-            request_type, addressof, summary, timers, threads, set rings, list patched_waits):
+            request_type, persistent_request_type, addressof, summary, timers, threads, set rings, list patched_waits):
     """Hand over the Python objects that calls use. `dtypes` has the Elements of NumPy's common types."""
     global IN_PLACE_BUFFER, Op_type, Datatype_type, inspect_array, find_element, host_device
-    global note, new_request, address_of, summarize, clocks, start_threads, busy_rings, for_every_request
-    global handle_offset
+    global note, new_request, persistent_type, address_of, summarize, clocks, start_threads, busy_rings, for_every_request
     IN_PLACE_BUFFER, Op_type, Datatype_type = in_place, type(sum_op), datatype_type
     inspect_array, find_element, host_device = inspect, element, host
     note, new_request, address_of, summarize, clocks, start_threads = record, request_type, addressof, summary, timers, threads
-    busy_rings, for_every_request = rings, patched_waits
+    busy_rings, for_every_request, persistent_type = rings, patched_waits, persistent_request_type
     Py_INCREF(rings)  # As aborted_ops.
-    handle_offset = addressof(sum_op) - id(sum_op)
     for operation, code in ops:
         op_handles[<int>code] = handle_of(operation)
     for number, each in dtypes.items():
@@ -95,22 +93,22 @@ cdef bint wait_for_producers(Op op, Side *send, Side *recv) except -1:
     return not status
 
 
-cdef tuple bind(Method method, PyObject **given, Py_ssize_t count, PyObject *names):
+cdef tuple bind(tuple parameters, tuple defaults, bint streams, PyObject **given, Py_ssize_t count, PyObject *names):
     """All of a call's arguments by position, or None if Python has to bind them."""
-    cdef PyObject *values[4]
-    cdef Py_ssize_t index, at, size = len(method.names)
+    cdef PyObject *values[7]
+    cdef Py_ssize_t index, at, size = len(parameters)
     if count > size:
         return None
     for at in range(size):
-        values[at] = given[at] if at < count else PyTuple_GET_ITEM(method.defaults, at)
+        values[at] = given[at] if at < count else PyTuple_GET_ITEM(defaults, at)
     for index in range(len(<tuple>names) if names else 0):
         name = (<tuple>names)[index]
         for at in range(count, size):
-            if name == method.names[at]:
+            if name == parameters[at]:
                 values[at] = given[count + index]
                 break
         else:
-            if not (method.streams and name == "stream" and <object>given[count + index] is None):
+            if not (streams and name == "stream" and <object>given[count + index] is None):
                 return None
     bound = PyTuple_New(size)
     for at in range(size):
@@ -225,7 +223,9 @@ cdef object call_collective(Method method, PyObject **given, Py_ssize_t count, P
     enter_call()
     try:
         ring = (<object>given[0])._engine.ring if count else None
-        arguments = None if ring is None else bind(method, given + 1, count - 1, names)
+        arguments = None
+        if ring is not None:
+            arguments = bind(method.names, method.defaults, method.streams, given + 1, count - 1, names)
         if arguments is not None:
             result = call_in_ring(<Ring?>ring, method, arguments)
             if result is not ring:

@@ -13,6 +13,7 @@ from cpython.object cimport PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.errno cimport ENOMEM
+from libc.limits cimport INT_MAX
 from libc.stdint cimport int8_t, int64_t, intptr_t, uint8_t, uint16_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc, realloc
@@ -37,6 +38,8 @@ cdef extern from "platform.h" nogil:
     uint64_t exchange(uint64_t *at, uint64_t value)
     void *exchange_pointer "exchange"(void **at, void *value)
     uint64_t fetch_add(uint64_t *at, int64_t value)
+    uint64_t fetch_or(uint64_t *at, uint64_t value)
+    uint64_t fetch_and(uint64_t *at, uint64_t value)
     void full_fence()
     bint compare_and_swap(uint64_t *at, uint64_t expected, uint64_t value)
     bint try_lock(uint64_t *lock)
@@ -46,6 +49,7 @@ cdef extern from "platform.h" nogil:
     void sleep_ns(long nanoseconds)
     int copy_across(int process, bint writes, char *here, uint64_t there, size_t nbytes)
     int count_bits "__builtin_popcountll"(uint64_t bits)
+    int lowest_bit "__builtin_ctzll"(uint64_t bits)
     int calls_in_progress, signal_is_held
 
 cdef extern from "reduce.h" nogil:
@@ -54,17 +58,27 @@ cdef extern from "reduce.h" nogil:
     void combine(int type, int op, char *out, char **sources, int count, size_t nbytes)
 
 include "records.pxi"
+include "library.pxi"
 include "verdict.pxi"
 include "host.pxi"
 include "gpu.pxi"
 include "protocol.pxi"
+include "offers.pxi"
+include "copies.pxi"
+include "matching.pxi"
+include "transfers.pxi"
 include "progress.pxi"
+include "mappings.pxi"
 include "op.pxi"
 include "ring.pxi"
 include "executor.pxi"
 include "arguments.pxi"
 include "methods.pxi"
+include "exchange.pxi"
+include "channel.pxi"
+include "guards.pxi"
+include "messages.pxi"
 include "shortcuts.pxi"
 include "allocator.pxi"
 
-globals().update({name: int(value) for kind in (Flag, Route) for name, value in kind.__members__.items()})
+globals().update({name: int(value) for kind in (Flag, Route, Mode, Reason) for name, value in kind.__members__.items()})

@@ -105,11 +105,7 @@ cdef class Op:
     def error(self, error):
         self.failure = error
         if self.call.completion:
-            Py_XDECREF(self.call.completion.error)
-            self.call.completion.error = NULL
-            if error is not None:
-                Py_INCREF(error)
-                self.call.completion.error = <PyObject *>error
+            set_error(self.call.completion, error)
 
     def stage(self, staging):
         """Have the ring's policy `resolve` the call even if all goes well, as its buffers are stand-ins."""

@@ -10,6 +10,8 @@
 #define store_release(at, value) __atomic_store_n(at, value, __ATOMIC_RELEASE)
 #define exchange(at, value) __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST)
 #define fetch_add(at, value) __atomic_fetch_add(at, value, __ATOMIC_SEQ_CST)
+#define fetch_or(at, value) __atomic_fetch_or(at, value, __ATOMIC_SEQ_CST)
+#define fetch_and(at, value) __atomic_fetch_and(at, value, __ATOMIC_SEQ_CST)
 #define full_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
 static inline int compare_and_swap(uint64_t *at, uint64_t expected, uint64_t value) {

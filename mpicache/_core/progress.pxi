@@ -11,49 +11,21 @@ cdef extern from "<semaphore.h>" nogil:
 cdef enum:
     TICK_NS = 250_000
     TICKS_BEFORE_SLEEP = 200
-    MAX_STATUS = 64
 
-# A handle is an int or a pointer. Either travels in one register.
-cdef struct Library:
-    int (*start_request)(void *, void *, void *, void *, void *) noexcept nogil
-    int (*complete_request)(intptr_t) noexcept nogil
-    int (*probe)(int, int, intptr_t, int *, void *) noexcept nogil
-    int any_source, other_error, handle_size, status_size
-    char empty_status[MAX_STATUS]
-
-cdef Library mpi
 cdef State *all_states = NULL
 cdef uint64_t all_requests = 0, thread_sleeps = 0, threads_stop = 0, has_errand = 0
 cdef sem_t bell, errand_bell
 sem_init(&bell, 0, 0)
 sem_init(&errand_bell, 0, 0)
-cdef object report_error = None
-
-
-def use_library(functions, int any_source, int other_error, int handle_size, bytes empty_status, report):
-    """`functions` are the addresses of MPI_Grequest_start, MPI_Grequest_complete and MPI_Iprobe."""
-    global report_error
-    for index, address in enumerate(functions):
-        (<uint64_t *>&mpi)[index] = address
-    mpi.any_source, mpi.other_error, mpi.handle_size = any_source, other_error, handle_size
-    mpi.status_size = min(len(empty_status), MAX_STATUS)
-    memcpy(mpi.empty_status, PyBytes_AS_STRING(empty_status), mpi.status_size)
-    report_error = report
-
-
-cdef inline void poll_mpi(intptr_t comm) noexcept nogil:
-    cdef int64_t status[MAX_STATUS]
-    cdef int found
-    mpi.probe(mpi.any_source, CONTROL_TAG, comm, &found, status)
 
 
 cdef int on_query(Completion *completion, void *status) noexcept nogil:
-    memcpy(status, mpi.empty_status, mpi.status_size)
+    memcpy(status, &completion.status, mpi.status_size)
     if not completion.error:
-        return 0
+        return completion.code
     with gil:
         report_error(<object>completion.error)
-    return mpi.other_error
+    return completion.code or mpi.other_error
 
 
 cdef int on_free(Completion *completion) noexcept nogil:
@@ -64,18 +36,33 @@ cdef int on_free(Completion *completion) noexcept nogil:
 
 
 cdef int on_cancel(Completion *completion, int completed) noexcept nogil:
+    store_release(&completion.cancel_wanted, True)
     return 0
 
 
-cdef int start_request(Call *call, void *handle) except -1:
-    call.completion = <Completion *>calloc(1, sizeof(Completion))
-    if not call.completion:
+cdef Completion *new_completion() except NULL:
+    cdef Completion *completion = <Completion *>calloc(1, sizeof(Completion))
+    if not completion:
         raise MemoryError
-    call.completion.holders = 2
-    if mpi.start_request(<void *>on_query, <void *>on_free, <void *>on_cancel, call.completion, handle):
+    completion.holders, completion.status = 1, mpi.empty_status
+    return completion
+
+
+cdef int start_request(Completion *completion, void *handle) except -1:
+    if mpi.start_request(<void *>on_query, <void *>on_free, <void *>on_cancel, completion, handle):
         raise MemoryError("the MPI library cannot make another request")
-    call.completion.handle = (<int *>handle)[0] if mpi.handle_size == sizeof(int) else (<intptr_t *>handle)[0]
+    completion.holders, completion.handle = 2, handle_at(handle)
     return 0
+
+
+cdef void set_error(Completion *completion, error) noexcept:
+    Py_XDECREF(completion.error)
+    completion.error = NULL
+    if error is None:
+        completion.code = 0
+    else:
+        Py_INCREF(error)
+        completion.error = <PyObject *>error
 
 
 cdef inline void complete(Call *call) noexcept nogil:
@@ -89,16 +76,16 @@ cdef inline void wake_thread() noexcept nogil:
 
 
 def serve():
-    """The progress thread. It moves on the rings that have requests and that no call has touched for a tick."""
+    """The progress thread. It moves on the rings and channels that have requests and that no call has touched for a tick."""
     cdef State *ring
     cdef int idle = 0, report
     with nogil:
         while not load_acquire(&threads_stop):
-            idle = 0 if load_acquire(&all_requests) else idle + 1
+            idle = 0 if load_acquire(&all_requests) or load_acquire(&all_transfers) else idle + 1
             if idle > TICKS_BEFORE_SLEEP:
                 exchange(&thread_sleeps, True)
                 full_fence()
-                if not (load_acquire(&all_requests) or load_acquire(&threads_stop)):
+                if not (load_acquire(&all_requests) or load_acquire(&all_transfers) or load_acquire(&threads_stop)):
                     sem_wait(&bell)
                 idle = 0
             sleep_ns(TICK_NS)
@@ -110,6 +97,8 @@ def serve():
                     if report and not exchange(&has_errand, True):
                         sem_post(&errand_bell)
                 ring = ring.next
+            if load_acquire(&all_transfers) and poll_lines(NULL, True) and not exchange(&has_errand, True):
+                sem_post(&errand_bell)
 
 
 def next_errand():

@@ -13,6 +13,7 @@ cdef enum:
 cdef enum:  # What `advance` reports.
     FINISHED_SOME = 1
     NEEDS_PYTHON = 2
+    NEEDS_LAUNCH = 4  # Only a channel tells this apart.
 
 
 cdef inline void lock_list(State *ring) noexcept nogil:

@@ -82,11 +82,14 @@ cdef struct Slot:
     uint64_t padding[6]
     Place send, recv
 
+cdef struct Freed:  # A rank's exported allocations that have since been freed.
+    uint64_t count, unused
+    uint64_t identities[MAILBOX]
+
 cdef struct Desk:  # What a rank publishes apart from its calls.
     uint64_t released  # It has finished reading the records of all earlier calls.
     uint64_t padding[15]
-    uint64_t freed_count, unused
-    uint64_t freed[MAILBOX]  # Its exported allocations that have since been freed.
+    Freed freed
 
 cdef struct Limits:
     int64_t inline_up_to  # The bytes that a rank puts in its payload.
@@ -116,11 +119,23 @@ cdef struct Driver:  # One GPU, and the functions of CUDA's driver.
     int (*pointer_attribute)(void *, int, uint64_t) noexcept nogil
     int (*launch)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **,
                   void **) noexcept nogil
+    int (*copy)(uint64_t, uint64_t, size_t, void *) noexcept nogil
+    int (*copy_pitched)(void *, void *) noexcept nogil
+    # For messages, from the first one on: the streams to the host and from it, and the kernel of strided.cu.
+    void *down
+    void *up
+    void *strided
+
+cdef struct Status:  # Room for MPI's.
+    int64_t words[8]
 
 cdef struct Completion:  # The state of a generalized request, which MPI and the call both hold.
     uint64_t holders
     intptr_t handle
     PyObject *error
+    int code  # MPI's, for an error that Python has not seen yet.
+    uint64_t cancel_wanted
+    Status status
 
 cdef struct Call:
     Call *next

@@ -1,6 +1,6 @@
 # A communicator's ring, as Python sees it.
 
-cdef set busy_rings = set()  # Those that have requests pending.
+cdef set busy_rings = set()  # Those that have requests pending, and the channels that have.
 cdef list aborted_ops = []
 # Other ranks may still write to the arrays of a call that has not ended, also while Python shuts down.
 Py_INCREF(aborted_ops)
@@ -44,7 +44,7 @@ cdef class Ring:
     cdef bint root_has_left
     cdef uint64_t explained[3]  # For each route that is counted here, the methods that the log has been told of.
     cdef object live
-    cdef Executor executor
+    cdef readonly Executor executor
 
     def __init__(self, uint64_t address, int rank, int size, uint64_t slots, uint64_t capacity, uint64_t comm,
                  bint crowded, policy):
@@ -130,6 +130,8 @@ cdef class Ring:
             self.reap()
         if self.executor is not None:
             self.executor.look_for_frees()
+        if op.gpu is not None and open_channels:
+            tidy_channels()
         if op.failure is not None:
             error, op.failure = op.failure, None
             raise error
@@ -137,7 +139,8 @@ cdef class Ring:
     cpdef start(self, Op op, uint64_t handle):
         """Start a call. Unless `handle` is 0, MPI writes the handle of its request there."""
         if handle:
-            start_request(&op.call, <void *>handle)
+            op.call.completion = new_completion()
+            start_request(op.call.completion, <void *>handle)
         op.call.is_request, op.call.is_followed = True, op.follower is not None
         op.call.header.has_no_thread = not has_threads()
         op.call.header.flags |= NONBLOCKING
@@ -244,21 +247,16 @@ cdef class Ring:
             op.settle()
         return 0
 
-    def announce_freed(self, identities):
-        """Tell the others to unmap these allocations of this rank's."""
-        cdef Desk *desk = desk_of(self.state, self.state.rank)
-        for identity in identities:
-            store_release(&desk.freed[desk.freed_count % MAILBOX], identity)
-            store_release(&desk.freed_count, desk.freed_count + 1)
-            fetch_add(&(<Preamble *>self.state.base).freed_count, 1)
-        self.executor.exports.clear()
 
-
-def advance_all(bint in_background=False):
-    """Move every ring's requests on. Returns whether any remain, on a communicator that can still be used."""
+def advance_all(bint in_background=False, bint channels_too=True):
+    """Move the requests of every ring and channel on. Returns whether any remain, on a communicator that can still be used."""
     cdef Ring ring
     cdef bint remain = False
-    for ring in list(busy_rings) if busy_rings else ():
+    for each in list(busy_rings) if busy_rings else ():
+        if type(each) is Channel:
+            remain |= channels_too and (<Channel>each).poll(in_background)
+            continue
+        ring = each
         if ring.live and ring.monitor.failure is None:
             ring.poll(THREAD_PATIENCE if in_background else WAITER_PATIENCE)
             remain |= len(ring.live) > 0

@@ -1,4 +1,4 @@
-# Calls that the MPI library runs by itself. If no argument can involve a GPU, they go straight to mpi4py.
+# Calls that have no record in a ring. If no argument can involve a GPU, they go straight to mpi4py.
 
 cdef enum:
     PARTS_LOOKED_AT = 64
@@ -13,11 +13,12 @@ cdef class Shortcut:
     cdef object native
     cdef Tally counter
     cdef Py_ssize_t recvbuf_at
+    cdef Form form
 
-    def __init__(self, label, native, fallback, counter=None, recvbuf_at=0):
-        """`recvbuf_at` is the position of the argument of that name, if it matters."""
+    def __init__(self, label, native, fallback, counter=None, recvbuf_at=0, form=None):
+        """`recvbuf_at` is the position of the argument of that name, if it matters. With a `form` a channel takes it."""
         self.label, self.native, self.fallback, self.counter = label, native, fallback, counter
-        self.recvbuf_at = recvbuf_at
+        self.recvbuf_at, self.form = recvbuf_at, form
 
     cdef inline void count(self, int64_t nbytes) noexcept:
         self.counter.count += 1
@@ -81,21 +82,36 @@ cdef int budget_after(value, int budget) except -2:
 cdef object message(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """A message on a buffer, or with Sendrecv on two."""
     cdef int64_t nbytes = message_size(<object>arguments[1]) if count > 1 else -1
-    if nbytes < 0 or (method.recvbuf_at and message_size(method.recvbuf(arguments, count, names)) < 0):
-        return vectorcall(method.fallback, arguments, count, names)
-    method.count(nbytes)
-    return vectorcall(method.native, arguments, count, names)
+    if nbytes >= 0 and not (method.recvbuf_at and message_size(method.recvbuf(arguments, count, names)) < 0):
+        method.count(nbytes)
+        return vectorcall(method.native, arguments, count, names)
+    return in_channel(method, arguments, count, names)
 
 
 cdef object unplanned(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
-    """A blocking collective on two buffers that the library always runs."""
+    """A collective on two buffers that is made of messages: ours, or if there are no channels the library's."""
     cdef int64_t sent = -1, received = -1
-    if count == 3 and not names:
+    engine = (<object>arguments[0])._engine if count else None
+    if engine is None or not engine.library_runs_unplanned:
+        return in_channel(method, arguments, count, names)
+    if count == 3 and not names and method.form.blocks:
         sent, received = array_size(<object>arguments[1]), array_size(<object>arguments[2])
     if sent < 0 or received < 0:
         return vectorcall(method.fallback, arguments, count, names)
-    method.recorded((<object>arguments[0])._engine, arguments, count, names, max(sent, received))
+    method.recorded(engine, arguments, count, names, max(sent, received))
     method.count(max(sent, received))
+
+
+cdef object in_channel(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
+    channel = channel_of(<object>arguments[0]) if count and method.form is not None else None
+    if channel is None:
+        return vectorcall(method.fallback, arguments, count, names)
+    enter_call()
+    try:
+        result = call_in_channel(channel, method.form, arguments, count, names)
+        return vectorcall(method.fallback, arguments, count, names) if result is channel else result
+    finally:
+        leave_call()
 
 
 cdef object object_message(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
@@ -126,45 +142,62 @@ cdef object barrier(Shortcut method, PyObject **arguments, Py_ssize_t count, PyO
     return method.recorded(engine, arguments, count, names, None)
 
 
+cdef inline bint has_compiled_task(request) except -1:
+    kind = type(request)
+    return (kind is new_request or kind is persistent_type) and type(request._task) in (Op, Exchange)
+
+
 cdef object on_list(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """A test or a wait on a list of requests, for `classmethod`."""
-    cdef Py_ssize_t in_rings = 0
+    cdef list tasks = []
     if count < 2 or type(<object>arguments[1]) is not list:
         return vectorcall(method.fallback, arguments, count, names)
     requests = <list>arguments[1]
     if at_shutdown is not None and at_shutdown():
         # Neither a thread nor `fallback` can finish them any more.
         for request in requests:
-            if type(request) is new_request and type(request._task) is Op:
-                request.Wait()
+            if has_compiled_task(request):
+                request._task.wait()
     if for_every_request:
         return vectorcall(method.fallback, arguments, count, names)
     for request in requests:
         if PyObject_TypeCheck(request, <PyTypeObject *>new_request):
-            if method.label != "Waitall" or type(request) is not new_request or type(request._task) is not Op:
+            if method.label != "Waitall" or not has_compiled_task(request):
                 return vectorcall(method.fallback, arguments, count, names)
-            in_rings += 1
-    if in_rings:
-        enter_call()
-        try:
-            for request in requests:
-                if type(request) is new_request:
-                    (<Op>request._task).wait()
-            return vectorcall(method.native, arguments + 1, count - 1, names)
-        finally:
-            leave_call()
-    return vectorcall(method.native, arguments + 1, count - 1, names)
+            tasks.append(request._task)
+    if not tasks:
+        return vectorcall(method.native, arguments + 1, count - 1, names)
+    enter_call()
+    try:
+        wait_for_all(tasks)
+        return vectorcall(method.native, arguments + 1, count - 1, names)
+    finally:
+        leave_call()
+
+
+cpdef wait_for_all(list tasks):
+    """Sends come last, as a wait for a small one soon has it staged."""
+    for task in tasks:
+        if type(task) is not Exchange:
+            task.wait()
+        elif (<Exchange>task).group.open_receives:
+            (<Exchange>task).wait()
+    for task in tasks:
+        if type(task) is Exchange:
+            (<Exchange>task).wait()
 
 
 cdef object wait(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """Request.Wait. Its `native` is Free, which saves the library's call back for the status."""
-    task = (<object>arguments[0])._task if count == 1 and not names else None
-    if type(task) is not Op or not <object>arguments[0]:
+    if count != 1 or names or not has_compiled_task(<object>arguments[0]):
+        return vectorcall(method.fallback, arguments, count, names)
+    request = <object>arguments[0]
+    if handle_of(request) == mpi.null_request:
         return vectorcall(method.fallback, arguments, count, names)
     enter_call()
     try:
-        (<Op>task).wait()
-        if (<Op>task).failure is not None:
+        request._task.wait()
+        if request._task.error is not None:
             return vectorcall(method.fallback, arguments, count, names)
         vectorcall(method.native, arguments, 1, NULL)
         return True

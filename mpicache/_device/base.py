@@ -55,7 +55,7 @@ class DriverTable(NamedTuple):
 DRIVER_FUNCTIONS = (
     *("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"),
     *("cuCtxSynchronize", "cuStreamSynchronize", "cuStreamQuery", "cuEventQuery", "cuPointerGetAttribute"),
-    "cuLaunchKernel",
+    *("cuLaunchKernel", "cuMemcpyAsync", "cuMemcpy2DAsync_v2"),
 )
 """In the order of Driver in _core/records.pxi."""
 
@@ -247,6 +247,10 @@ class Device(ABC):
 
     def strided_kernel(self) -> int:
         """On a GPU, the handle of the kernel that `copy_strided` launches. That cannot fail to load afterwards."""
+        raise NotImplementedError
+
+    def message_streams(self) -> tuple[int, int]:
+        """On a GPU, the handles of the streams for messages: to the host or a GPU, and from the host."""
         raise NotImplementedError
 
     def current_stream(self) -> int | None:

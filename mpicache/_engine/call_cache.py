@@ -1,6 +1,6 @@
 """The cache of calls, for those that the slots do not carry. A loop passes the same arrays again and again.
 
-Keys start with the owner: an engine's serial number, or None for what no communicator changes.
+Keys start with the owner, which is an engine's serial number.
 """
 
 import functools

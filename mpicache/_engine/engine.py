@@ -26,6 +26,7 @@ from .._transports.context import Local, process_defaults
 from .._transports.direct import stream_ordered
 from .._transports.staged import single_shot
 from . import call_cache, polling, producers, setup
+from .channels import Channels, collectives
 from .planner import NO_THREAD, Planner
 from .producers import Ready
 from .progress import ProgressQueue
@@ -74,6 +75,10 @@ class Engine:
         self.planner: Planner | None = None
         self.ring: Any = None
         """The compiled ring of calls, where the ranks agree through shared memory."""
+        self.channels: Channels | None = None
+        """The ways of messages on GPUs, and of the kinds of collective that are not planned."""
+        self.library_runs_unplanned = not self.is_intra
+        """It is settled that those kinds go to the MPI library."""
         self.checks = self.closed = False
         self.native_limit = self.reduce_limit = -1
         """The sizes up to which NumPy arrays may bypass the engine, in a copy and in a reduction."""
@@ -97,6 +102,10 @@ class Engine:
             planner = self.planner = setup.start(MPI.Intracomm(self.comm), self.monitor, label, local)
             self.local, settings = planner.context, planner.context.settings
             self.checks, self.early_calls = settings.checks, 0
+            if settings.direct_messages and planner.context.compiled and planner.context.gpus_possible:
+                with self.monitor.during(f"the set-up for {label}"):
+                    self.channels = Channels(planner.context, self.comm)
+            self.library_runs_unplanned = self.channels is None
             if planner.slots:
                 self.ring, planner.slots.go_on = planner.slots.ring, self._take_over
             if not (planner.slots and planner.slots.all_have_records):
@@ -110,6 +119,8 @@ class Engine:
 
         With `ready` it is the call's turn already. Returns the transport.
         """
+        if self.channels and isinstance(call, Call) and not call.kind.planned:
+            return collectives.run(self.channels, call, arguments)
         planner, entry = self.planner, [call.label, call, self.monitor, None]
         if not (planner and planner.slots and planner.has_record(call)):
             return self._run_by(None, call, arguments, entry, ready)
@@ -240,11 +251,17 @@ class Engine:
             call.op is None or call.op.is_predefined
         )
 
+    def starts_in_channel(self, kind: Kind) -> bool:
+        """Whether a request of this kind is made of messages of ours."""
+        return bool(self.channels and self.channels.takes_requests and not kind.planned)
+
     def submit(self, call: Call, keep: Sequence[object], then: Callable[[], None] | None = None) -> MPI.Request | Task:
         """Start a nonblocking call. `keep` owns its buffers.
 
         A call with a callback, `then`, is always queued. The callback runs after it, unless the communicator aborted.
         """
+        if self.channels and self.starts_in_channel(call.kind):
+            return collectives.start(self.channels, call, keep)
         if (planner := self.planner) and planner.slots and self._starts_in_ring(planner, planner.slots, call):
             return self._start_in_ring(planner.slots, call, keep, then)
         if not (then or self.defers(call)):
@@ -304,6 +321,8 @@ class Engine:
             if on_gpu:
                 persists = self.early_calls >= _EARLY_CALLS_BEFORE_WARNING
                 count_fallback(label, "direct", f"{'again and again ' * persists}{_EARLY}", trouble=persists)
+        elif self.planner is None and self.is_intra and on_gpu:
+            count_fallback(label, "direct", _EARLY, trouble=False)
 
     def verify(self, signature: consistency.Signature) -> None:
         """Collective. The consistency check before a blocking call."""
@@ -362,6 +381,9 @@ class Engine:
         """Collective, before the communicator is freed."""
         if self.planner:
             self.drain()
+        if self.channels:
+            self.channels.close()
+        self.channels, self.library_runs_unplanned = None, not self.is_intra
         planner, self.planner, self.ring, self.closed = self.planner, None, None, True
         self.native_limit, self.reduce_limit, self.uneven_is_native = -1, -1, False
         if planner:

@@ -10,7 +10,7 @@ from .. import _device
 from .._calls.arguments import BUILDERS, likely_nbytes
 from .._calls.arrays import on_device
 from .._calls.call import Call, op_name
-from .._calls.kinds import BLOCKING, NONBLOCKING, REQUESTS, STREAM_ORDERED, Method
+from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, REQUESTS, STREAM_ORDERED, Method
 from .._calls.lists import Arguments, ListCall
 from .._diagnostics.counters import count_fallback
 from .._errors import MismatchError, UnsupportedError
@@ -31,7 +31,7 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
     if call is not None and form is BLOCKING and not keywords:
         return engine.run(call, arguments)
     kind = method.kind
-    if engine.planner is None and kind.planned and engine.is_intra and form is not NONBLOCKING:
+    if engine.planner is None and engine.is_intra and form is not NONBLOCKING:
         engine.set_up(method.label)
     try:
         stream = _stream(method, extra) if form is STREAM_ORDERED else None
@@ -48,7 +48,8 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
         return engine.run_on_stream(call, arguments, *stream)
     if form is NONBLOCKING:
         return engine.submit(call, extra)
-    if engine.planner and kind.planned and (problem := engine.first_error(method.label, None)):
+    is_agreed = (engine.planner and kind.planned) or engine.starts_in_channel(kind)
+    if is_agreed and (problem := engine.first_error(method.label, None)):
         raise MismatchError(f"{method.label} was refused on {problem}")
     return persistent.create(engine, call, extra)
 
@@ -108,7 +109,8 @@ def _announce(
 ) -> None:
     """Take this rank's part in the exchange, if any, with which the others start a call that it has refused."""
     planner, form = engine.planner, method.form
-    if planner is None or not method.kind.planned or (form is NONBLOCKING and not planner.context.threads):
+    is_agreed = method.kind.planned or (form is PERSISTENT and engine.starts_in_channel(method.kind))
+    if planner is None or not is_agreed or (form is NONBLOCKING and not planner.context.threads):
         return
     if form in (BLOCKING, NONBLOCKING):
         exchanges = planner.exchanges(method.kind, likely_nbytes(method.kind, engine.comm.size, arguments, keywords))

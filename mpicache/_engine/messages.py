@@ -1,5 +1,5 @@
-"""Point to point. A device buffer goes as one ordinary message, through a bounce buffer or to a CUDA-aware library. So
-MPI's ordering, wildcards and Probe hold, and the other end needs nothing of ours."""
+"""The messages that no channel takes. A device buffer goes as one ordinary message of mpi4py's, through a bounce buffer
+or to a CUDA-aware library."""
 
 import functools
 import weakref
@@ -9,17 +9,14 @@ from typing import Any
 from mpi4py import MPI
 
 from .._calls.buffer import Buffer
-from .._calls.kinds import RECV, Message
+from .._calls.kinds import Message
 from .._diagnostics.counters import count_call, count_fallback
-from .._memory.cache import BucketCache
 from .._runtime import threads
 from .._transports import aware
 from .._transports.bounce import Staging
 from .._transports.context import Local
 from . import producers
 from .polling import PolledTask
-
-_at, _recv = MPI.buffer.fromaddress, MPI.Comm.Recv
 
 
 def run(
@@ -43,57 +40,6 @@ def run(
         _deliver(message, staging, bare, status)
     finally:
         staging.close()
-
-
-def send(
-    local: Local, message: Message, buffer: Buffer, post: Callable[..., None], comm: MPI.Comm, dest: int, tag: int
-) -> None:
-    """`run`, cut down for one run of bytes: Staging's ten microseconds are a fifth of a small message's time."""
-    cache, block = _pinned(local, buffer)
-    if not block:
-        run(local, message, buffer, None, lambda spec, *_: post(comm, spec, dest, tag))
-        return
-    stream = buffer.device.stream
-    try:
-        buffer.device.wait(None if local.settings.sync_device else buffer.stream)
-        stream.copy(block, buffer.address, buffer.nbytes)
-        spec = [_at(block, 0), buffer.count, buffer.element.datatype]
-        stream.synchronize()
-        post(comm, spec, dest, tag)
-    except BaseException:
-        cache.free(block, stream)
-        raise
-    cache.free(block)
-    count_call(message.label, "staged", buffer.nbytes)
-
-
-def recv(local: Local, buffer: Buffer, comm: MPI.Comm, source: int, tag: int, status: MPI.Status | None) -> None:
-    """`run`, cut down as `send` is."""
-    cache, block = _pinned(local, buffer)
-    if not block:
-        run(local, RECV, None, buffer, lambda _, spec, status: _recv(comm, spec, source, tag, status), status)
-        return
-    stream, status = buffer.device.stream, MPI.Status() if status is None else status
-    try:
-        buffer.device.wait(None if local.settings.sync_device else buffer.stream)
-        _recv(comm, [_at(block, 0), buffer.count, buffer.element.datatype], source, tag, status)
-        stream.upload(buffer.address, block, received := _received(status, buffer))
-        count_call("Recv", "staged", received)
-        stream.synchronize()
-    except BaseException:
-        cache.free(block, stream)
-        raise
-    cache.free(block)
-
-
-def _pinned(local: Local, buffer: Buffer) -> tuple[BucketCache, int]:
-    """A pinned block with its cache. It is 0 if the buffer needs `run`, which also copes with a lack of memory."""
-    cache = local.pools.of(buffer.device.staging)
-    simple = buffer.element.plain and buffer.nbytes and not aware.suits_message(local.settings, buffer)
-    try:
-        return cache, cache.allocate(buffer.nbytes) if simple else 0
-    except MemoryError:
-        return cache, 0
 
 
 def _for_aware_library(local: Local, message: Message, *buffers: Buffer | None) -> list[Buffer]:

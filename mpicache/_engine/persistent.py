@@ -48,7 +48,11 @@ def create(engine: Engine, call: Call, info: MPI.Info) -> MPI.Prequest | Restart
     names_stream = any(buffer.stream for buffer in call.buffers)
     for buffer in call.buffers:
         buffer.stream = 0
-    planned = engine.defers(call) and _room_for_another(engine, call)
+    # On host arrays alone the library's own request is quicker than messages of ours.
+    in_channel = engine.starts_in_channel(call.kind) and engine.first_error(
+        call.label, None if call.device.is_host else "a GPU"
+    )
+    planned = (in_channel or engine.defers(call)) and _room_for_another(engine, call)
     if not planned and library.has_persistent_collectives():
         shot = single_shot.SingleShot(local, engine.comm, call)
         try:

@@ -11,6 +11,7 @@ from .._control.monitor import Monitor
 from .._control.mpi_plane import MpiControlPlane
 from .._control.plan_cache import PlanCache
 from .._control.plane import ControlPlane
+from .._core import native
 from .._errors import ParameterError
 from .._memory import pools
 from .._runtime import threads, world
@@ -29,6 +30,7 @@ class _Facts(NamedTuple):
     warnings_printed: bool
     gpus_possible: bool
     threads: bool
+    compiled: bool
 
 
 def start(comm: MPI.Intracomm, monitor: Monitor, label: str, local: Local | None = None) -> Planner:
@@ -50,6 +52,7 @@ def _planner(control: ControlPlane, local: Local | None) -> Planner:
             launch_rank() == 0,
             _device.gpus_possible(),
             threads.possible(),
+            bool(native),
         )
         everyone = control.collect(mine)
         _repeat_warnings(control.rank, everyone)
@@ -71,6 +74,7 @@ def _planner(control: ControlPlane, local: Local | None) -> Planner:
         nodes,
         gpus_possible=all(facts.gpus_possible for facts in everyone.values()),
         threads=all(facts.threads for facts in everyone.values()),
+        compiled=all(facts.compiled for facts in everyone.values()),
         set_up=_planner,
     )
     return Planner(context)

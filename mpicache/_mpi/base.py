@@ -13,7 +13,7 @@ from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine.engine import Engine
 from .._engine.entry import enter
 from .._engine.polling import PolledTask
-from .._transports.context import Local, process_defaults
+from . import guards as guards
 from . import requests
 from .engines import engine_of
 
@@ -30,11 +30,6 @@ class Base(MPI.Comm):
         if self._engine.closed:
             self._engine = engine_of(self)
         return self._engine
-
-    def _local(self) -> Local:
-        """The parameters and caches for a message, which needs no engine."""
-        engine: Engine | None = vars(self).get("_engine")
-        return engine.local if engine else process_defaults()
 
     def _call(self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any], extra: Any = None) -> Any:
         """Make a collective call on buffers, and return its request, if it has one."""

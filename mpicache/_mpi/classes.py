@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 from mpi4py import MPI
 
 from .._control import idups
-from . import objects, requests
+from . import requests
 from .collectives import Collectives, add_collectives
+from .lowercase import objects
 from .many import Many
 from .point_to_point import PointToPoint
 

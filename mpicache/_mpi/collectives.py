@@ -259,7 +259,8 @@ def _moving(method: Method) -> Callable[..., Any]:
             engine, nbytes = self._engine, sent if sent > received else received
             small = engine.uneven_is_native if uneven else nbytes * self.size <= engine.native_limit
             # The check of a request is in the engine's queue.
-            if (small and (blocks or not engine.checks)) or not (planned and engine.is_intra):
+            by_library = small and (blocks or not engine.checks) if planned else _leaves_unplanned(engine, blocks)
+            if by_library or not engine.is_intra:
                 request = bypass(engine, nbytes, (self, sendbuf, recvbuf, *arguments))
                 if blocks:
                     return None
@@ -269,6 +270,10 @@ def _moving(method: Method) -> Callable[..., Any]:
         return self._call(method, (sendbuf, recvbuf, *arguments), keywords)
 
     return move
+
+
+def _leaves_unplanned(engine: Engine, blocks: bool) -> bool:
+    return engine.library_runs_unplanned or not (blocks or engine.planner)
 
 
 def add_collectives(cls: type[Base], theirs: type[MPI.Comm]) -> None:

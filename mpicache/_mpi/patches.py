@@ -1,54 +1,57 @@
 """Every change that mpicache makes to mpi4py, for the places that a subclass cannot reach.
 
-A replacement must leave all other uses as they were. Each is written beside the code that it serves.
+A replacement must leave all other uses as they were. Each is written beside the code that it serves. Those of the
+sends, receives and probes are in guards.py, as they must be in place before our own methods are made from them.
 """
 
-import ctypes
 import functools
-import gc
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from mpi4py import MPI
 
 from .._control import abort
 from .._engine import completion, engine
 from .._runtime import threads
+from .._runtime.patching import patch
 from .._runtime.shutdown import Step, at_exit
-from . import classes, commctx, engines, point_to_point, requests, takeover, waits
+from . import classes, engines, point_to_point, requests, takeover, waits
+from .lowercase import commctx, operands
 
 
 def install() -> None:
     """The patches that every program gets, when `comm` is first asked for."""
     # MPICH takes no locks inside MPI_Finalize, so our threads must stop first.
-    _patch(MPI, threads.stopping_first, "Finalize")
+    patch(MPI, threads.stopping_first, "Finalize")
     # While MPICH deletes a communicator's attributes, its list of them still has the deleted ones. mpi4py reads that
     # list before each delete callback, and can crash in any but the first. So ours must be gone by then.
-    _patch(MPI.Comm, engines.closing_first, "Free", "Disconnect")
+    patch(MPI.Comm, engines.closing_first, "Free", "Disconnect")
     # Set-up has to wait for a pending Idup, also of a communicator that is wrapped later.
-    _patch(MPI.Comm, classes.noting_idup, "Idup", "Idup_with_info")
+    patch(MPI.Comm, classes.noting_idup, "Idup", "Idup_with_info")
 
     # In these mpi4py waits for other ranks with the GIL held, which a thread of ours may need before they can come.
-    _patch(MPI.Comm, commctx.preparing_rooted, "reduce")
-    _patch(MPI.Comm, commctx.preparing, "allreduce")
-    _patch(MPI.Intracomm, commctx.preparing, "scan", "exscan")
-    _patch(MPI.Comm, commctx.counting, "Reduce_scatter", "Ireduce_scatter", "Reduce_scatter_init")
-    _patch(MPI, commctx.preparing_for_pkl5, "_commctx_intra", "_commctx_inter")
+    patch(MPI.Comm, commctx.preparing_rooted, "reduce")
+    patch(MPI.Comm, commctx.preparing, "allreduce")
+    patch(MPI.Intracomm, commctx.preparing, "scan", "exscan")
+    patch(MPI.Comm, commctx.counting, "Reduce_scatter", "Ireduce_scatter", "Reduce_scatter_init")
+    patch(MPI, commctx.preparing_for_pkl5, "_commctx_intra", "_commctx_inter")
     # pkl5 copies these two when it is imported, so a pkl5 that came before us holds the unpatched ones.
     if pkl5 := sys.modules.get("mpi4py.util.pkl5"):
         vars(pkl5).update(_commctx_intra=MPI._commctx_intra, _commctx_inter=MPI._commctx_inter)
 
+    # Other ranks may have wrapped the communicator, and send their device arrays beside the pickles.
+    patch(MPI.Comm, operands.meeting_ours, "reduce", "allreduce")
+    patch(MPI.Intracomm, operands.meeting_ours, "scan", "exscan")
+
     # MPI.Message.Probe(comm) makes a message without asking the communicator, and its buffer may be on a GPU.
-    _patch(MPI.Message, point_to_point.matched_recv, "Recv")
-    _patch(MPI.Message, point_to_point.matched_irecv, "Irecv")
+    patch(MPI.Message, point_to_point.matched_recv, "Recv")
+    patch(MPI.Message, point_to_point.matched_irecv, "Irecv")
 
     # These hand the handles straight to the library, when called through the class or on a copy.
-    _patch(MPI.Prequest, requests.starting_all, "Startall")
-    _patch(MPI.Prequest, requests.through_the_class, "Start")
-    _patch(MPI.Request, requests.through_the_class, "Free", "free")
+    patch(MPI.Prequest, requests.starting_all, "Startall")
+    patch(MPI.Prequest, requests.through_the_class, "Start")
+    patch(MPI.Request, requests.through_the_class, "Free", "free")
     # A program may bind these to names, so they cannot be patched later, as the rest are.
-    _patch(MPI.Request, waits.on_list, *waits.ON_LISTS)
+    patch(MPI.Request, waits.on_list, *waits.ON_LISTS)
 
     threads.when_missing.append(_patch_waits_to_poll)
     completion.when_used.append(_patch_every_wait)
@@ -60,7 +63,7 @@ def install() -> None:
 def _patch_every_wait() -> None:
     """Only once a thread may be missing, or a persistent collective may fail: until then plain requests pay nothing."""
     waits.for_every_request.append(True)
-    _patch(MPI.Request, waits.on_one, *waits.ON_ONE)
+    patch(MPI.Request, waits.on_one, *waits.ON_ONE)
 
 
 @functools.cache
@@ -72,7 +75,7 @@ def _patch_waits_to_poll() -> None:
 @functools.cache
 def _patch_barriers() -> None:
     """Once a Barrier is to set a communicator up, it must do so on all ranks, whichever object each one calls."""
-    _patch(MPI.Comm, engines.setting_up, "Barrier", "barrier")
+    patch(MPI.Comm, engines.setting_up, "Barrier", "barrier")
 
 
 def take_over(in_step: bool) -> None:
@@ -82,24 +85,15 @@ def take_over(in_step: bool) -> None:
     """
     abort.strict = True
     vars(MPI).update(classes.PREDEFINED, Init=takeover.init, Init_thread=takeover.init_thread)
-    _patch(MPI, takeover.attaching, "Attach_buffer")
+    patch(MPI, takeover.attaching, "Attach_buffer")
     # mpi4py pickles a copy of a predefined communicator by the name of the original, which is now taken.
-    _patch(MPI.Intracomm, takeover.reducing_copies, "__reduce__")
+    patch(MPI.Intracomm, takeover.reducing_copies, "__reduce__")
     # This is how Fortran and C code hands a communicator over.
     handing_over = {"f2py", "fromhandle", "fromint"} & vars(MPI.Comm).keys()
-    _patch(MPI.Comm, lambda native: staticmethod(takeover.wrapping(native, MPI.Intracomm)), *handing_over)
+    patch(MPI.Comm, lambda native: staticmethod(takeover.wrapping(native, MPI.Intracomm)), *handing_over)
     # Programs call this one through the class, which passes an override by.
-    _patch(MPI.Intracomm, lambda native: takeover.wrapping(native, MPI.Intercomm), "Create_intercomm")
+    patch(MPI.Intracomm, lambda native: takeover.wrapping(native, MPI.Intercomm), "Create_intercomm")
     if MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,):
-        _patch(MPI.Win, takeover.explaining, "Create", "Create_dynamic", "Allocate", "Allocate_shared")
+        patch(MPI.Win, takeover.explaining, "Create", "Create_dynamic", "Allocate", "Allocate_shared")
     if in_step and MPI.Is_initialized():
         takeover.set_up()
-
-
-def _patch(owner: Any, replace: Callable[[Any], object], *names: str) -> None:
-    """Put what `replace` makes of each attribute in its place, also in an extension type, which refuses setattr."""
-    is_type = isinstance(owner, type)
-    (attributes,) = gc.get_referents(owner.__dict__) if is_type else [vars(owner)]
-    attributes.update({name: replace(getattr(owner, name)) for name in names})
-    if is_type:
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))

@@ -12,12 +12,14 @@ from .._calls.arrays import array_of, is_instance, without_host_jax
 from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
 from .._diagnostics.counters import Tally, count_call, tally
-from .._engine import call_cache, messages
+from .._engine import messages
+from .._engine.channels import messages as in_channel
+from .._engine.channels.messages import End
 from .._errors import UnsupportedError
 from .._runtime import threads
 from .._transports.context import Local, process_defaults
 from .._transports.library import PLAIN_TYPES
-from . import requests
+from . import engines, requests
 from .base import Base
 
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
@@ -27,28 +29,67 @@ _ON_DEVICE = object()
 _Post = Callable[[Any], MPI.Request]
 
 
-def _start(
-    local: Local,
+def _exchange_for(comm: Base, message: Message, send: End | None, recv: End | None, keep: object) -> tuple[Any, Local]:
+    """The call's exchange on the communicator's channel, or None, and the parameters and caches."""
+    engine = engines.find(comm) if comm else None
+    local = engine.local if engine else process_defaults()
+    is_set_up = bool(engine and engine.planner)
+    return in_channel.prepare(comm, local, is_set_up, message, send, recv, keep) if comm else None, local
+
+
+def _run(
+    comm: Base,
     message: Message,
-    send: Buffer | None,
-    recv: Buffer | None,
+    send: End | None,
+    recv: End | None,
+    keep: object,
+    post: Callable[[Any, Any, MPI.Status | None], None],
+    status: MPI.Status | None = None,
+) -> None:
+    """A blocking call. `post` makes the library's, given a spec for each buffer and a status."""
+    if not (status is None or isinstance(status, MPI.Status)):
+        raise TypeError(f"status must be an MPI.Status or None, not {type(status).__name__}")
+    exchange, local = _exchange_for(comm, message, send, recv, keep)
+    if exchange:
+        in_channel.run(exchange, local, send, recv, status)
+    else:
+        messages.run(local, message, send and send.buffer, recv and recv.buffer, post, status)
+
+
+def _start(
+    comm: Base,
+    message: Message,
+    send: End | None,
+    recv: End | None,
     post_send: _Post | None,
     post_recv: _Post | None,
     keep: object,
 ) -> MPI.Request:
-    _require_threads(message.label, send, recv)
-    return requests.started(messages.start(local, message, send, recv, post_send, post_recv, keep), None)
+    buffers = send and send.buffer, recv and recv.buffer
+    _require_threads(message.label, *buffers)
+    exchange, local = _exchange_for(comm, message, send, recv, keep)
+    if exchange:
+        return requests.started(in_channel.start(exchange, local, send, recv), None)
+    return requests.started(messages.start(local, message, *buffers, post_send, post_recv, keep), None)
 
 
-def _request(local: Local, message: Message, buf: Any, post: Callable[[Any], Any]) -> MPI.Request:
-    """A nonblocking or persistent send or receive of a device array. `post` makes the library's from a spec."""
-    buffer = describe(buf, message.receives)
-    send, recv = (None, buffer) if message.receives else (buffer, None)
+def _request(comm: Base, message: Message, buf: Any, peer: int, tag: int, native: Callable[..., Any]) -> MPI.Request:
+    """A nonblocking or persistent send or receive of a device array. `native` is mpi4py's method."""
+    end, array = End(describe(buf, message.receives), peer, tag), array_of(buf)
+    send, recv = (None, end) if message.receives else (end, None)
+    # A persistent message may need it while the communicator is being freed.
+    post = functools.partial(_post, native, MPI.Comm(comm), peer, tag)
     if message.form is not PERSISTENT:
-        return _start(local, message, send, recv, post if send else None, post if recv else None, array_of(buf))
-    _require_threads(message.label, buffer)
-    buffer.retain()
-    return requests.restartable(messages.Persistent(local, message, send, recv, post), [array_of(buf)])
+        return _start(comm, message, send, recv, post if send else None, post if recv else None, array)
+    _require_threads(message.label, end.buffer)
+    end.buffer.retain()
+    exchange, local = _exchange_for(comm, message, send, recv, array)
+    staged = functools.partial(messages.Persistent, local, message, send and send.buffer, recv and recv.buffer, post)
+    return requests.restartable(in_channel.Persistent(comm, exchange, end, staged) if exchange else staged(), [array])
+
+
+def _post(native: Callable[..., Any], comm: MPI.Comm, peer: int, tag: int, spec: Any, *_: object) -> Any:
+    return native(comm, spec, peer, tag)
 
 
 def _require_threads(label: str, *buffers: Buffer | None) -> None:
@@ -80,8 +121,8 @@ def _needs_us(buf: Any) -> bool:
     return on_device(buf) or is_misread(buf)
 
 
-def _described(buf: Any, peer: int, writable: bool) -> Buffer | None:
-    return None if peer == _PROC_NULL else describe(buf, writable)
+def _end(buf: Any, peer: int, tag: int, writable: bool) -> End | None:
+    return None if peer == _PROC_NULL else End(describe(buf, writable), peer, tag)
 
 
 def _for_replacing(label: str, buf: Any, dest: int, source: int) -> Any:
@@ -102,25 +143,21 @@ def _one_way(message: Message) -> Callable[..., Any]:
     native, counter = getattr(MPI.Comm, message.label), tally(message.label, "native")
 
     def send(self: Base, buf: Any, dest: int, tag: int = 0) -> None:
-        known = None if type(buf) is ndarray else call_cache.find((None, id(buf)))
-        # A description names the stream that was current, which matters only if the call does not wait for them all.
-        if known and dest != _PROC_NULL and (local := self._local()).settings.sync_device:
-            messages.send(local, message, known, native, self, dest, tag)
-        elif (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
+        if (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
             native(self, spec, dest, tag)
         else:
-            messages.send(self._local(), message, buffer := describe(buf, False), native, self, dest, tag)
-            call_cache.remember((None, id(buf)), buffer, [buf])
+            post = functools.partial(_post, native, self, dest, tag)
+            _run(self, message, _end(buf, dest, tag, False), None, array_of(buf), post)
 
     def send_later(self: Base, buf: Any, dest: int, tag: int = 0) -> Any:
         if (spec := _for_library(counter, buf, dest, False)) is not _ON_DEVICE:
             return native(self, spec, dest, tag)
-        return _request(self._local(), message, buf, lambda spec: native(self, spec, dest, tag))
+        return _request(self, message, buf, dest, tag, native)
 
     def recv_later(self: Base, buf: Any, source: int = _ANY_SOURCE, tag: int = _ANY_TAG) -> Any:
         if (spec := _for_library(counter, buf, source, True)) is not _ON_DEVICE:
             return native(self, spec, source, tag)
-        return _request(self._local(), message, buf, lambda spec: native(self, spec, source, tag))
+        return _request(self, message, buf, source, tag, native)
 
     method: Any = send if message.form is BLOCKING else recv_later if message.receives else send_later
     return functools.wraps(native)(method)
@@ -151,8 +188,12 @@ class PointToPoint(Base):
         """Blocking receive."""
         if (spec := _for_library(_NATIVE["Recv"], buf, source, True)) is not _ON_DEVICE:
             _recv(self, spec, source, tag, status)
-        else:
-            messages.recv(self._local(), describe(buf, True), self, source, tag, status)
+            return
+
+        def post(_: None, spec: Any, status: MPI.Status | None) -> None:
+            _recv(self, spec, source, tag, status)
+
+        _run(self, kinds.RECV, None, _end(buf, source, tag, True), array_of(buf), post, status)
 
     def Sendrecv(
         self,
@@ -230,17 +271,17 @@ class PointToPoint(Base):
         def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
             MPI.Comm.Sendrecv(self, send, dest, sendtag, recv, source, recvtag, status)
 
-        send, recv = _described(sendbuf, dest, False), _described(recvbuf, source, True)
-        messages.run(self._local(), message, send, recv, post, status)
+        send, recv = _end(sendbuf, dest, sendtag, False), _end(recvbuf, source, recvtag, True)
+        _run(self, message, send, recv, (array_of(sendbuf), array_of(recvbuf)), post, status)
 
     def _start_exchange(
         self, message: Message, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
     ) -> MPI.Request:
         return _start(
-            self._local(),
+            self,
             message,
-            _described(sendbuf, dest, False),
-            _described(recvbuf, source, True),
+            _end(sendbuf, dest, sendtag, False),
+            _end(recvbuf, source, recvtag, True),
             lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
             lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
             (array_of(sendbuf), array_of(recvbuf)),
@@ -268,6 +309,9 @@ def matched_irecv(native: Callable[..., MPI.Request]) -> Callable[..., MPI.Reque
     def irecv(self: MPI.Message, buf: Any) -> MPI.Request:
         if self == MPI.MESSAGE_NO_PROC or not on_device(buf):
             return native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
-        return _request(process_defaults(), kinds.IMRECV, buf, functools.partial(native, self))
+        _require_threads(kinds.IMRECV.label, buffer := describe(buf, True))
+        post = functools.partial(native, self)
+        task = messages.start(process_defaults(), kinds.IMRECV, None, buffer, None, post, array_of(buf))
+        return requests.started(task, None)
 
     return irecv

@@ -12,11 +12,14 @@ from mpi4py import MPI
 from .._calls.arrays import wait_for_named_stream
 from .._control import abort
 from .._control.monitor import Monitor
+from .._core import native as core
 from .._diagnostics.counters import clocks
 from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import completion
+from .._engine.channels import messages as in_channel
 from .._engine.persistent import Restartable
 from .._engine.task import Task
+from .._runtime import threads
 
 _free, _wait = MPI.Request.Free, MPI.Request.Wait
 _Collective = tuple[str, Monitor]
@@ -96,9 +99,16 @@ class Prequest(Request, MPI.Prequest):
     _owners: Sequence[object] = ()
 
     def Start(self) -> None:
-        if self._source is None or self.handle != NULL:
+        self._start(False)
+
+    def _start(self, is_idle: bool) -> None:
+        if (source := self._source) is None or self.handle != NULL:
             raise MPI.Exception(MPI.ERR_REQUEST)
-        started = self._start_run(self._source)
+        if type(source) is in_channel.Persistent and source.is_in_channel:
+            wait_for_named_stream(self._owners[0])
+            self._task = source.start_as(self, is_idle)
+            return
+        started = self._start_run(source)
         self._task = started if isinstance(started, Task) else None
         # The library's own request owns the counts of a v form.
         self._keep = request = started.request if isinstance(started, Task) else started
@@ -225,12 +235,20 @@ def starting_all(native: Callable[[Any], None]) -> Any:
     def start_all(cls: type, requests: list[MPI.Prequest]) -> None:
         # An iterator, which mpi4py refuses, would be used up by looking.
         if not len(requests) or (not _by_handle and _STARTED_BY_US.isdisjoint(map(type, requests))):
+            for request in requests if threads.rings and core else ():
+                core.before_start(request)
             native(requests)
             return
         if not all(isinstance(request, MPI.Prequest) for request in requests):
             raise TypeError("Startall takes persistent requests")
+        idle = None
         for request in requests:
-            request.Start()
+            # One wait for the GPU serves all the messages.
+            if type(request) is Prequest and type(source := request._source) is in_channel.Persistent:
+                request._start(source.device is idle)
+                idle = source.device
+            else:
+                request.Start()
 
     return classmethod(start_all)
 
@@ -238,11 +256,14 @@ def starting_all(native: Callable[[Any], None]) -> Any:
 def through_the_class(native: Callable[[Any], None]) -> Callable[[Any], None]:
     """A method that finds our override for a copy, and for a call such as MPI.Prequest.Start(request)."""
     name, kinds, originals, kind = native.__name__, _STARTED_BY_US, _by_handle, type
+    pending, before = threads.rings, core.before_start if core and name == "Start" else None
 
     @functools.wraps(native)
     def method(self: Any) -> None:
         ours = self if kind(self) in kinds else originals.get(self.handle) if originals else None
         if ours is None:
+            if pending and before:
+                before(self)
             native(self)
         else:
             getattr(ours, name)()

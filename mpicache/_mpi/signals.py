@@ -18,15 +18,16 @@ from typing import Any
 
 from .._control.monitor import Monitor
 from .._core import native
+from .._engine.channels import Channels
 from .._engine.polling import PolledTask
 from .._engine.progress import QueuedTask
 from .._engine.task import CALLBACKS
 from .._runtime.frames import is_ours
 from .._runtime.shutdown import Step, at_exit
-from . import objects
+from .lowercase import objects
 
 _PATIENCE = 3.0  # Seconds. After that a handler runs all the same, so that Ctrl-C ends a call that is stuck.
-_WAITS = (Monitor._wait_long.__code__, QueuedTask.wait.__code__, PolledTask.wait.__code__)
+_WAITS = (Monitor._wait_long.__code__, QueuedTask.wait.__code__, PolledTask.wait.__code__, Channels.wait.__code__)
 """Where it may. A call that has come back from the library is about to end, however late that is."""
 _SIGACTION_SIZE = 256  # At least that of the C library's struct.
 

@@ -18,6 +18,7 @@ from .._core import native as core
 from .._diagnostics.counters import clocks
 from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import completion
+from .._engine.channels.transfers import Followed
 from .._engine.polling import PolledTask, poller
 from .._engine.progress import QueuedTask
 from .._engine.slots import PersistentRun
@@ -38,8 +39,8 @@ _WAITS: dict[str, tuple[str, Callable[[Any], tuple[bool, Any]]]] = {
 }
 """Each with its test, and what makes of that one's result whether the wait is over and what it returns."""
 _FOR_ALL = ("Waitall", "waitall")
-_Op = core and core.Op
-_WAITED_FOR_HERE = (PolledTask, PersistentRun, _Op)
+_Op, _Exchange = (core.Op, core.Exchange) if core else (None, None)
+_WAITED_FOR_HERE = (PolledTask, PersistentRun, Followed, _Op, _Exchange)
 _advance_rings: Callable[[], bool] = core.advance_all if core else bool
 
 ON_ONE = ("Wait", "wait", "Test", "test", "Get_status", "get_status", "Cancel", "cancel")
@@ -54,6 +55,14 @@ for_every_request: list[bool] = []
 """Not empty once a plain copy of a request may need any of this too."""
 without_threads: list[bool] = []
 """Not empty once a task may have no thread."""
+
+
+def _wait_in_turn(tasks: list[Any]) -> None:
+    for task in tasks:
+        task.wait()
+
+
+_wait_for_all: Callable[[list[Any]], None] = core.wait_for_all if core else _wait_in_turn
 
 
 def on_one(native: _Function) -> _Function:
@@ -104,9 +113,8 @@ def _wait_recorded(name: str, requests: Sequence[Any], arguments: tuple[Any, ...
     begun, before = clocks.running and has_collective and time.perf_counter(), clocks.collectives
     try:
         # The polling thread would take longer to notice than a small call takes.
-        for request in pending if name in _FOR_ALL else ():
-            if type(request._task) in _WAITED_FOR_HERE:
-                request._task.wait()
+        if name in _FOR_ALL:
+            _wait_for_all([request._task for request in pending if type(request._task) in _WAITED_FOR_HERE])
         if for_every_request or (name not in _FOR_ALL and threads.rings):
             return _attend(name, requests, arguments, keywords)
         return _NATIVE[name](*arguments, **keywords)
@@ -122,11 +130,14 @@ def _attend(name: str, given: Sequence[Any], arguments: tuple[Any, ...], keyword
     """Call mpi4py's function, and meanwhile do the work of the threads that are missing."""
     for request in given if without_threads else ():
         if (task := getattr(request, "_task", None)) and request.handle != NULL:
-            if sys.is_finalizing() and type(task) is not _Op and not task.is_ignored:
+            if sys.is_finalizing() and type(task) not in (_Op, _Exchange) and not task.is_ignored:
                 task.renew_for_shutdown()
                 take_handle(request, task.request)
             if type(task) is QueuedTask:
                 task.run_if_unattended()
+    for request in given if threads.rings else ():
+        if type(task := getattr(request, "_task", None)) is _Exchange and task:
+            task.hurry()
     done = False
     while not done and _advance_rings() | poller.poll_if_unattended() and name in _WAITS:
         test, outcome = _WAITS[name]

@@ -91,6 +91,12 @@ class Settings:
         "auto",
         "How the ranks of a node agree on a call. auto is through shared memory where they can. mpi is by messages.",
     )
+    direct_messages: bool = _steering(
+        kinds.BOOLEAN,
+        "true",
+        "Messages between device arrays on one node stay on the GPU, as do Alltoallw, the neighbour collectives and "
+        "large arrays in lowercase calls. With false each is staged as it starts, and MPI alone matches messages.",
+    )
     eager_limit: int | None = _steering(
         kinds.optional(kinds.size(), "auto"),
         "auto",

@@ -50,6 +50,8 @@ class Context(Local):
     """On every rank."""
     threads: bool
     """Every rank may call MPI from a thread of ours."""
+    compiled: bool
+    """Every rank has the compiled module."""
     set_up: Callable[[ControlPlane, Local], SubEngine]
 
     @property

@@ -5,6 +5,7 @@ GPUs is trusted, the kernel that `direct` uses reads and writes a pattern across
 """
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Hashable
@@ -88,7 +89,7 @@ def proven_layouts(control: ControlPlane) -> list[Any]:
     return [layout for layout, found in _findings.get(control, {}).copy().items() if layout and not any(found)]
 
 
-def _disabled() -> str | None:
+def disabled() -> str | None:
     """Why peer access is turned off. NCCL's variables do it, as users of such machines have set those already."""
     if os.environ.get("NCCL_P2P_DISABLE") == "1":
         return "NCCL_P2P_DISABLE turns peer access off"
@@ -98,8 +99,8 @@ def _disabled() -> str | None:
 
 def _examine(context: Context, device: Device | None) -> _Finding:
     control, ranks = context.control, context.topology.neighbours
-    if disabled := control.first_error(_disabled()):
-        return _Finding(disabled=str(disabled))
+    if turned_off := control.first_error(disabled()):
+        return _Finding(disabled=str(turned_off))
     mine = b"" if device is None else device.uuid + b"%d" % os.getpid() * context.settings.own_gpu
     names = zip(ranks, control.allgather_among(ranks, mine), strict=True)
     peers = {rank: name for rank, name in names if mine and name and name != mine}
@@ -120,6 +121,29 @@ def _examine(context: Context, device: Device | None) -> _Finding:
 def _pattern(rank: int) -> NDArray[np.uint32]:
     """A rank's test data. No word is 0, and no two are equal in one pattern or at one place in two."""
     return (np.arange(_SLOT // 4, dtype=np.uint32) + np.uint32(1 + rank)) * np.uint32(0x9E3779B1)
+
+
+@functools.cache
+def pattern_on(device: Device) -> tuple[int, int]:
+    """The address and size of a pattern that stays on a GPU. With it a receiver tests the link by itself."""
+    address, words = device.memory.allocate(_SLOT), _pattern(0)
+    device.stream.copy(address, words.ctypes.data, _SLOT)
+    device.stream.synchronize()
+    return address, _SLOT
+
+
+def reads_pattern(context: Context, device: Device, mapped: int) -> bool:
+    """Whether a kernel reads another process's `pattern_on` rightly."""
+    cache, words = context.pools.of(device.memory), np.zeros(_SLOT // 4, np.uint32)
+    block = cache.allocate(_SLOT)
+    try:
+        device.stream.copy(block, words.ctypes.data, _SLOT)
+        device.prepare([ReduceCopy([mapped], [block], _SLOT)], None)()
+        device.stream.copy(words.ctypes.data, block, _SLOT)
+    finally:
+        device.stream.synchronize()
+        cache.free(block)
+    return bool((words == _pattern(0)).all())
 
 
 class _Trial:

@@ -1,6 +1,7 @@
 """The CUDA back end."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -140,6 +141,13 @@ class Cuda(Device):
 
     def strided_kernel(self) -> int:
         return self.stream.function(kernels.STRIDED)
+
+    def message_streams(self) -> tuple[int, int]:
+        return self._message_streams
+
+    @functools.cached_property
+    def _message_streams(self) -> tuple[int, int]:
+        return self.new_stream().handle, self.new_stream().handle
 
     def current_stream(self) -> int:
         return int(cupy.cuda.get_current_stream(self.ordinal).ptr)

@@ -5,7 +5,6 @@ where it can, with no plan. If not, the call goes on to the MPI library or to th
 """
 
 import functools
-import hashlib
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +19,6 @@ from ..._calls.lists import ListCall
 from ..._control.shared_plane import CALL_BYTES, SharedControlPlane, Waiting
 from ..._core import native
 from ..._device import HOST, Device
-from ..._device.exports import AllocationId, IpcHandle
 from ..._device.reduction import Reduction
 from ..._diagnostics.counters import clocks, count_call, tally
 from ..._diagnostics.flight_recorder import Entry
@@ -30,6 +28,7 @@ from ..._transports import library, nccl, peer_access
 from ..._transports.context import Context
 from .. import choice, producers
 from ..producers import Ready
+from ..sharing import Sharing, name_of_gpu
 from ..task import Task
 from . import records
 from .stand_ins import StandIns
@@ -39,7 +38,6 @@ _NEVER = sys.maxsize
 _ONE_WAY = (Pattern.REDUCE, Pattern.BCAST, Pattern.SCAN, Pattern.EXSCAN, Pattern.GATHER, Pattern.SCATTER)
 _WITH_STREAM = (kinds.ALLREDUCE, kinds.BCAST, kinds.ALLGATHER, kinds.REDUCE_SCATTER_BLOCK)
 _LONGEST_REFUSAL = 4096
-_CALLS_AFTER_FAILED_MAP = 200
 _WHY = {
     "shared": "its data fits the slots in shared memory",
     "direct": "the ranks can reach each other's arrays",
@@ -77,10 +75,6 @@ def _fused() -> Any:
     return native.Method(Method(kinds.ALLREDUCE), codes.LIST, 0, False, False, False, {}, None, None)
 
 
-def _name_of(uuid: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(uuid, digest_size=8).digest()) | 1
-
-
 class PersistentRun(Task):
     """One run of a persistent collective. `after_plan` is called, collectively, if it took a plan."""
 
@@ -101,18 +95,17 @@ class PersistentRun(Task):
         self._finish()
 
 
-class Slots(Waiting):
+class Slots(Waiting, Sharing):
     """One communicator's ring of calls, and that ring's policy."""
 
     def __init__(self, context: Context, control: SharedControlPlane, eager_limit: int, uneven_exchange: bool) -> None:
-        super().__init__(control.monitor)
+        Waiting.__init__(self, control.monitor)
+        Sharing.__init__(self, context.plans.registrations)
         self.ring, self._context, self._eager_limit = control.calls, context, eager_limit
         self.go_on: Callable[[Any], None] | None = None
         """Takes a call whose route is LIBRARY or later. The engine sets it."""
         self.why_no_single_copy = control.why_no_single_copy
-        self._registrations = context.plans.registrations
         self._explained: set[tuple[str, str]] = set()
-        self._maps_to_skip = 0
         settings, size = context.settings, control.size
         allowed, threshold = settings.transport, settings.host_shared_threshold
         # With these parameters the user has said which calls go straight to the library.
@@ -283,48 +276,17 @@ class Slots(Waiting):
 
     def tidy(self) -> bool:
         """Announce the exported allocations that were freed. Returns whether scratch waits for a plan to free it."""
-        if freed := self._registrations.take_freed():
-            self.ring.announce_freed([2 * each.identity + (each.uuid == HOST.uuid) for each in freed])
+        self.announce_freed(self.ring.executor)
         return self._context.plans.lends_evicted()
-
-    def unmap(self, rank: int, freed: list[int] | None) -> None:
-        """`freed` is None if there were too many to tell."""
-        if freed is None and not self._registrations.promised:
-            self._registrations.unmap_all()
-        elif freed:
-            self._registrations.unmap_of(rank, lambda each: 2 * each.identity + (each.uuid == HOST.uuid) in freed)
 
     def name_of(self, device: Device) -> int:
         self.ring.has_exports = True
-        return _name_of(device.uuid)
-
-    def export(self, device: Device, address: int, nbytes: int) -> tuple[int, int, int, bytes]:
-        """An array's allocation: its identity, base, size and handle. The identity is 0 if it cannot be exported."""
-        try:
-            allocation, offset, size, handle = self._registrations.export(device, address, nbytes)
-        except Exception:
-            # The plan that takes the call over says why.
-            return 0, 0, _NEVER, b""
-        return allocation.identity, address - offset, size, bytes([len(allocation.uuid)]) + allocation.uuid + handle
-
-    def map(self, device: Device, rank: int, identity: int, size: int, handle: bytes, nbytes: int) -> int:
-        if self._maps_to_skip:
-            self._maps_to_skip -= 1
-            raise UnsupportedError("a mapping has failed lately")
-        uuid, handle = handle[1 : 1 + handle[0]], handle[1 + handle[0] :]
-        try:
-            return self._registrations.map(
-                device, rank, IpcHandle(AllocationId(uuid, identity), 0, size, handle), nbytes
-            )
-        except Exception as error:
-            self._maps_to_skip = _CALLS_AFTER_FAILED_MAP
-            log(INFO, f"an array of rank {rank} cannot be mapped: {error_text(error)}")
-            raise
+        return name_of_gpu(device.uuid)
 
     def require_peer_access(self, layout: tuple[int, ...]) -> None:
         """Raise unless these GPUs have passed their test. The plan that then takes the call over runs it."""
         proven = peer_access.proven_layouts(self._context.control)
-        if not any(layout == tuple(uuid and _name_of(uuid) for uuid in each) for each in proven):
+        if not any(layout == tuple(uuid and name_of_gpu(uuid) for uuid in each) for each in proven):
             raise UnsupportedError("peer access has not been proven")
 
     def kernel(self, device: Device, type_: int, op: int, words: int) -> int:

@@ -1,4 +1,4 @@
-"""The two threads that move the requests in shared memory on while no rank of this process waits for them.
+"""The two threads that move the requests of the rings and the channels on while no rank of this process waits for them.
 
 One never takes the GIL: it moves host data, notices that kernels have finished, and completes requests. The other does
 what needs Python for it.
@@ -52,7 +52,7 @@ def _run_errands() -> None:
 def _stop() -> None:
     # A request that the program never waits for can still serve the others.
     deadline = time.monotonic() + threads.EXIT_PATIENCE
-    while native.advance_all() and time.monotonic() < deadline:
+    while native.advance_all(channels_too=False) and time.monotonic() < deadline:
         time.sleep(1e-3)
     with _lock:
         _join()

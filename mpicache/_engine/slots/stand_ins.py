@@ -40,20 +40,21 @@ class StandIns:
         """Copy what was received, or its first `nbytes`, to the call's own buffer."""
         own, packed = self._staging.recv, self.call.recv
         if own and packed and own is not packed and self._receives:
-            self._copy(own, packed)
+            copy_parts(self._comm, own, packed)
         self._staging.flush(self._receives if nbytes is None else min(nbytes, self._receives))
 
     def _packed(self, buffer: Buffer) -> Buffer:
         self._memory.append(memory := MPI.buffer.allocate(buffer.nbytes))
-        self._copy(packed := buffer.packed_at(memory.address), buffer)
+        copy_parts(self._comm, packed := buffer.packed_at(memory.address), buffer)
         return packed
 
-    def _copy(self, target: Buffer, source: Buffer) -> None:
-        """By messages to this rank itself, as only the library knows every datatype's layout."""
-        me = self._comm.rank
-        for to, origin in zip(target.parts(), source.parts(), strict=True):
-            if origin.nbytes:
-                outgoing = [_at(source.address + origin.offset, 0), origin.length, origin.element.datatype]
-                incoming = [_at(target.address + to.offset, 0), to.length, to.element.datatype]
-                with _one_at_a_time:
-                    self._comm.Sendrecv(outgoing, me, _TAG, incoming, me, _TAG)
+
+def copy_parts(private: MPI.Intracomm, target: Buffer, source: Buffer) -> None:
+    """Copy on the host by messages to this rank itself, as only the library knows every datatype's layout."""
+    me = private.rank
+    for to, origin in zip(target.parts(), source.parts(), strict=True):
+        if origin.nbytes:
+            outgoing = [_at(source.address + origin.offset, 0), origin.length, origin.element.datatype]
+            incoming = [_at(target.address + to.offset, 0), to.length, to.element.datatype]
+            with _one_at_a_time:
+                private.Sendrecv(outgoing, me, _TAG, incoming, me, _TAG)

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from .._calls import describe
-from .._diagnostics.counters import count_fallback
-from .._runtime import threads, world
+from ..._calls import describe
+from ..._diagnostics.counters import count_fallback
+from ..._runtime import threads, world
 
 _Handle = ctypes.c_uint32 if MPI._sizeof(MPI.Comm) == 4 else ctypes.c_size_t
 _KEYVAL_DISTANCE = 2048  # Libraries number their keys in sequence.

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from .._calls import pickling
-from .._runtime import world
-from . import engines
+from ..._runtime import world
+from .. import engines
 
 LIMIT = (1 << 31) - (1 << 24)
 """The longest pickle that mpi4py can send on an MPI 3 library, less a margin for the estimate."""
@@ -29,6 +28,12 @@ class Header(NamedTuple):
     tag: int
     nbytes: int
 
+    def collect(self) -> Any:
+        data = np.empty(self.nbytes, np.uint8)
+        for piece in _pieces(data):
+            _channel(self.private).Recv(piece, self.source, self.tag)
+        return MPI.pickle.loads(data)
+
 
 class LargePickle:
     """A stand-in that unpickles as the object. Every destination must do that once, or `collect` the header."""
@@ -44,26 +49,19 @@ class LargePickle:
         return [channel.Isend(piece, rank, tag) for rank in self._ranks for piece in _pieces(self._data)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return collect, (self.header,)
+        return Header.collect, (self.header,)
 
 
-def pack(comm: MPI.Comm, obj: Any, destinations: Sequence[int]) -> LargePickle | None:
-    """Pickle an object for some ranks. None if one of these is in another COMM_WORLD, or there is none."""
+def in_world(comm: MPI.Comm, ranks: Sequence[int]) -> list[int] | None:
+    """The numbers in COMM_WORLD of some ranks that `comm` sends to. None if one is in another, or there is none."""
     if not world.exists():
         return None
     peers = MPI.Intercomm(comm).Get_remote_group() if comm.is_inter else comm.Get_group()
     job = MPI.COMM_WORLD.Get_group()
-    ranks = peers.Translate_ranks([rank for rank in destinations if rank >= 0], job)
+    found = peers.Translate_ranks([rank for rank in ranks if rank >= 0], job)
     peers.Free()
     job.Free()
-    return None if MPI.UNDEFINED in ranks else LargePickle(pickling.dumps(obj), ranks)
-
-
-def collect(header: Header) -> Any:
-    data = np.empty(header.nbytes, np.uint8)
-    for piece in _pieces(data):
-        _channel(header.private).Recv(piece, header.source, header.tag)
-    return MPI.pickle.loads(data)
+    return None if MPI.UNDEFINED in found else found
 
 
 def _private_world() -> MPI.Intracomm | None:

@@ -1,32 +1,33 @@
 """The lowercase methods, which pickle. Each first tries mpi4py's own, as programs make millions of small calls.
 
 A device array stops that attempt before anything is sent. The second one waits for the GPU, has the array rebuilt on
-the receiver's own, and sends an object that is too long in pieces.
+the receiver's own, sends large arrays beside the pickle, and sends a pickle that is too long in pieces.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from gc import is_tracked
 from sys import modules
-from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpi4py import MPI
 
-from .._calls import kinds, on_device, pickling
-from .._calls.arguments import peer_count
-from .._calls.kinds import Kind, Pattern
-from .._calls.pickling import HoldsDeviceArray, wait_for_arrays_in, watched
-from .._diagnostics.counters import count_call
-from .._diagnostics.flight_recorder import OUTCOME, note
-from .._engine.polling import PolledTask
-from .._errors import UnsupportedError
-from .._runtime import threads
-from .._runtime.shutdown import outlive_python
-from .._transports import library
-from . import commctx, large_pickle
-from .base import Base
-from .large_pickle import Header, LargePickle
+from ..._calls import kinds, on_device, pickling
+from ..._calls.arguments import peer_count
+from ..._calls.kinds import Kind, Pattern
+from ..._calls.pickling import HoldsDeviceArray, wait_for_arrays_in, watched
+from ..._diagnostics.counters import count_call, count_fallback
+from ..._diagnostics.flight_recorder import OUTCOME, note
+from ..._engine.polling import PolledTask
+from ..._errors import UnsupportedError
+from ..._runtime import threads
+from ..._runtime.shutdown import outlive_python
+from ..._transports import library
+from ..base import Base
+from . import commctx, large_pickle, operands, parcels
+from .large_pickle import LargePickle
+from .operands import Undone
+from .parcels import Parcels
 
 _ANY_SOURCE, _ANY_TAG, _SUM = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.SUM
 _ONE_ITEM_EACH = (Pattern.SCATTER, Pattern.ALLTOALL)
@@ -56,25 +57,38 @@ def _destinations(comm: Any, kind: Kind, root: int) -> Sequence[int]:
     return everyone
 
 
-def _in_pieces(comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], alone: bool) -> LargePickle | None:
-    """A stand-in, if the pickle is too long. Unless it goes `alone`, the library may count all ranks' as one."""
-    nbytes = pickling.size_with_device_arrays(obj)
+def _stand_in(
+    comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], kind: Kind | None = None
+) -> Parcels | LargePickle | None:
+    """What to send in place of an object whose device arrays are large, or whose pickle is too long, if anything."""
+    nbytes, large_nbytes = pickling.size_with_device_arrays(obj)
     if not nbytes:
         return None
-    count_call(name, "staged", nbytes)
-    too_long = nbytes * (1 if alone else peer_count(comm) + comm.size) > large_pickle.LIMIT
-    return large_pickle.pack(comm, obj, destinations) if too_long else None
+    # Unless it goes alone, the library may count all ranks' pickles as one.
+    limit = large_pickle.LIMIT // (1 if kind in (None, kinds.BCAST) else peer_count(comm) + comm.size)
+    is_valid = all(rank < peer_count(comm) for rank in destinations)
+    ranks = large_pickle.in_world(comm, destinations) if is_valid and (large_nbytes or nbytes > limit) else None
+    stand_in: Parcels | LargePickle | None = None
+    if ranks and large_nbytes and nbytes - large_nbytes <= limit:
+        members = None if kind is None else large_pickle.in_world(comm, range(peer_count(comm))) or [MPI.UNDEFINED]
+        if reason := parcels.why_not(members):
+            count_fallback(name, "direct", reason, trouble=False)
+        elif len((stand_in := Parcels(name, obj, ranks)).header.data) > limit:
+            stand_in = None
+    count_call(name, stand_in.transport if isinstance(stand_in, Parcels) else "staged", nbytes)
+    return stand_in or (LargePickle(pickling.dumps(obj), ranks) if ranks is not None and nbytes > limit else None)
 
 
 @pickling.converts
 def _send_again(comm: MPI.Comm, name: str, native: Callable[..., Any], obj: Any, dest: int, tag: int) -> Any:
-    large = _in_pieces(comm, name, obj, [dest], alone=True)
+    large = _stand_in(comm, name, obj, [dest])
     result = native(comm, large or obj, dest, tag)
     # After the header, which a receive with any tag must get first. And the receiver may unpickle much later.
-    if large and threads.possible():
-        PolledTask(large.post()).watch(None).ignore()
-    elif large:
-        _unfinished[:] = [request for request in (*_unfinished, *large.post()) if not request.Test()]
+    sends = large.post() if large else []
+    if sends and threads.possible():
+        PolledTask(sends).watch(None).ignore()
+    elif sends:
+        _unfinished[:] = [request for request in (*_unfinished, *sends) if not request.Test()]
     return result
 
 
@@ -84,7 +98,7 @@ def _collective_again(comm: Base, kind: Kind, obj: Any, root: int) -> Any:
     sends: list[MPI.Request] = []
 
     def posted(item: Any, ranks: Sequence[int]) -> Any:
-        large = _in_pieces(comm, name, item, ranks, alone=kind is kinds.BCAST)
+        large = _stand_in(comm, name, item, ranks, kind)
         sends.extend(large.post() if large else ())
         return large or item
 
@@ -156,24 +170,6 @@ class _Recorded:
         return iter(self._items)
 
 
-class _Operands(NamedTuple):
-    """A reduction that mpi4py has left undone, because some operands are the headers of large pickles."""
-
-    operands: list[Any]
-
-
-def _apply(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    if type(left) is not _Operands and type(right) is not _Operands:
-        return op(left, right)
-    return _Operands(
-        [item for side in (left, right) for item in (side.operands if type(side) is _Operands else [side])]
-    )
-
-
-# A bound method is made and called faster than a partial.
-_guarded_sum = MethodType(_apply, _SUM)
-
-
 def _reduction(kind: Kind) -> Callable[..., Any]:
     """mpi4py cannot be asked to try one of these again, so the object is looked through first."""
     native = commctx.REDUCTIONS[name := kind.name.lower()]
@@ -186,7 +182,7 @@ def _reduction(kind: Kind) -> Callable[..., Any]:
         sends = None
         if is_tracked(sendobj) and pickling.may_hold_device_arrays(sendobj):
             sendobj, sends = _operand(self, kind, sendobj, root)
-        guarded = _guarded_sum if op is _SUM else MethodType(_apply, op)
+        guarded = operands.GUARDED_SUM if op is _SUM else operands.guarded(op)
         note(entry := [name, None, self._engine.monitor, None])
         try:
             if threads.busy or threads.rings:
@@ -194,26 +190,17 @@ def _reduction(kind: Kind) -> Callable[..., Any]:
             result = native(self, sendobj, guarded) if root is _NO_ROOT else native(self, sendobj, guarded, root)
         finally:
             entry[OUTCOME] = "native"
-        return _finish(self, kind, result, op, sends or []) if sends or type(result) is _Operands else result
+        if sends or type(result) is Undone:
+            return operands.finish(self, kind is kinds.ALLREDUCE, result, op, sends or [])
+        return result
 
     return reduction
 
 
 def _operand(comm: MPI.Comm, kind: Kind, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
     wait_for_arrays_in(obj)
-    large = _in_pieces(comm, kind.name.lower(), obj, _destinations(comm, kind, root), alone=False)
-    return (_Operands([large.header]), large.post()) if large else (obj, [])
-
-
-def _finish(comm: MPI.Comm, kind: Kind, result: Any, op: Any, sends: list[MPI.Request]) -> Any:
-    # Every rank of an allreduce finds it undone. Only one collects the pieces.
-    relayed = kind is kinds.ALLREDUCE and not comm.is_inter
-    if type(result) is _Operands and not (relayed and comm.rank):
-        result = functools.reduce(
-            op, (large_pickle.collect(each) if type(each) is Header else each for each in result.operands)
-        )
-    MPI.Request.Waitall(sends)
-    return comm.bcast(result) if relayed else result
+    large = _stand_in(comm, kind.name.lower(), obj, _destinations(comm, kind, root), kind)
+    return (Undone((large.header,)), large.post()) if large else (obj, [])
 
 
 def _refuse_device_buffer(name: str, buf: Any) -> None:

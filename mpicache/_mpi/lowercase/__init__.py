@@ -1,0 +1,1 @@
+"""The lowercase methods, which pickle."""
