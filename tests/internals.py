@@ -73,6 +73,7 @@ _UNITS = {
     "aware detection": "_transports.aware.detection",
     "aware": "_transports.aware",
     "datatype runs": "_calls.runs",
+    "datatype layouts": "_calls.strided.layouts",
     "overlap": "_calls.overlap",
     "views": "_calls.views",
     "pickling": "_calls.pickling",

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from .._device import HOST, Device
+from .._device.strides import Layout
 from .elements import TypeInfo
+from .strided.layouts import if_few_axes
 
 _at = MPI.buffer.fromaddress
 
@@ -22,6 +24,14 @@ class Part(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.length * self.element.size
+
+    @property
+    def layout(self) -> Layout | None:
+        """Its bytes, from the start of the buffer. None if it has some, and they are irregular."""
+        offset, length, element = self
+        if element.plain or not length:
+            return Layout(offset, length * element.size)
+        return element.layout and if_few_axes(element.layout.repeated(length, element.extent).moved(offset))
 
 
 class Buffer:

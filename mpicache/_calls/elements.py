@@ -12,6 +12,7 @@ from mpi4py import MPI
 from .._device.reduction import OPS, Reduction, kind_of
 from .._device.strides import Layout
 from . import runs
+from .strided import layouts
 
 _NUMERIC = """
     C_BOOL CXX_BOOL SIGNED_CHAR SHORT INT LONG LONG_LONG
@@ -53,7 +54,7 @@ class TypeInfo:
     @functools.cached_property
     def layout(self) -> Layout | None:
         """That of one element, or None if the type is irregular."""
-        return Layout(0, self.size) if self.plain else None
+        return Layout(0, self.size) if self.plain else layouts.of_datatype(self.datatype)
 
     @property
     def packed(self) -> "TypeInfo":

@@ -2,22 +2,15 @@
 
 from collections.abc import Collection
 
-import numpy as np
 from mpi4py import MPI
 
-from .._calls import Buffer, runs
-from .._device.boxes import positions
-from .._device.host import view
+from .._calls import Buffer
 from .._diagnostics.counters import count_fallback
 from .._errors import OutOfMemoryError, UnsupportedError, error_text
+from . import selections
 from .context import Local
 
-# A copy costs some microseconds to queue. A kernel does any number, but needs this process's turn on a shared GPU.
-FEW_COPIES = 16
-_LONG_RUN = 256 << 10
-_WARPS_SHARE = 8 << 10
-_ROW = 24
-_WORD = np.dtype(np.int64)
+_WORD = 8
 
 
 class BounceBuffer:
@@ -27,26 +20,27 @@ class BounceBuffer:
     kernel or to another request.
     """
 
-    __slots__ = ("_block", "_buffer", "_cache", "_heap", "_runs", "_table", "host")
+    __slots__ = ("_block", "_buffer", "_cache", "_heap", "_selection", "_table", "host")
 
     def __init__(self, local: Local, label: str, buffer: Buffer, keep_layout: bool) -> None:
         self._buffer = buffer
-        self._runs = None
+        self._selection: selections.Selection | None = None
         self._table = self._block = address = 0
-        size, lead, rows = buffer.nbytes, 0, 0
+        size, lead, table_size = buffer.nbytes, 0, 0
         if size and not (type(buffer) is Buffer and buffer.element.plain):
-            self._runs, rows = _runs_of(buffer, keep_layout)
             if keep_layout and not buffer.address:
                 raise UnsupportedError("a reduction cannot take device memory at MPI.BOTTOM: pass the array itself")
+            self._selection = selections.of(buffer, keep_layout)
+            table_size = self._selection.table_size
             if keep_layout:
-                lead = -min(0, int(self._runs[:, 1].min()))
+                lead = -min(0, self._selection.lowest)
                 size = lead + buffer.span
-        size += -size % _WORD.itemsize
+        size += -size % _WORD
         if size:
             self._cache = local.pools.of(buffer.device.staging)
             try:
-                self._block = address = self._cache.allocate(size + rows * _ROW)
-                self._table = address + size if rows else 0
+                self._block = address = self._cache.allocate(size + table_size)
+                self._table = address + size
             except Exception as error:
                 count_fallback(
                     label, "staged", f"ordinary host memory stands in after {error_text(error)}", trouble=True
@@ -65,22 +59,18 @@ class BounceBuffer:
     def download(self) -> None:
         """Queue the copy from the device."""
         buffer = self._buffer
-        if self._runs is not None:
-            self._copy(self._runs, upload=False)
+        if self._selection:
+            self._selection.copy(buffer, self.host.address, self._table, buffer.nbytes, upload=False)
         elif buffer.nbytes:
             buffer.device.stream.copy(self.host.address, buffer.address, buffer.nbytes)
 
     def upload(self, nbytes: int) -> None:
         """Queue the first `nbytes` of the data."""
         buffer = self._buffer
-        if self._runs is None:
-            buffer.device.stream.upload(buffer.address, self.host.address, nbytes)
-        elif nbytes == buffer.nbytes:
-            self._copy(self._runs, upload=True)
+        if self._selection:
+            self._selection.copy(buffer, self.host.address, self._table, nbytes, upload=True)
         else:
-            cut, lengths = self._runs.copy(), self._runs[:, 2]
-            cut[:, 2] = np.minimum(lengths, nbytes - np.cumsum(lengths) + lengths)
-            self._copy(cut[cut[:, 2] > 0], upload=True)
+            buffer.device.stream.upload(buffer.address, self.host.address, nbytes)
 
     def synchronize(self) -> None:
         self._buffer.device.stream.synchronize()
@@ -89,35 +79,6 @@ class BounceBuffer:
         if self._block:
             self._cache.free_or_drop(self._block)
             self._block = 0
-
-    def _copy(self, offsets: runs.Runs, upload: bool) -> None:
-        stream = self._buffer.device.stream
-        rows = offsets + np.array([self._buffer.address, self.host.address, 0])
-        if not upload:
-            rows = rows[:, [1, 0, 2]]
-        if self._table:
-            view(self._table, rows.nbytes, _WORD).reshape(rows.shape)[:] = rows
-            stream.copy_runs(self._table, len(rows))
-        else:
-            for row in rows.tolist():
-                (stream.upload if upload else stream.copy)(*row)
-
-
-def _runs_of(buffer: Buffer, keep_layout: bool) -> tuple[runs.Runs, int]:
-    """Rows of device offset, host offset and length; and how many a kernel is to copy, which is all or none."""
-    parts = [part for part in buffer.parts() if part.nbytes]
-    pieces = [runs.repeated(part.element.runs, part.length, part.element.extent) for part in parts]
-    starts, lengths = runs.joined(
-        [np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]
-    ).T
-    by_kernel = len(starts) > FEW_COPIES + buffer.nbytes // _LONG_RUN
-    if by_kernel and lengths.max() > _WARPS_SHARE:
-        shares = -(-lengths // _WARPS_SHARE)
-        skipped = positions(shares) * _WARPS_SHARE
-        starts = np.repeat(starts, shares) + skipped
-        lengths = np.minimum(np.repeat(lengths, shares) - skipped, _WARPS_SHARE)
-    on_host = starts if keep_layout else np.cumsum(lengths) - lengths
-    return np.stack([starts, on_host, lengths], axis=1), len(starts) * by_kernel
 
 
 class Staging:

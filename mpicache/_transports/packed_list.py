@@ -16,8 +16,8 @@ from .._calls.views import View, c_strides
 from .._device import Device, boxes, locate
 from .._diagnostics.counters import count_fallback
 from .._errors import error_text
-from .bounce import FEW_COPIES
 from .context import Local
+from .selections import FEW_COPIES
 
 _MAX_COPIERS = 4096
 

@@ -45,20 +45,23 @@ def derived(draw, inner):
 @pytest.mark.skipif(SIZE > 1, reason="involves no other rank")
 @settings(max_examples=150)
 @given(st.recursive(st.sampled_from([MPI.BYTE, MPI.INT, MPI.SHORT_INT, MPI.DOUBLE_INT]), derived, max_leaves=3))
-def test_runs_are_what_the_library_packs(datatype):
+def test_runs_and_layouts_are_what_the_library_packs(datatype):
     datatype.Commit()
     first, length = datatype.Get_true_extent()
     source, packed = oracle.values(0, max(0, first + length) + 1, "u1"), np.zeros(datatype.size, "u1")
     MPI.COMM_SELF.Sendrecv([source, 1, datatype], 0, 0, packed, 0, 0)
     pieces = [source[start : start + nbytes] for start, nbytes in internals.unit("datatype runs").of_datatype(datatype)]
     assert_array_equal(np.concatenate([packed[:0], *pieces]), packed)
+    layouts = internals.unit("datatype layouts")
+    if layout := layouts.of_datatype(datatype):
+        assert_array_equal(np.concatenate([source[at : at + layout.run] for at in layouts.starts(layout)]), packed)
 
 
 @pytest.fixture
 def copies(gpu, monkeypatch):
     """Returns how many copies and copying kernels have been queued."""
     stream = gpu.device.stream
-    spies = {name: mock.Mock(wraps=getattr(stream, name)) for name in ("copy", "upload", "copy_runs")}
+    spies = {name: mock.Mock(wraps=getattr(stream, name)) for name in ("copy", "upload", "copy_runs", "copy_strided")}
     for name, spy in spies.items():
         monkeypatch.setattr(stream, name, spy)
     return lambda: sum(spy.call_count for spy in spies.values())

@@ -1,0 +1,1 @@
+"""Data at regular strides: the layouts of derived datatypes, and buffer specs for views."""
