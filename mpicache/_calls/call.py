@@ -8,12 +8,16 @@ from mpi4py import MPI
 
 from .._device import HOST, Device
 from .._device.reduction import OPS, Reduction
+from .._device.strides import Layout
 from .buffer import Buffer
 from .kinds import BLOCKING, STREAM_ORDERED, Form, Kind, Pattern
 from .specs import describe
+from .strided.layouts import may_overlap
 
 Range = tuple[int, int]
 """An offset into a buffer and a length, in bytes."""
+Layouts = tuple[list[Layout], list[Layout]]
+"""Those of the blocks that a rank sends and receives, from the start of each buffer."""
 
 _OP_NAMES = {getattr(MPI, name).handle: name for name in (*OPS, "MAXLOC", "MINLOC", "REPLACE", "NO_OP")}
 
@@ -140,6 +144,24 @@ class Call:
                     recvs = [(0, self.receives)]
         return sends, recvs
 
+    def layouts(self, rank: int) -> Layouts | None:
+        """For a copy, the blocks of `ranges` with their strides. None if one is irregular, or if two overlap."""
+        sends: list[Layout] = []
+        recvs: list[Layout] = []
+        for buffer, found in (self.send, sends), (self.recv, recvs):
+            for part in buffer.parts() if buffer else ():
+                # At MPI.BOTTOM the bytes may be in several allocations.
+                if (layout := part.layout) is None or (part.nbytes and buffer and not buffer.address):
+                    return None
+                found.append(layout)
+        if self.in_place and self.kind.pattern is Pattern.ALLGATHER:
+            sends = [recvs[rank]]
+        if self.send and self.recv and not self.in_place:
+            own = (rank if len(sends) > 1 else 0, rank if len(recvs) > 1 else 0)
+            if _any_overlap(_moved(sends, self.send.address), _moved(recvs, self.recv.address), own):
+                return None
+        return sends, recvs
+
     def misfit(self, rank: int) -> str | None:
         """The error text if the block that this rank sends to itself differs from the place for it."""
         sends, recvs = self.ranges(rank)
@@ -164,6 +186,21 @@ class Call:
             if sent and received and -received < distance < sent and (distance or (i, j) != own):
                 return True
         return False
+
+
+def _moved(layouts: list[Layout], address: int) -> dict[int, Layout]:
+    return {number: layout.moved(address) for number, layout in enumerate(layouts) if layout.run}
+
+
+def _any_overlap(sends: dict[int, Layout], recvs: dict[int, Layout], own: tuple[int, int]) -> bool:
+    """Whether a block that is sent overlaps one that is received, unless it is the `own` one and is there already."""
+    reads, writes = ([bound for each in side.values() for bound in each.extent()] for side in (sends, recvs))
+    if not (reads and writes and min(reads) < max(writes) and min(writes) < max(reads)):
+        return False
+    return any(
+        may_overlap(sent, received) and ((i, j) != own or sent != received)
+        for (i, sent), (j, received) in itertools.product(sends.items(), recvs.items())
+    )
 
 
 def misfit(kind: Kind, sender: int, nbytes: int, receiver: int, room: int) -> str | None:

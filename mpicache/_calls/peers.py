@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from .._device.exports import IpcHandle
-from .call import Range
+from .._device.strides import Layout
+from .call import Layouts, Range
 
 
 class PeerInfo(NamedTuple):
@@ -35,6 +36,14 @@ class PeerInfo(NamedTuple):
     send: IpcHandle | None = None
     recv: IpcHandle | None = None
     not_exported: str | None = None
+    layouts: Layouts | None = None
+    """Those of its blocks, in a copy on one node's GPUs that is not `divisible` but is regular."""
+
+    def layout(self, side: str, block: int) -> Layout:
+        """That of one block of its "send" or "recv" buffer, if it is `divisible` or has `layouts`."""
+        if self.layouts:
+            return self.layouts[side == "recv"][block]
+        return Layout(*(self.recvs if side == "recv" else self.sends)[block])
 
 
 class Step(NamedTuple):
@@ -45,6 +54,9 @@ class Step(NamedTuple):
     """Ranks, each with an offset into its send buffer."""
     targets: list[tuple[int, int]]
     """Ranks, each with an offset into its receive buffer."""
+    source_block: int
+    target_block: int
+    """The numbers that the blocks have in those buffers."""
 
 
 class Peers(list[PeerInfo]):
@@ -66,6 +78,8 @@ class Peers(list[PeerInfo]):
             any(column["on_host"]),
         )
         self.divisible, self.any_in_place = all(column["divisible"]), any(column["in_place"])
+        self.regular = all(peer.divisible or peer.layouts for peer in self)
+        """Every block has a layout."""
         self.longest: int = max(column["longest"])
         self.any_split = not (self.on_gpus or all(peer.gpu or peer.on_host for peer in self))
         """Some rank has its two buffers in different places."""
@@ -75,3 +89,9 @@ class Peers(list[PeerInfo]):
                 first.setdefault(rank if peer.gpu is None or peer.own_gpu else peer.gpu, rank)
         self.executors = list(first.values())
         """The ranks that do the work: all on the host, and the first on each GPU, as its processes take turns."""
+        self._first_on = first
+
+    def executor_of(self, rank: int) -> int:
+        """The executor on the GPU of a rank that has data."""
+        peer = self[rank]
+        return self._first_on[rank if peer.gpu is None or peer.own_gpu else peer.gpu]

@@ -25,7 +25,7 @@ def of(call: Call, peers: Peers) -> list[Step]:
         sources = [(rank, offset) for rank, offset, _ in sends]
         targets = [(rank, at) for rank, at, _ in recvs if not (peers[rank].in_place and sources == [(rank, at)])]
         if nbytes and targets:
-            steps.append(Step(nbytes, sources, targets))
+            steps.append(Step(nbytes, sources, targets, senders[0][1], receivers[0][1]))
     return steps
 
 
@@ -76,14 +76,13 @@ def executors_for(call: Call, peers: Peers) -> list[tuple[int, ...]]:
     at the one source or target that the others share, so that each byte crosses once and all GPUs have work.
     """
     everyone, pattern, steps = tuple(peers.executors), call.kind.pattern, peers.steps
-    # Steps that depend on order need each byte to have one executor in all of them. But an Alltoall's are never direct.
-    in_order = depend_on_order(call, peers) and pattern is not Pattern.ALLTOALL
+    # Steps that depend on order need each byte to have one executor in all of them. Scratch removes that need.
+    in_order = depend_on_order(call, peers) and not need_scratch(call, peers)
     if len(everyone) <= 1 or not peers[everyone[0]].gpu or in_order:
         return [everyone] * len(steps)
-    first = {peers[rank].gpu: rank for rank in everyone}
 
     def at(ends: _Ends) -> tuple[int, ...]:
-        return tuple(sorted({rank if peers[rank].own_gpu else first[peers[rank].gpu] for rank, _ in ends}))
+        return tuple(sorted({peers.executor_of(rank) for rank, _ in ends}))
 
     if pattern in (Pattern.GATHER, Pattern.ALLGATHER, Pattern.ALLTOALL):
         return [at(step.sources) for step in steps]

@@ -1,6 +1,5 @@
 """Arrays with any strides, as the fused calls take them."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -8,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._device.host import strided
+from .._device.strides import Layout
 from . import overlap
 from .adapters import Sketch as Sketch
 from .adapters import adapter_of, by_type, is_instance, packed, torch_codes
-
-_OVERLAP_EFFORT = 100_000
+from .strided.layouts import may_overlap
 
 
 class View(NamedTuple):
@@ -55,6 +53,14 @@ class View(NamedTuple):
                 return True
             reach += stride * (length - 1)
         return False
+
+    @property
+    def layout(self) -> Layout:
+        """Its items in C order. It may have more axes than the kernel takes."""
+        layout = Layout(self.address, self.itemsize)
+        for length, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
+            layout = layout.repeated(length, stride)
+        return layout
 
     def extent(self) -> tuple[int, int]:
         """The lowest address, and the one behind the highest."""
@@ -120,12 +126,5 @@ def first_overlap(targets: dict[str, View], sources: dict[str, View]) -> tuple[s
         for name, view in views.items()
         if view.nbytes
     ]
-    return next((pair for pair in overlap.suspects(footprints) if _overlap(views[pair[0]], views[pair[1]])), None)
-
-
-def _overlap(*views: View) -> bool:
-    # NumPy only does arithmetic on the addresses.
-    first, second = (strided(view.address, view.shape, view.strides, np.dtype(f"V{view.itemsize}")) for view in views)
-    with contextlib.suppress(np.exceptions.TooHardError):
-        return bool(np.shares_memory(first, second, _OVERLAP_EFFORT))  # type: ignore[arg-type]
-    return True
+    pairs = overlap.suspects(footprints)
+    return next((pair for pair in pairs if may_overlap(views[pair[0]].layout, views[pair[1]].layout)), None)

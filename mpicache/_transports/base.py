@@ -42,8 +42,8 @@ class Transport(ABC):
         """
         if reason := self.out_of_order(call):
             return reason
-        if not peers.divisible:
-            return "a datatype is derived or has gaps, or a rank's buffers overlap"
+        if not peers.divisible and (reason := self.needs_plain_buffers(call, peers)):
+            return reason
         if call.op is not None and call.reduction is None:
             return f"only the MPI library can apply {op_name(call.op)} to {call.first.element.name}"
         if peers.any_split and (call.bucket or not peers.any_on_host):
@@ -51,6 +51,10 @@ class Transport(ABC):
         if call.bucket and not self.takes_packed_lists:
             return f"it does not carry {call.label}"
         return None if call.kind in self.kinds else f"it does not carry {call.kind.name}"
+
+    def needs_plain_buffers(self, call: Call, peers: Peers) -> str | None:
+        """Why it cannot carry a call that is not `divisible`."""
+        return "a datatype is derived or has gaps, or a rank's buffers overlap"
 
     @abstractmethod
     def prepare(self, call: Call, peers: Peers) -> Run:

@@ -38,6 +38,10 @@ def fingerprint(subject: Subject, call: Call, rank: int, prefers_mpi: bool = Fal
     if not call.kind.elementwise:
         sends, recvs = call.ranges(rank)
         shape += (len(sends), *sends, *recvs, call.type_name)
+    for buffer in send, recv:
+        # The handle of a datatype that has been freed may name another by now.
+        if buffer and not (buffer.device.is_host or buffer.plain):
+            shape += (buffer is send, *(part.layout for part in buffer.parts()))
     op = 0 if call.op is None else call.op.handle
     what = _WHAT.pack(
         _hashed(shape), call.nbytes, op, element.name.encode(), element.datatype.handle, call.divisible(rank)
@@ -125,6 +129,8 @@ def _describe(context: Context, call: Call, export: bool, objections: dict[str, 
         return info if call.kind.elementwise else _with_counts(info, call, rank, recvs if call.op is None else sends)
     if gpu:
         info = info._replace(gpu=device.uuid, unreachable=unreachable_from(device), own_gpu=context.settings.own_gpu)
+    if not info.divisible and call.op is None and (gpu or not longest):
+        info = info._replace(layouts=call.layouts(rank))
     if not (export and together) or call.bucket:
         return info
     if device.is_host and not all(device.identify(buffer.address) for buffer in buffers):

@@ -20,10 +20,12 @@ _WORD = np.dtype(np.int64)
 class Selection(Protocol):
     """A buffer's bytes, each with its place in a host copy."""
 
-    lowest: int
-    """The offset of the lowest of them in the buffer."""
     table_size: int
     """The pinned memory that `copy` needs for its kernel, in bytes."""
+
+    @property
+    def lowest(self) -> int:
+        """The offset of the lowest of them in the buffer."""
 
     def copy(self, buffer: Buffer, host: int, table: int, nbytes: int, upload: bool) -> None:
         """Queue the copy of the first `nbytes`. `table` is 0 if `host` is not pinned, and so of no use to a kernel."""
@@ -87,8 +89,6 @@ class _ByLayouts:
 
 class _ByRuns:
     """The bytes of any types, as rows of device offset, host offset and length."""
-
-    lowest: int
 
     def __init__(self, parts: list[Part], keep_layout: bool) -> None:
         pieces = [runs.repeated(part.element.runs, part.length, part.element.extent) for part in parts]

@@ -152,7 +152,7 @@ class _Slots:
         own = self._control.rank if self._uses_own_arrays else None
         send, recv = (call.send or call.first).address + segment.position, call.first.address + segment.position
         works, width = [], segment.width
-        for (nbytes, sources, targets), slots, sharers in zip(self._steps, self._slots, self._sharers, strict=True):
+        for (nbytes, sources, targets, *_), slots, sharers in zip(self._steps, self._slots, self._sharers, strict=True):
             start, stop, _ = self._split(segment.length(nbytes), sharers)
             if start < stop:
                 sources_at, targets_at = (

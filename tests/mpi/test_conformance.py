@@ -53,6 +53,8 @@ class Entry:
     not_in_place: tuple = ()
     persistent: bool = True
     """If not, a persistent collective goes another way, and counts no fallback."""
+    more_on_gpus: bool = False
+    """There it carries regular derived datatypes, and every method in place."""
 
 
 NODE_EACH = {"node_size": 1}
@@ -64,7 +66,11 @@ ENTRIES = {
         refuses=(),
     ),
     "shared": Entry([Layout("host"), Layout("mixed"), Layout(), OWN_GPU]),
-    "direct": Entry([Layout("cache"), Layout(), OWN_GPU], not_in_place=("Alltoall", "Alltoallv", "Reduce_scatter")),
+    "direct": Entry(
+        [Layout("cache"), Layout(), OWN_GPU],
+        not_in_place=("Alltoall", "Alltoallv", "Reduce_scatter"),
+        more_on_gpus=True,
+    ),
     "twolevel": Entry([Layout(arrays, {"node_size": 2}, min_ranks=3) for arrays in ("host", "gpu")]),
     "nccl": Entry(
         [Layout(fixtures=("nccl_library", "lone_gpu"), min_ranks=2)], not_in_place=("Alltoall",), persistent=False
@@ -112,6 +118,8 @@ class Subject:
         self.name, self.comm, self.place = name, comm, place
         self.entry, self.is_described = ENTRIES.get(name, DEFAULT_ENTRY), name in ENTRIES
         self.methods = cases.CARRIED.get(name, cases.METHODS)
+        if self.entry.more_on_gpus and not place.device.is_host:
+            self.entry = dataclasses.replace(self.entry, refuses=("user op",), not_in_place=())
 
     def cases(self, count=COUNT, *arguments, methods=None, **keywords):
         for seed, method in enumerate(cases.METHODS):

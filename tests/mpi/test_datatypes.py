@@ -142,11 +142,16 @@ def test_columns_gathered_through_a_resized_type(make_comm, gpu, count, form):
 
 
 @pytest.mark.mpi(min_size=2)
-def test_a_derived_type_with_no_gaps_goes_direct_unless_it_reorders(make_comm, gpu, takes):
+def test_a_derived_type_goes_direct_unless_it_is_irregular(make_comm, gpu, takes):
     comm, values = make_comm(), np.arange(4000, dtype="i4")
     for datatype, expected, way in (
         (MPI.INT.Create_contiguous(2), values, ["direct"]),
-        (MPI.INT.Create_indexed([1, 1], [1, 0]), values ^ 1, ["staged", None, "derived"]),
+        (MPI.INT.Create_indexed([1, 1], [1, 0]), values ^ 1, ["direct"]),
+        (
+            MPI.INT.Create_indexed([1, 3], [3, 0]),
+            np.roll(values.reshape(-1, 4), -1, 1).ravel(),
+            ["staged", None, "irregular"],
+        ),
     ):
         array = gpu.put(values * (RANK == 0))
         with takes(*way):

@@ -1,5 +1,6 @@
-"""The layout of a regular datatype. It is found from the arguments that built the type, never from its runs."""
+"""The layout of a regular datatype, found from the arguments that built it, and arithmetic on layouts."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,9 +9,12 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
+from ..._device.host import strided
 from ..._device.strides import MAX_AXES, Layout
 
 _Integers = NDArray[np.int64]
+_BYTE = np.dtype(np.uint8)
+_OVERLAP_EFFORT = 100_000
 
 
 def of_datatype(datatype: MPI.Datatype) -> Layout | None:
@@ -39,6 +43,33 @@ def starts(layout: Layout) -> Iterator[int]:
     length, stride = layout.axes[0]
     for start in starts(layout._replace(axes=layout.axes[1:])):
         yield from itertools.islice(itertools.count(start, stride), length)
+
+
+def tail(layout: Layout, start: int) -> list[Layout]:
+    """Its bytes from number `start` on, in at most one layout more than it has axes."""
+    address, run, axes = layout
+    if not axes:
+        return [Layout(address + start, run - start)]
+    inner, (length, stride) = Layout(address, run, axes[:-1]), axes[-1]
+    whole, rest = divmod(start, inner.nbytes)
+    pieces = tail(inner.moved(whole * stride), rest) if rest else []
+    whole += bool(rest)
+    return [*pieces, inner.moved(whole * stride).repeated(length - whole, stride)] if whole < length else pieces
+
+
+def may_overlap(first: Layout, second: Layout) -> bool:
+    """Whether two layouts share a byte. Also True where that is too hard to find out."""
+    (low, high), (other_low, other_high) = first.extent(), second.extent()
+    if not (first.run and second.run and low < other_high and other_low < high):
+        return False
+    # NumPy only does arithmetic on the addresses.
+    ours, theirs = (
+        strided(address, [run, *(n for n, _ in axes)], [1, *(stride for _, stride in axes)], _BYTE)
+        for address, run, axes in (first, second)
+    )
+    with contextlib.suppress(np.exceptions.TooHardError):
+        return bool(np.shares_memory(ours, theirs, _OVERLAP_EFFORT))  # type: ignore[arg-type]
+    return True
 
 
 def merged(layouts: Sequence[Layout]) -> list[Layout]:
