@@ -108,6 +108,39 @@ def test_bench_times_every_pattern_on_a_gpu(launch, tmp_path):
     )
     (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
     assert {"launch", "same", "halo6", "alltoallw"} <= {row["method"] for row in run["rows"]}
+    by_hand = {row["method"] for row in run["rows"] if row["contender"] == "by-hand"}
+    assert by_hand == {"same", "sendrecv", "pingpong", "halo6", "halo6_sends_first", "halo6_persistent"}
+
+
+def test_the_message_patterns_are_right_only_once_they_have_run(launch):
+    """On NumPy arrays, and on 3 ranks, so that one has no partner."""
+    script = """
+import numpy as np
+from mpicache import comm
+from mpicache._tools.bench import methods, patterns
+assert list(patterns.PATTERNS) == methods.PATTERN_NAMES
+for name in methods.PATTERN_GROUPS["all_device"]:
+    if name.startswith(("lower", "sendrecv", "pingpong", "halo", "neighbour", "alltoall")):
+        loop = patterns.PATTERNS[name].make(patterns.Scene(comm, np, 1000))
+        assert not comm.allreduce(bool(loop.is_right()), min), name
+        loop.run()
+        loop.run()
+        assert loop.is_right(), name
+        print(end="." * (comm.rank == 0))
+"""
+    assert launch("-c", script, ranks=3).stdout == "." * 13
+
+
+def test_bench_gives_up_on_a_slow_library(launch, tmp_path):
+    options = "--patterns", "host_halo6", "--sizes", "64,1K", "--seconds", 0.001, "--give-up", 1e-9, "--json", "a.json"
+    text = launch("-m", "mpicache", "bench", "--memory", "host", *options, ranks=2).stdout
+    assert "# mpi is left out of any further sizes of host_halo6" in text
+    (run,) = json.loads((tmp_path / "a.json").read_text())["runs"]
+    assert {(row["contender"], row["bytes"]) for row in run["rows"]} == {
+        ("mpicache", 64),
+        ("mpi", 64),
+        ("mpicache", 1024),
+    }
 
 
 def test_bench_notices_a_wrong_result(launch):

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -55,6 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--label", default="mpi", help="the name of the MPI library in the results" + default)
     add("--iterations", type=options.positive(int), default=50, help="timed calls per figure, at most" + default)
     add("--seconds", type=options.positive(float), default=0.25, help="time per figure, past 3 calls" + default)
+    add(
+        "--give-up",
+        type=options.positive(float),
+        default=math.inf,
+        metavar="SECONDS",
+        help="leave the MPI library out of a pattern's further sizes once a pass takes it this long (default: never)",
+    )
     add("--json", type=Path, metavar="FILE", help="write the results")
     add("--plot", type=Path, metavar="FILE", help="draw them, as PNG, SVG or PDF; needs matplotlib")
     add("--load", type=Path, nargs="+", metavar="FILE", help="measure nothing: join these --json files")

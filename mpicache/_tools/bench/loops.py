@@ -13,7 +13,8 @@ from ..._diagnostics import counters
 from ..._mpi import wrap
 from ..._transports.aware import detection
 from .. import job
-from .patterns import PATTERNS, ByHand, Pattern, Scene
+from .by_hand import ByHand
+from .patterns import PATTERNS, Pattern, Scene
 from .results import Row
 
 _world = MPI.Intracomm(MPI.COMM_WORLD)
@@ -28,9 +29,11 @@ def measure(
     contenders: Sequence[str],
     label: str,
     seconds: float,
+    give_up: float,
     xp: Any,
 ) -> Iterator[Row]:
-    """Collective. `xp` is CuPy, or NumPy where there is no GPU. `label` names the MPI library."""
+    """Collective. `xp` is CuPy, or NumPy where there is no GPU. `label` names the MPI library, which leaves a pattern
+    after the size at which a pass takes it over `give_up` seconds."""
     plain, wrapped = _world.Dup(), wrap(_world.Dup())
     is_aware = xp is not np and "mpi" in contenders and not job.first_problem(detection.unsupported())
     if xp is not np and "floor" in contenders:
@@ -45,8 +48,14 @@ def measure(
             comms[label] = plain
         for nbytes in sizes or pattern.sizes:
             by_hand = {"by-hand": ByHand(plain, xp)} if "by-hand" in contenders and pattern.by_hand else {}
+            too_slow = False
             for mode in ["idle"] if pattern.on_host else modes:
-                yield from _compare(name, mode, nbytes, comms | by_hand, label, seconds, np if pattern.on_host else xp)
+                for row in _compare(name, mode, nbytes, comms | by_hand, label, seconds, np if pattern.on_host else xp):
+                    too_slow |= row.peer and row.time_us > give_up * 1e6
+                    yield row
+            if too_slow:
+                job.say(f"# {label} is left out of any further sizes of {name}: a pass took over {give_up:g} s")
+                del comms[label]
     wrapped.Free()
     plain.Free()
 

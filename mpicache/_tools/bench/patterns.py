@@ -6,11 +6,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from mpi4py import MPI
+
+from .by_hand import ByHand
 
 _K, _M = 1 << 10, 1 << 20
 _WIDE = (16 * _K, _M, 16 * _M)
+_MESSAGES = (4, *_WIDE, 256 * _M)
 _HOST = (32, _K, 16 * _K, 256 * _K, 16 * _M)
 
 
@@ -19,6 +21,16 @@ class Loop(NamedTuple):
 
     run: Callable[[], object]
     is_right: Callable[[], Any]
+
+
+class Face(NamedTuple):
+    """What a halo exchange sends and receives under one tag."""
+
+    tag: int
+    sent: Any
+    received: Any
+    dest: int
+    source: int
 
 
 class Scene:
@@ -38,6 +50,14 @@ class Scene:
         return self.xp.full(sent or self.count, self.rank + 1, "f4"), self.xp.zeros(
             received or sent or self.count, "f4"
         )
+
+    def there_and_back(self, send: Callable[[int], object], recv: Callable[[int], object], latest: list[Any]) -> Loop:
+        """A round trip in each pair of ranks, which leaves its result in `latest`. An odd rank out does nothing."""
+        other = self.rank ^ 1
+        if other == self.size:
+            return Loop(lambda: None, lambda: True)
+        first, second = (send, recv) if self.rank < other else (recv, send)
+        return Loop(lambda: (first(other), second(other)), lambda: (latest[0] == other + 1).all())
 
     def summing(self, run: Callable[[], object], result: Any) -> Loop:
         return Loop(run, lambda: (result == self.total).all())
@@ -112,6 +132,20 @@ def _lowercase(scene: Scene) -> Loop:
     return Loop(lambda: latest.__setitem__(0, comm.allreduce(x)), lambda: (latest[0] == scene.total).all())
 
 
+def _lowercase_bcast(scene: Scene) -> Loop:
+    comm, (x, y) = scene.comm, scene.pair()
+    latest, sent = [y], None if scene.rank else x
+    return Loop(lambda: latest.__setitem__(0, comm.bcast(sent)), lambda: (latest[0] == 1).all())
+
+
+def _lowercase_send(scene: Scene) -> Loop:
+    comm, (x, y) = scene.comm, scene.pair()
+    latest = [y]
+    return scene.there_and_back(
+        lambda other: comm.send(x, other), lambda other: latest.__setitem__(0, comm.recv(source=other)), latest
+    )
+
+
 def _bcast(scene: Scene) -> Loop:
     comm, (x, _) = scene.comm, scene.pair()
     return Loop(lambda: comm.Bcast(x), lambda: (x == 1).all())
@@ -147,6 +181,11 @@ def _alltoall(scene: Scene) -> Loop:
     return scene.gathering(lambda: comm.Alltoall(x, y), y)
 
 
+def _alltoall_2x(scene: Scene) -> Loop:
+    """Alltoall of the bytes that a rank sends in the neighbour pattern, whose size is that of one of two blocks."""
+    return _alltoall(Scene(scene.comm, scene.xp, 2 * 4 * scene.count))
+
+
 def _alltoallv(scene: Scene) -> Loop:
     comm, (x, y), counts = scene.comm, scene.pair(scene.block * scene.size), [scene.block] * scene.size
     return scene.gathering(lambda: comm.Alltoallv([x, counts], [y, counts]), y)
@@ -162,17 +201,50 @@ def _sendrecv(scene: Scene) -> Loop:
     return Loop(lambda: comm.Sendrecv(x, after, 0, y, before), lambda: (y == before + 1).all())
 
 
-def _halo(scene: Scene) -> Loop:
-    """Six faces: Irecv, Isend, Waitall."""
-    sides = itertools.cycle([(scene.after, scene.before), (scene.before, scene.after)])
-    comm, faces = scene.comm, [(tag, *scene.pair(), *next(sides)) for tag in range(6)]
+def _pingpong(scene: Scene) -> Loop:
+    comm, (x, y) = scene.comm, scene.pair()
+    return scene.there_and_back(functools.partial(comm.Send, x), functools.partial(comm.Recv, y), [y])
 
+
+def _receives_first(comm: Any, faces: list[Face], owned: list[Any]) -> Callable[[], None]:
     def run() -> None:
         receives = [comm.Irecv(y, source, tag) for tag, _, y, _, source in faces]
         MPI.Request.Waitall(receives + [comm.Isend(x, dest, tag) for tag, x, _, dest, _ in faces])
 
-    staged = functools.partial(comm.halo, faces) if isinstance(comm, ByHand) else None
-    return Loop(staged or run, lambda: all((y == source + 1).all() for _, _, y, _, source in faces))
+    return run
+
+
+def _sends_first(comm: Any, faces: list[Face], owned: list[Any]) -> Callable[[], None]:
+    def run() -> None:
+        sends = [comm.Isend(x, dest, tag) for tag, x, _, dest, _ in faces]
+        MPI.Request.Waitall(sends + [comm.Irecv(y, source, tag) for tag, _, y, _, source in faces])
+
+    return run
+
+
+def _persistent(comm: Any, faces: list[Face], owned: list[Any]) -> Callable[[], None]:
+    requests = [comm.Recv_init(y, source, tag) for tag, _, y, _, source in faces]
+    requests += [comm.Send_init(x, dest, tag) for tag, x, _, dest, _ in faces]
+    owned += requests
+
+    def run() -> None:
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+
+    return run
+
+
+def _halo(exchange: Callable[[Any, list[Face], list[Any]], Callable[[], None]], scene: Scene) -> Loop:
+    """Six faces of the scene's size, three to each neighbour in a ring."""
+    sides = itertools.cycle([(scene.after, scene.before), (scene.before, scene.after)])
+    comm, faces = scene.comm, [Face(tag, *scene.pair(), *next(sides)) for tag in range(6)]
+    if isinstance(comm, ByHand):
+        twins = [face._replace(sent=comm.host(face.sent), received=comm.host(face.received)) for face in faces]
+        on_host = exchange(comm.plain, twins, scene.owned)
+        run = comm.around(on_host, [face.sent for face in faces], [face.received for face in faces])
+    else:
+        run = exchange(comm, faces, scene.owned)
+    return Loop(run, lambda: all((face.received == face.source + 1).all() for face in faces))
 
 
 def _neighbour(scene: Scene) -> Loop:
@@ -194,38 +266,6 @@ def _transpose(scene: Scene) -> Loop:
     return Loop(
         lambda: comm.Alltoallw([x, blocks, columns], [y, blocks, rows]), lambda: y[-1] == scene.size * y[0] != 0
     )
-
-
-class ByHand:
-    """A communicator's Allreduce, Sendrecv and requests, staged through pinned arrays that it keeps."""
-
-    def __init__(self, comm: MPI.Comm, cupy: Any) -> None:
-        self._comm, self._stream, self._pinned = comm, cupy.cuda.get_current_stream(), dict[int, Any]()
-        self.rank, self.size = comm.rank, comm.size
-
-    def Allreduce(self, x: Any, y: Any) -> None:
-        self._comm.Allreduce(MPI.IN_PLACE, host := x.get(out=self._host(x)))
-        y.set(host)
-
-    def Sendrecv(self, x: Any, dest: int, tag: int, y: Any, source: int) -> None:
-        self._comm.Sendrecv(x.get(out=self._host(x)), dest, tag, self._host(y), source)
-        y.set(self._host(y))
-
-    def halo(self, faces: list[tuple[int, Any, Any, int, int]]) -> None:
-        for _, x, *_ in faces:
-            x.get(out=self._host(x), blocking=False)
-        self._stream.synchronize()
-        receives = [self._comm.Irecv(self._host(y), source, tag) for tag, _, y, _, source in faces]
-        MPI.Request.Waitall(receives + [self._comm.Isend(self._host(x), dest, tag) for tag, x, _, dest, _ in faces])
-        for _, _, y, *_ in faces:
-            y.set(self._host(y), self._stream)
-        self._stream.synchronize()
-
-    def _host(self, array: Any) -> np.ndarray[Any, Any]:
-        if array.data.ptr not in self._pinned:
-            self._pinned[array.data.ptr] = importlib.import_module("cupyx").empty_like_pinned(array)
-        host: np.ndarray[Any, Any] = self._pinned[array.data.ptr]
-        return host
 
 
 class Pattern(NamedTuple):
@@ -254,9 +294,16 @@ PATTERNS = {
     "iallreduce8": Pattern(_eight_requests, _WIDE, by_library=False),
     "stream": Pattern(_on_stream, (_M,), by_library=False),
     "lower": Pattern(_lowercase, _WIDE),
-    "sendrecv": Pattern(_sendrecv, (*_WIDE, 128 * _M), by_hand=True),
-    "halo6": Pattern(_halo, _WIDE, by_hand=True),
+    "lower_bcast": Pattern(_lowercase_bcast, _WIDE),
+    "lower_send": Pattern(_lowercase_send, _WIDE),
+    "sendrecv": Pattern(_sendrecv, _MESSAGES, by_hand=True),
+    "pingpong": Pattern(_pingpong, _MESSAGES, by_hand=True),
+    "halo6": Pattern(functools.partial(_halo, _receives_first), _WIDE, by_hand=True),
+    "halo6_sends_first": Pattern(functools.partial(_halo, _sends_first), _WIDE, by_hand=True),
+    "halo6_persistent": Pattern(functools.partial(_halo, _persistent), _WIDE, by_hand=True),
     "neighbour": Pattern(_neighbour, _WIDE),
+    "alltoall_2x": Pattern(_alltoall_2x, _WIDE),
+    "alltoall": Pattern(_alltoall, _WIDE[1:]),
     "alltoallw": Pattern(_transpose, _WIDE[1:]),
     "alltoallv": Pattern(_alltoallv, _WIDE),
     **{
@@ -278,5 +325,5 @@ PATTERNS = {
         }.items()
     },
     "host_sendrecv": Pattern(_sendrecv, (32, 256 * _K), on_host=True),
-    "host_halo6": Pattern(_halo, (_K, 256 * _K), on_host=True),
+    "host_halo6": Pattern(functools.partial(_halo, _receives_first), (_K, 256 * _K), on_host=True),
 }

@@ -82,7 +82,7 @@ def _sweep(arguments: argparse.Namespace, gpus: list[str]) -> Run:
         run.rows.append(row)
         job.say(row)
     names = dict.fromkeys(name for each in arguments.patterns for name in PATTERN_GROUPS.get(each, [each]))
-    options = arguments.sizes, modes, arguments.contenders, arguments.label, arguments.seconds, xp
+    options = arguments.sizes, modes, arguments.contenders, arguments.label, arguments.seconds, arguments.give_up, xp
     for row in loops.measure(list(names), *options) if names else ():
         run.rows.append(row)
         job.say(row)
