@@ -193,22 +193,27 @@ except mpicache.Error as error:
 
 
 @pytest.mark.parametrize(
-    "example",
+    ("example", "ranks", "words"),
     [
-        "halo_stencil.py --tile 40",
-        "fft_alltoall.py",
-        pytest.param("torch_overlap.py --steps 9", marks=pytest.mark.slow),
+        ("halo_stencil.py --tile 10 --steps 7", 4, "20 x 20 x 10 .* over 7 steps"),
+        ("halo_stencil.py --size 12 --pack --seconds 1e-9", 3, "12 x 12 x 12 .* over 1 steps"),
+        ("fft_alltoall.py --size 21 --steps 3", 4, r"21\^3 .* over 3 steps"),
+        ("fft_alltoall.py --thickness 4 --seconds 1e-9", 2, r"8\^3 .* over 1 steps"),
     ],
 )
-def test_examples_check_their_own_results(launch, example):
+def test_the_plain_examples_check_their_own_results(launch, example, ranks, words):
     name, *arguments = example.split()
-    if name.startswith("torch") and not importlib.util.find_spec("torch"):
-        pytest.skip("needs PyTorch")
-    text = launch(
-        *RUN * name.startswith("halo"), ROOT / "examples" / name, *arguments, ranks=4 if "halo" in name else 2
-    )
-    assert re.search(r"(error|one process:) \d", text.stdout)
-    assert not places.REAL_GPU or re.search("on (cupy|cuda)", text.stdout)
+    text = launch(*RUN, ROOT / "examples" / name, *arguments, ranks=ranks).stdout
+    assert re.search(rf"{words}, .*error \d", text)
+    assert ("on cupy" if places.REAL_GPU else "on numpy") in text
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.slow
+def test_the_torch_example_checks_its_own_results(launch):
+    text = launch(ROOT / "examples/torch_overlap.py", "--steps", 9, ranks=2).stdout
+    assert re.search(r"(error|one process:) \d", text)
+    assert not places.REAL_GPU or "on cuda" in text
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pylops_mpi"), reason="needs pylops-mpi")
