@@ -1,8 +1,8 @@
 """A drop-in mpi4py communicator for GPU arrays, on any MPI build.
 
 The public interface is the names in ``__all__``, and ``TimeoutError``, which there would hide the builtin. Importing
-this package loads neither NumPy, MPI nor CUDA: MPI starts when ``comm``, ``wrap`` or ``select_device`` is first asked
-for, and CUDA only for a GPU's sake.
+this package loads neither NumPy, MPI nor CUDA: MPI starts when ``comm``, ``wrap``, ``strided`` or ``select_device`` is
+first asked for, and CUDA only for a GPU's sake.
 """
 
 import importlib as _importlib
@@ -27,7 +27,7 @@ if _typing.TYPE_CHECKING:
     from ._memory.managed import to_managed
     from ._memory.scopes import cached, uncached
     from ._memory.workspace import workspace
-    from ._mpi import comm, select_device, wrap
+    from ._mpi import comm, select_device, strided, wrap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "print_last_calls",
     "select_device",
     "stats",
+    "strided",
     "to_managed",
     "uncached",
     "workspace",
@@ -58,6 +59,7 @@ _HOMES = {
     "empty_cache": "._api",
     "select_device": "._mpi",
     "stats": "._api",
+    "strided": "._mpi",
     "to_managed": "._memory.managed",
     "uncached": "._memory.scopes",
     "workspace": "._memory.workspace",

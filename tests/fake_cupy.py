@@ -118,6 +118,10 @@ class FakeArray:
             return self.values()[index]
         return FakeArray(part, self.address + part.ctypes.data - self.layout.ctypes.data, self, self.stream)
 
+    def reshape(self, shape):
+        assert self.flags.c_contiguous
+        return FakeArray(self.layout.reshape(shape), self.address, self, self.stream)
+
     def transpose(self, *axes):
         return FakeArray(self.layout.transpose(*axes), self.address, self, self.stream)
 
@@ -210,6 +214,7 @@ def install():
 
         module, name = pickled_type = __name__, "ndarray"
         inspect, sketch, on_device = adapters.Adapter.inspect, adapters.Adapter.sketch, adapters.Adapter.on_device
+        stream_of = adapters.Adapter.stream_of
 
     pinned = PinnedMemory()
     _device._gpus.update({0: FakeGpu(0, b"shared", pinned), 1: FakeGpu(1, b"%d" % os.getpid(), pinned)})

@@ -7,7 +7,7 @@ from mpi4py import MPI
 
 import internals
 from cases import METHODS, Case
-from workload import PAIRS, SMALL, Arrays, communicator, fused_call, strided_message
+from workload import PAIRS, SMALL, Arrays, communicator, fused_call, strided_exchange, strided_message
 
 WORLD = MPI.COMM_WORLD
 
@@ -16,7 +16,7 @@ def tour_of_kernels(gpu, pairs):
     """Launch each kernel on odd lengths and misaligned slices. Returns the names of those that no rank launched."""
     launched, stream = set(), type(gpu.device.stream)
     ways = {"combine": (type(gpu.device), "prepare")}
-    ways |= {name: (stream, name) for name in ("convert", "copy_runs", "copy_boxes")}
+    ways |= {name: (stream, name) for name in ("convert", "copy_runs", "copy_boxes", "copy_strided")}
     originals = {kernel: getattr(*way) for kernel, way in ways.items()}
 
     def spy(kernel):
@@ -39,6 +39,8 @@ def tour_of_kernels(gpu, pairs):
         Case("Allreduce", 3001, dtype, op).prepare(nodes, askew()).run()
     for dtype in "u1", "i2", "f4", "f8", "c16":
         strided_message(direct, shifted(), 101, 37, dtype, 0)
+        strided_message(direct, shifted(), 101, 37, dtype, 0, regular=False)
+        strided_exchange(direct, askew(), 67, 19, dtype)
         for comm in direct, shared:
             fused_call(comm, askew(), [(33, 47), (1, 5), (129, 3)], None, dtype, 0, step=2)
     fused_call(shared, askew(), [(33, 47), (129, 3)], "SUM", "f4", 0, step=3)

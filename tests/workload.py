@@ -1,6 +1,7 @@
 """Seeded mixed calls, with every result checked."""
 
 import collections
+import math
 import os
 import random
 import time
@@ -85,17 +86,32 @@ def expect(place, array, values):
     assert_array_equal(place.get(array), values, strict=True)
 
 
-def strided_message(comm, place, rows, width, dtype, seed):
+def strided_message(comm, place, rows, width, dtype, seed, regular=True):
     """The first columns of a matrix go to the next rank, in place of its last ones."""
     left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
     columns = 2 * width + 1
     mine, theirs = (oracle.values(rank, rows * columns, dtype, seed) for rank in (comm.rank, left))
     expected, size = mine.reshape(rows, columns).copy(), mine.itemsize
     expected[:, -width:] = theirs.reshape(rows, columns)[:, :width]
-    array, datatype = place.put(mine), MPI.BYTE.Create_vector(rows, width * size, columns * size).Commit()
+    # With two rows exchanged, no strides describe it.
+    order = range(rows) if regular else [1, 0, *range(2, rows)]
+    array = place.put(mine)
+    datatype = MPI.BYTE.Create_indexed_block(width * size, [row * columns * size for row in order]).Commit()
     comm.Sendrecv([array, 1, datatype], right, 0, [array[width + 1 :], 1, datatype], left, 0)
     datatype.Free()
     expect(place, array, expected.ravel())
+
+
+def strided_exchange(comm, place, rows, width, dtype):
+    """An Alltoall from the first columns of one matrix to the last ones of another, with the columns reversed."""
+    shape, mine = (comm.size, rows, 2 * width + 1), comm.rank
+    values = [oracle.values(rank, math.prod(shape), dtype).reshape(shape) for rank in range(comm.size)]
+    expected = values[mine].copy()
+    expected[..., :width:-1] = [each[mine, :, :width] for each in values]
+    send, recv = (place.put(values[mine].ravel()) for _ in range(2))
+    views = send.reshape(shape)[..., :width], recv.reshape(shape)[..., :width:-1]
+    comm.Alltoall(*map(mpicache.strided, views))
+    expect(place, recv, expected.ravel())
 
 
 def fused_call(comm, place, shapes, op, dtype, seed, step=1):

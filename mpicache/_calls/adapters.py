@@ -31,6 +31,16 @@ _WHOLE_TYPES = frozenset(map(np.dtype, "?bhilBHILefdFD"))
 _flatten = MPI.buffer.frombuffer
 
 
+class Wrapper:
+    """An object of mpicache's own that stands for a view of the program's."""
+
+    __slots__ = ()
+    view: Any
+
+    def inspect(self, writable: bool) -> Extent:
+        raise NotImplementedError
+
+
 class Adapter:
     """Reads arrays of one type. This base is for unknown libraries: it uses the array interface, buffer or DLPack."""
 
@@ -58,6 +68,8 @@ class Adapter:
                 raise TypeError(f"message: expecting buffer or list/tuple, not {type(array).__name__}") from None
             return _extent_of(dlpack.read(array), writable)
         # The buffer protocol can carry a device pointer too, through MPI.buffer.fromaddress.
+        if not view.contiguous:
+            raise _not_contiguous(view.shape, view.strides)
         flat = _flatten(np.asarray(view).T if view.f_contiguous and not view.c_contiguous else array, not writable)
         return flat.address, flat.nbytes, view.format, _device.locate(flat.address), None
 
@@ -85,6 +97,14 @@ class Adapter:
         else:
             address = array.address if isinstance(array, MPI.buffer) else 0
         return bool(address) and not _device.locate(address, pinned_too=bool(interface)).is_host
+
+    def stream_of(self, array: Any) -> int | None:
+        """The stream that `inspect` would name now, for an array with any strides. It waits as `inspect` does."""
+        if interface := getattr(array, "__cuda_array_interface__", None):
+            _await_named(interface)
+            return interface.get("stream")  # type: ignore[no-any-return]
+        self.sketch(array, False)
+        return None
 
     def is_fixed(self, array: Any) -> bool:
         """Whether this object names the same bytes of one allocation, as the same type, for as long as it lives."""
@@ -122,8 +142,13 @@ class NumPy(Adapter):
         dtype = array.dtype
         if array.ndim > 1 and array.flags.fnc:
             array = array.T
-        # NumPy offers no buffer for the types of other packages, such as bfloat16.
-        flat = _flatten(array.view(f"V{array.itemsize}") if dtype.isbuiltin == 2 else array, not writable)
+        try:
+            # NumPy offers no buffer for the types of other packages, such as bfloat16.
+            flat = _flatten(array.view(f"V{array.itemsize}") if dtype.isbuiltin == 2 else array, not writable)
+        except (BufferError, ValueError):
+            if array.flags.forc:
+                raise
+            raise _not_contiguous(array.shape, array.strides) from None
         return flat.address, flat.nbytes, dtype, device, None
 
     def sketch(self, array: Any, writable: bool) -> Sketch:
@@ -134,6 +159,9 @@ class NumPy(Adapter):
 
     def on_device(self, array: Any) -> bool:
         return not self._device_of(array).is_host
+
+    def stream_of(self, array: Any) -> None:
+        return None
 
     def _device_of(self, array: Any) -> Device:
         if hasattr(array, "__cuda_array_interface__") and _device.gpus_possible():
@@ -151,7 +179,7 @@ class CuPy(Adapter):
             return super().inspect(array, writable)
         flags, data = array.flags, array.data
         if not (flags.c_contiguous or flags.f_contiguous):
-            raise BufferError(f"the array is not contiguous (shape {array.shape}, strides {array.strides})")
+            raise _not_contiguous(array.shape, array.strides)
         ordinal = data.device_id
         stream = self._library.cuda.get_current_stream(ordinal).ptr
         return data.ptr, array.nbytes, array.dtype, _device.gpu(ordinal), stream
@@ -164,6 +192,11 @@ class CuPy(Adapter):
 
     def on_device(self, array: Any) -> bool:
         return True
+
+    def stream_of(self, array: Any) -> int | None:
+        if self._is_subclass:
+            return super().stream_of(array)
+        return self._library.cuda.get_current_stream(array.data.device_id).ptr  # type: ignore[no-any-return]
 
     def is_fixed(self, array: Any) -> bool:
         if self._is_subclass:
@@ -220,6 +253,9 @@ class Torch(Adapter):
 
     def on_device(self, tensor: Any) -> bool:
         return bool(tensor.is_cuda)
+
+    def stream_of(self, tensor: Any) -> int | None:
+        return self._library._C._cuda_getCurrentRawStream(tensor.get_device()) if tensor.is_cuda else None
 
     def wait_for_named_stream(self, tensor: Any) -> None:
         """A wait for the device covers all of PyTorch's streams."""
@@ -283,7 +319,7 @@ class Jax(Adapter):
     def synchronize(self, array: Any) -> None:
         """A JAX array knows the work that fills it, and waits for that when it is read."""
 
-    wait_for_named_stream = synchronize
+    wait_for_named_stream = stream_of = synchronize
 
     def _read(self, array: Any) -> dlpack.Tensor:
         # JAX may not even have queued the work that fills it. And it takes DLPack's -1 for a stream's handle.
@@ -313,7 +349,28 @@ def _numba_array(values: Any) -> Any:
     return cuda.to_device(values)
 
 
-ADAPTERS = [NumPy, CuPy, Torch, Jax, Numba]
+class Wrapped(Adapter):
+    """A Wrapper describes itself. Other questions are about its view."""
+
+    module, name = __name__, "Wrapper"
+
+    def inspect(self, array: Any, writable: bool) -> Extent:
+        return array.inspect(writable)  # type: ignore[no-any-return]
+
+    def sketch(self, array: Any, writable: bool) -> Sketch:
+        return adapter_of(array.view).sketch(array.view, writable)
+
+    def on_device(self, array: Any) -> bool:
+        return adapter_of(array.view).on_device(array.view)
+
+    def wait_for_named_stream(self, array: Any) -> None:
+        adapter_of(array.view).wait_for_named_stream(array.view)
+
+    def synchronize(self, array: Any) -> None:
+        adapter_of(array.view).synchronize(array.view)
+
+
+ADAPTERS = [Wrapped, NumPy, CuPy, Torch, Jax, Numba]
 by_type: dict[type, Adapter] = {}
 """The adapters of the types met so far. Hot paths look here themselves, to save the call of `adapter_of`."""
 
@@ -373,6 +430,10 @@ def _check_writable(forbidden: bool) -> None:
         raise BufferError("it is read-only, so it cannot be a destination")
 
 
+def _not_contiguous(shape: object, strides: object) -> BufferError:
+    return BufferError(f"the array is not contiguous (shape {shape}, strides {strides}): pass mpicache.strided(array)")
+
+
 def _checked_size(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int, forbidden: bool) -> int:
     if forbidden:
         raise BufferError("the destination array is read-only")
@@ -380,7 +441,7 @@ def _checked_size(shape: Sequence[int], strides: Sequence[int] | None, itemsize:
     if strides is not None and nbytes:
         axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length != 1]
         if not (packed(axes, itemsize) or packed(axes[::-1], itemsize)):
-            raise BufferError(f"the array is not contiguous (shape {shape}, strides {strides})")
+            raise _not_contiguous(shape, strides)
     return nbytes
 
 

@@ -93,6 +93,10 @@ class Buffer:
 
     def packed_at(self, address: int) -> "Buffer":
         """A host buffer that holds the same data with no gaps."""
+        if item := self.element.item:
+            # Some libraries need all ranks of a collective to have the same count, and the others may pass arrays.
+            count = self.count * self.element.size // item.size
+            return Buffer(address, count, self.nbytes, item, HOST, None, self.blocks)
         return Buffer(address, self.count, self.nbytes, self.element.packed, HOST, None, self.blocks)
 
     def retain(self) -> None:

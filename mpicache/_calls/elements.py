@@ -28,6 +28,8 @@ class TypeInfo:
     """The type of a message's elements: its MPI datatype, its layout, and the reductions that we can do on it."""
 
     owned = False
+    item: "TypeInfo | None" = None
+    """If it describes a view, the type of that view's items."""
 
     def __init__(self, datatype: MPI.Datatype, dtype: np.dtype[Any] | None = None) -> None:
         self.datatype = datatype
@@ -129,10 +131,18 @@ def _keyval() -> int:
     return MPI.Datatype.Create_keyval(nopython=True)
 
 
+def of_name(name: str) -> TypeInfo:
+    """The TypeInfo of a View's `type`."""
+    return of_code(name if name == "bfloat16" else np.dtype(name))
+
+
 def of_code(code: object) -> TypeInfo:
     """The TypeInfo of a NumPy dtype or its name, a buffer format or an interface's typestr. Fails as mpi4py does."""
     info = _by_code.get(code)
     if info is None:
+        if isinstance(code, TypeInfo):
+            # A wrapper's, which knows its type already.
+            return code
         info = _by_code[code] = _look_up(code)
     return info
 

@@ -13,6 +13,7 @@ from mpi4py import MPI
 from .._device import Device
 from . import arrays as array_kinds
 from . import elements, views
+from .adapters import Wrapper
 from .arguments import checked_op, checked_root
 from .call import op_name
 from .views import Sketch, View
@@ -160,7 +161,7 @@ def _read(keep: list[Any], argument: str, arrays: Any, writable: bool) -> _Array
     # Not every mapping says that it is one: PyTorch's ParameterDict does not.
     if hasattr(arrays, "keys") and hasattr(arrays, "values"):
         keys, arrays = tuple(arrays.keys()), arrays.values()
-    elif hasattr(arrays, "shape") or not isinstance(arrays, Iterable) or isinstance(arrays, set | frozenset):
+    elif hasattr(arrays, "shape") or not isinstance(arrays, Iterable) or isinstance(arrays, set | frozenset | Wrapper):
         raise TypeError(f"{argument} must be a list or a dict of arrays, not {type(arrays).__name__}")
     arrays = list(arrays)
     keep += arrays
@@ -245,15 +246,11 @@ def _axes(frozen: Any, sends: Listing, groups: Groups) -> dict[str, int | None]:
     return axes
 
 
-def element_of(type_name: str) -> elements.TypeInfo:
-    return elements.of_code(type_name if type_name == "bfloat16" else np.dtype(type_name))
-
-
 def _check_arithmetic(listing: Listing, op: str) -> None:
     """Refuse an op now: the library would refuse one type only after others had been combined."""
     for name, view in listing.views.items():
         try:
-            element = element_of(view.type)
+            element = elements.of_name(view.type)
             defined = {reduction.op for reduction in element.reductions.values()}
         except (TypeError, ValueError, KeyError, BufferError):
             defined = set()

@@ -13,11 +13,14 @@ from .._errors import UnsupportedError
 from . import arrays, elements
 from .buffer import Buffer, Part
 from .elements import TypeInfo
+from .strided.spec import Origin, Strided
 
 
 def describe(spec: Any, writable: bool, blocks: int = 1) -> Buffer:
     """Describe a buffer spec. A count in it is that of each of the `blocks`."""
     if isinstance(spec, (list, tuple)):
+        if type(spec) is Strided:
+            return spec[0].buffer(writable, blocks)
         return _describe_parts(*split(spec), writable, blocks)
     if blocks != 1 and spec is not None:
         return _describe_parts(spec, None, None, None, writable, blocks)
@@ -89,6 +92,8 @@ def _check_outside(array: Any, whole: Buffer, part: Part, start: int, stop: int)
     """Raise for a part that lies outside its array, unless that is a raw pointer which allows it."""
     if array is None or (array is MPI.BOTTOM and part.element.predefined):
         raise ValueError(f"message: there is no buffer but count is {part.length}")
+    if isinstance(array, Origin) and array.items.low <= start and stop <= array.items.high:
+        return
     if type(array) is MPI.buffer and array.obj is None and _in_allocation(whole, start, stop):
         return
     # MPI.buffer.fromaddress(address, 0) is how programs pass a bare host pointer. And on the host a type with gaps
@@ -113,7 +118,13 @@ def _in_allocation(whole: Buffer, start: int, stop: int) -> bool:
 
 def for_mpi4py(spec: Any, writable: bool, blocks: int = 1) -> Any:
     """A host buffer's spec in a form that mpi4py reads rightly, which is mostly `spec` itself."""
+    if type(spec) is Strided:
+        buffer = describe(spec, writable, blocks)
+        return spec[0], buffer.count, buffer.element.datatype
     if not is_misread(spec, blocks):
+        if _has_gaps(array := arrays.array_of(spec)):
+            # It raises the error that mpi4py would, with the remedy.
+            arrays.inspect(array, writable)
         return spec
     view = arrays.without_host_jax(spec)
     # DLPack knows more of JAX's types than NumPy does, but takes no array that is spread over several CPU devices.
@@ -143,6 +154,14 @@ def is_misread(spec: Any, blocks: int = 1) -> bool:
     if name in ("float16", "torch.float16"):
         return not elements.of_code("e").datatype.is_predefined
     return name == "bfloat16"
+
+
+def _has_gaps(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return not array.flags.forc
+    if arrays.is_instance(array, "torch", "Tensor"):
+        return str(array.layout) == "torch.strided" and not array.is_contiguous()
+    return type(array) is Strided
 
 
 def _names_type(spec: Any) -> bool:

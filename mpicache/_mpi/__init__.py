@@ -3,6 +3,7 @@
 import functools
 
 from .. import _params
+from .._calls.strided.spec import strided
 from .._errors import ParameterError
 from .._memory import figures
 from .._runtime.log import WARNING, log
@@ -11,7 +12,7 @@ from . import classes, compiled, finalizers, hooks, patches, requests, signals
 from .classes import PREDEFINED, wrap
 from .devices import select_device
 
-__all__ = ["comm", "select_device", "wrap"]
+__all__ = ["comm", "select_device", "strided", "wrap"]
 
 comm = PREDEFINED["COMM_WORLD"]
 """COMM_WORLD, wrapped."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -10,9 +10,11 @@ from mpi4py import MPI
 from .._calls.arrays import array_of
 from .._calls.kinds import NONBLOCKING, REQUESTS, Method
 from .._diagnostics.flight_recorder import OUTCOME, note
+from .._engine import temporaries
 from .._engine.engine import Engine
 from .._engine.entry import enter
 from .._engine.polling import PolledTask
+from .._engine.temporaries import any_view
 from .._transports.context import Local, process_defaults
 from . import requests
 from .engines import engine_of
@@ -41,14 +43,22 @@ class Base(MPI.Comm):
         engine = self._engine
         if engine.closed:
             engine = self._open_engine()
+        copies: Sequence[temporaries.Temporary] = ()
+        if any_view(arguments, keywords):
+            arguments, keywords, copies = temporaries.substitute(engine, method, arguments, keywords)
         if method.form not in REQUESTS:
             enter(engine, method, arguments, keywords, extra)
+            if copies:
+                temporaries.deliver(copies)
             return None
         # The arrays themselves, as the program may reuse a spec's list.
         keep, collective = [*map(array_of, (*arguments, *keywords.values()))], (method.label, engine.monitor)
         if method.form is not NONBLOCKING:
-            return requests.restartable(enter(engine, method, arguments, keywords, extra), keep, collective)
+            source = enter(engine, method, arguments, keywords, extra)
+            return requests.restartable(temporaries.Restarted(source, copies) if copies else source, keep, collective)
         work = enter(engine, method, arguments, keywords, keep)
+        if copies:
+            work = temporaries.delivering(work, copies, keep)
         return requests.started(work, keep, collective if isinstance(work, MPI.Request | PolledTask) else None)
 
     @contextlib.contextmanager

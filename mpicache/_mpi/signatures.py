@@ -14,7 +14,7 @@ from .._calls.call import op_name
 from .._calls.kinds import STREAM_ORDERED, Kind, Method
 from .._control import consistency
 from .._control.consistency import Signature
-from .._engine import call_cache
+from .._engine import call_cache, temporaries
 from .._engine.engine import Engine
 
 Signer = Callable[[Engine, tuple[Any, ...], dict[str, Any]], Signature]
@@ -60,6 +60,7 @@ def of_buffers(method: Method) -> Signer:
         key = engine.serial, sign, form is STREAM_ORDERED, *keywords, *likenesses
         signature: Signature | None = None if unknown else call_cache.find(key)
         if signature is None:
+            arguments, keywords, _ = temporaries.substitute(engine, method, arguments, keywords, fills=False)
             call = BUILDERS[method.kind](engine.comm, *arguments, **keywords).named(method.label, form)
             signature = consistency.signature_of(call, engine.comm.rank, engine.comm.size)
             if not unknown:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from mpi4py import MPI
 
 from .._calls import Buffer, Part, elements
-from .._calls.lists import ListCall, element_of
+from .._calls.lists import ListCall
 from .._calls.views import View, c_strides
 from .._device import Device, boxes, locate
 from .._diagnostics.counters import count_fallback
@@ -84,7 +84,7 @@ class Packed(Buffer):
         self._windows: dict[tuple[int, int], Packed] = {}
         self._parts: Sequence[Part] = ()
         first, nbytes = lists[0][0], (width or self._starts[-1]) * len(lists)
-        element = element_of(first.type) if call.op_name else elements.of_datatype(MPI.BYTE)
+        element = elements.of_name(first.type) if call.op_name else elements.of_datatype(MPI.BYTE)
         super().__init__(0, nbytes // element.size, nbytes, element, call.devices[first.place])
 
     @property

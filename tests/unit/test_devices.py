@@ -40,7 +40,7 @@ def test_every_kernel_compiles(capability):
     reductions = [None, *(Reduction(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS)]
     variants = {launch_of([0, 0], [0], 64, reduction).variant for reduction in reductions}
     variants |= {launch_of([0] * 128, [0] * 128, 64, reductions[1]).variant, kernels.copy_runs(0, 1).variant}
-    variants |= {kernels.copy_boxes(0, 1, axes).variant for axes in (1, 4, 32)}
+    variants |= {kernels.copy_boxes(0, 1, axes).variant for axes in (1, 4, 32)} | {kernels.STRIDED}
     for variant in variants:
         assert nvrtc.compile_cubin(variant.source(), capability).startswith(b"\x7fELF"), variant
 

@@ -16,6 +16,7 @@ from mpicache._device import boxes
 from mpicache._device.base import ReduceCopy
 from mpicache._device.cuda import kernels
 from mpicache._device.reduction import Reduction
+from mpicache._device.strides import Layout, StridedCopy
 
 PRELUDE = """
 #include <math.h>
@@ -23,11 +24,11 @@ PRELUDE = """
 #define __global__
 #define __grid_constant__
 #define __align__(n) alignas(n)
-static struct { unsigned x, y; } blockIdx, blockDim, threadIdx;
+static struct { unsigned x, y; } blockIdx, blockDim, gridDim, threadIdx;
 """
 DRIVER = """
 extern "C" void run_%d(const Job* job, unsigned blocks, unsigned rows, unsigned threads) {
-    blockDim.x = threads;
+    blockDim.x = threads, gridDim.x = blocks;
     for (blockIdx.y = 0; blockIdx.y < rows; blockIdx.y++)
         for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
             for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) %s(*job);
@@ -36,6 +37,7 @@ extern "C" void run_%d(const Job* job, unsigned blocks, unsigned rows, unsigned 
 #undef OP
 #undef WORDS
 #undef AXES
+#undef ROWS
 """
 # float16 converts with GPU instructions, so only a GPU can test it.
 PAIRS = [(op, np.dtype(dtype)) for op, dtype in oracle.PAIRS if dtype != "f2"]
@@ -51,7 +53,7 @@ def launch(tmp_path_factory):
     launches = [kernels.copy_runs(0, 1), *(each for job in jobs for each in kernels.combine(*job))]
     launches += [kernels.copy_boxes(0, 1, axes) for axes in (1, 2, 4, 8)]
     launches += [kernels.convert(0, 0, 1, np.dtype("bfloat16"), True)]
-    variants = sorted({each.variant for each in launches})
+    variants = sorted({kernels.STRIDED, *(each.variant for each in launches)})
     source = PRELUDE
     for number, variant in enumerate(variants):
         body = re.sub(r"asm\(.*\);", "", variant.source()).replace('extern "C" ', "")
@@ -149,6 +151,33 @@ def test_boxes_copy_between_any_two_layouts_and_nothing_else(launch, by_kernel):
         else:
             for box in copies:
                 box.on_host()()
+        assert all(whole.tobytes() == expected for whole, expected, _ in results)
+
+
+def layout_of(array):
+    layout = Layout(array.ctypes.data, array.itemsize)
+    for length, stride in zip(array.shape[::-1], array.strides[::-1], strict=True):
+        layout = layout.repeated(length, stride)
+    return layout
+
+
+@pytest.mark.parametrize("blocks", [None, 1], ids=["a word a thread", "threads loop"])
+def test_strided_copies_join_layouts_of_different_shapes_and_write_nothing_else(launch, blocks):
+    random = np.random.default_rng(0)
+    for _ in range(10):
+        copies, results = [], []
+        # More than one launch takes.
+        for dtype in ("u1", "i2", "f4", "f8", "c16", "V3") * 4:
+            (_, source), (whole, target) = (
+                layouts.scattered(random, layouts.shape(random, 10_000), dtype) for _ in range(2)
+            )
+            count, old = min(source.size, target.size), target.copy()
+            target.flat[:count] = source.ravel()[:count]
+            results.append((whole, whole.tobytes(), source))
+            target[...] = old
+            copies.append(StridedCopy(layout_of(target), layout_of(source), count * source.itemsize))
+        for each in kernels.copy_strided(copies):
+            launch(each._replace(blocks=blocks or each.blocks))
         assert all(whole.tobytes() == expected for whole, expected, _ in results)
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from ..._calls import steps
-from ..._calls.lists import ListCall, element_of
+from ..._calls import elements, steps
+from ..._calls.lists import ListCall
 from ..._calls.views import View
 from ..._control.plane import Attempt
 from ..._device import HOST, Device, boxes
@@ -116,7 +116,7 @@ class _Share:
                 self._executors.setdefault(end.view.place, rank)
         for item in items:
             if self._call.op_name:
-                dtype = element_of(item.whole.type).dtype
+                dtype = elements.of_name(item.whole.type).dtype
                 assert dtype is not None
                 sources = [(rank, end, 0) for rank, end in item.sources.items()]
                 self._add_work(sources, item.targets, Reduction(self._call.op_name, dtype))
