@@ -306,6 +306,18 @@ def send_long_pickles_without_set_up(patch):
     _set(patch, "_mpi.large_pickle:_private_world", lambda: None)
 
 
+def watch_scratch(patch):
+    """Gives a list that gains the bytes of each block of scratch that a call asks for."""
+    sizes = []
+
+    def make(original, scratch, control, cache, segment, copies, *more, **keywords):
+        sizes.append(segment * copies)
+        original(scratch, control, cache, segment, copies, *more, **keywords)
+
+    _wrap(patch, "_transports.scratch:Scratch.__init__", make)
+    return sizes
+
+
 def install_check(patch):
     """Do what coll_mpicache_check does at import. It takes effect on communicators that are set up with it."""
     for cls, name, method in _get("_mpi.hooks:overrides")(settings(check=True)):

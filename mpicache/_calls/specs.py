@@ -119,6 +119,9 @@ def _in_allocation(whole: Buffer, start: int, stop: int) -> bool:
 def for_mpi4py(spec: Any, writable: bool, blocks: int = 1) -> Any:
     """A host buffer's spec in a form that mpi4py reads rightly, which is mostly `spec` itself."""
     if type(spec) is Strided:
+        if blocks > 1 and not spec.origin.items.is_contiguous:
+            # Open MPI finds a partition by the size of its datatype, and not by the extent.
+            raise UnsupportedError("a view with gaps cannot have several partitions: use a message for each")
         buffer = describe(spec, writable, blocks)
         return spec[0], buffer.count, buffer.element.datatype
     if not is_misread(spec, blocks):

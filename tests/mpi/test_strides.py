@@ -151,16 +151,14 @@ def test_copies_of_regular_types_go_direct_however_the_ranks_spell_them(make_com
 @pytest.mark.one_node
 @pytest.mark.parametrize("form", cases.FORMS)
 @pytest.mark.parametrize("sharing", SHARINGS)
-def test_exchanges_in_place_go_direct_in_bounded_scratch(make_comm, takes, sharing, form):
+def test_exchanges_in_place_go_direct_in_bounded_scratch(make_comm, takes, monkeypatch, sharing, form):
     comm, gpu = sharing_of(sharing, make_comm, segment_size=8192)
-    Case("Allreduce", 9).prepare(comm, gpu).run()
-    comm.pools.empty()
+    sizes = internals.watch_scratch(monkeypatch)
     for seed, method in enumerate(["Alltoall", "Alltoallv", "Reduce_scatter"] * 2):
         with takes("direct"):
             Case(method, 3001 if seed < 3 else 5, "i8", "MAX", in_place=True, seed=seed).prepare(comm, gpu).run(form)
-    if sharing == "one GPU":
-        peak = comm.pools.stats().get("device:0", {}).get("peak_bytes", 0)
-        assert peak <= (2 << 20 if RANK == 0 else 0)
+    assert max(sizes, default=0) <= 8192
+    assert sharing != "one GPU" or any(sizes) == (RANK == 0 and SIZE > 1)
 
 
 @pytest.mark.one_node
@@ -179,7 +177,7 @@ def test_a_transpose_in_place_is_cut_inside_its_rows(make_comm, takes, sharing):
 
 @pytest.mark.one_node
 @pytest.mark.mpi(min_size=2)
-def test_with_no_room_for_scratch_all_ranks_leave_direct_before_anything_is_written(make_comm, gpu, takes):
+def test_with_no_room_for_scratch_all_ranks_leave_direct_before_anything_is_written(make_comm, gpu):
     comm = make_comm("direct,staged", limit=0 if RANK == 0 else None)
     with cases.counted() as seen:
         Case("Alltoall", 3000, in_place=True).prepare(comm, gpu).run()

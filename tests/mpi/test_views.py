@@ -181,7 +181,7 @@ def test_a_view_may_have_more_axes_than_the_kernel(make_comm, place):
 def test_records_and_reversed_bytes_can_be_sent(place):
     records, flat = np.zeros(6, "i2,u1"), np.zeros(9, "u1")
     records["f0"] = range(6)
-    mpicache.comm.Sendrecv(strided(place.put(records)[::2]), RIGHT, 0, flat, LEFT)
+    mpicache.comm.Sendrecv(strided(records[::2]), RIGHT, 0, flat, LEFT)
     assert flat.view(records.dtype)["f0"].tolist() == [0, 2, 4]
     mpicache.comm.Sendrecv(strided(place.put(np.arange(9, dtype="u1"))[::-1]), RIGHT, 0, flat, LEFT)
     assert flat.tolist() == list(range(8, -1, -1))
@@ -201,6 +201,8 @@ def test_the_parts_of_a_spec_serve_as_any_others(place):
     assert flat.tolist() == [11, 9, 7, 5, 3, 1]
     with pytest.raises(TypeError, match="takes no count"):
         mpicache.comm.Send([strided(array[::2]), 3], RIGHT)
+    with pytest.raises(mpicache.UnsupportedError, match="partition"):
+        mpicache.comm.Psend_init(strided(array[::2]), 2, RIGHT)
 
 
 def test_a_request_keeps_the_view_alive_and_then_lets_go(place):
