@@ -65,7 +65,7 @@ def check_soak(calls, gpu, seed):
                 error.add_note(f"on rank {WORLD.rank}, after {made} calls with seed {seed}")
                 raise
         soak.kept.clear()
-        samples.append(resources(gpu, soak.comms) | {"calls": made})
+        samples.append(resources(gpu, soak.comms + soak.rings) | {"calls": made})
         everyone = WORLD.allgather(samples[-1])
         most = {name: max(each[name] for each in everyone) for name in ALLOWED}
         cells = [f"{value / MIB:10.2f}" if name in IN_BYTES else f"{value:10}" for name, value in most.items()]

@@ -124,6 +124,7 @@ class Soak:
         self.gpu = gpu
         self.common, self.own = random.Random(seed), random.Random(f"{seed} {WORLD.rank}")
         self.comms = [mpicache.comm, communicator(**SMALL), communicator(**SMALL, transport=("staged",))]
+        self.rings = [comm.Create_cart([comm.size], [True]) for comm in self.comms[:2]]
         self.streams = [gpu.new_stream() for _ in range(3)] if gpu else []
         # Without a live array, the stream-ordered pool gives its memory back at every wait, which is slow.
         self.anchor = gpu and gpu.put(np.zeros(1), "async")
@@ -134,10 +135,14 @@ class Soak:
             self.in_flight: 60,
             self.persistent: 25,
             self.message: 90,
+            self.halo: 15,
             self.strided: 20,
+            self.transpose: 15,
+            self.neighbours: 15,
             self.fused: 35,
             self.sharded: 5,
             self.lowercase: 50,
+            self.large_lowercase: 6,
             self.short_lived_communicator: 8,
             self.give_back: 3,
             self.on_a_stream: 70 * bool(gpu),
@@ -275,6 +280,65 @@ class Soak:
         expect(place, recv, oracle.values(left, count, "f4", seed))
         return 1
 
+    def halo(self):
+        """Faces in new allocations, which nothing but these messages can have made a peer map."""
+        comm, count, seed = self.comm(), 2 ** self.common.randint(10, 16) + 1, self.seed()
+        sides = [((comm.rank + step) % comm.size, (comm.rank - step) % comm.size) for step in (1, -1)]
+        place, kind = self.gpu or places.HOST, ["unpooled"] * bool(self.gpu)
+        sent = [place.put(oracle.values(comm.rank, count, "f4", seed + tag), *kind) for tag in range(2)]
+        received = [place.put(np.full(count, UNTOUCHED, "f4"), *kind) for _ in range(2)]
+        if self.gpu and not places.REAL_GPU:
+            # The fake one fills them on its default stream, whichever is current.
+            self.gpu.device.wait(None)
+        persistent = self.own.random() < 0.3
+        send, recv = (comm.Send_init, comm.Recv_init) if persistent else (comm.Isend, comm.Irecv)
+        posts = [(send, sent[tag], dest, tag) for tag, (dest, _) in enumerate(sides)]
+        posts += [(recv, received[tag], source, tag) for tag, (_, source) in enumerate(sides)]
+        self.own.shuffle(posts)
+        requests = [post(*arguments) for post, *arguments in posts]
+        if persistent:
+            MPI.Prequest.Startall(requests)
+        self.finish(requests)
+        for request in requests if persistent else ():
+            request.Free()
+        for tag, (_, source) in enumerate(sides):
+            expect(place, received[tag], oracle.values(source, count, "f4", seed + tag))
+        return 2
+
+    def transpose(self):
+        """Alltoallw on subarray types, from slabs of rows to slabs of columns."""
+        comm, place, seed = self.comm(), self.place(), self.seed()
+        rows, width, ranks = self.common.randint(1, 60), self.common.randint(1, 200), range(comm.size)
+        slabs = [oracle.values(rank, rows * width * comm.size, "f4", seed) for rank in ranks]
+        send, recv = place.put(slabs[comm.rank]), place.put(np.full_like(slabs[0], UNTOUCHED))
+        block, blocks = [rows, width], ([1] * comm.size, [0] * comm.size)
+        sent = [MPI.FLOAT.Create_subarray([rows, width * comm.size], block, [0, width * n]).Commit() for n in ranks]
+        received = [MPI.FLOAT.Create_subarray([rows * comm.size, width], block, [rows * n, 0]).Commit() for n in ranks]
+        self.call(comm, "Alltoallw", [send, blocks, sent], [recv, blocks, received])
+        for datatype in sent + received:
+            datatype.Free()
+        expect(
+            place, recv, np.hsplit(np.concatenate(slabs).reshape(rows * comm.size, -1), comm.size)[comm.rank].ravel()
+        )
+        return 1
+
+    def neighbours(self):
+        """Both get the same block: in a ring of two, libraries disagree on which is whose."""
+        ring, place, count, seed = self.common.choice(self.rings), self.place(), self.nbytes() // 8, self.seed()
+        mine, *theirs = (oracle.values(rank, count, "f4", seed) for rank in (ring.rank, *ring.Shift(0, 1)))
+        method, copies = self.common.choice([("Neighbor_allgather", 1), ("Neighbor_alltoall", 2)])
+        send, recv = place.put(np.tile(mine, copies)), place.put(np.full(2 * count, UNTOUCHED, "f4"))
+        self.call(ring, method, send, recv)
+        expect(place, recv, np.concatenate(theirs))
+        return 1
+
+    def call(self, comm, method, *arguments):
+        """A collective, blocking or not."""
+        if self.common.random() < 0.6:
+            getattr(comm, method)(*arguments)
+        else:
+            self.finish([getattr(comm, f"I{method.lower()}")(*arguments)])
+
     def strided(self):
         rows, width, dtype = self.common.randint(1, 300), self.common.randint(1, 9), self.common.choice(PAIRS)[1]
         place = self.place()
@@ -316,6 +380,24 @@ class Soak:
         for rank, message in received.items():
             assert message["rank"] == rank
             expect(place, message["array"], values[rank])
+        return 1
+
+    def large_lowercase(self):
+        comm, count, seed = self.comm(), int(2 ** self.common.uniform(16, 19)), self.seed()
+        place, root = Arrays(self.gpu, "plain"), seed % comm.size
+        values = [oracle.values(rank, count, "f4", seed) for rank in range(comm.size)]
+        mine = place.put(values[comm.rank])
+        match self.common.randrange(3):
+            case 0:
+                expect(place, comm.bcast([mine], root)[0], values[root])
+            case 1:
+                expect(place, comm.allreduce(mine), oracle.combined("SUM", values))
+            case 2 if comm.rank == root:
+                for source in range(comm.size):
+                    if source != root:
+                        expect(place, comm.recv(None, source, 1), values[source])
+            case 2:
+                comm.send(mine, root, 1)
         return 1
 
     def short_lived_communicator(self):
