@@ -4,7 +4,7 @@
 
     generator.py    a seed becomes a program: Python source for each rank, in numbered steps
     program.py      the program, the generator's state, and the groups of steps that can be turned off
-    collectives.py, messages.py, waits.py, communicators.py, mishaps.py    the grammar of steps
+    collectives.py, messages.py, traffic.py, waits.py, communicators.py, mishaps.py    the grammar of steps
     rank.py         the script that each rank runs
     runtime.py      the functions that a step's source calls
     job.py          starts a job, and stops one that hangs

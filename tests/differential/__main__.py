@@ -42,6 +42,7 @@ def _parser():
     add("--length", type=int, default=200, help="draws from the grammar; lower it to cut a program short (default 200)")
     add("--memory", type=_names(compare.MEMORIES), default=compare.MEMORIES, help="some of host,gpu,mixed")
     add("--off", type=_names(GROUPS), action="extend", default=[], metavar="GROUP,...", help="leave these steps out")
+    add("--traffic", type=float, default=1, metavar="FACTOR", help="draw steps of competing messages this much more")
     add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="a parameter of mpicache's")
     add("--tree", type=Path, default=job.ROOT, help="the checkout to test (default: this one)")
     add("--limit", type=float, default=20, help="seconds without progress that count as a hang (default 20)")
@@ -52,6 +53,7 @@ def _parser():
 def _replay(options, program, memory):
     words = [program.seed, "--ranks", program.ranks, "--length", options.length]
     words += ["--memory", memory] * (memory != "plain") + ["--off", ",".join(options.off)] * bool(options.off)
+    words += ["--traffic", options.traffic] * (options.traffic != 1)
     words += [f"--set={name}={value}" for name, value in options.set]
     words += ["--tree", options.tree] * (options.tree != job.ROOT)
     return f"python -m tests.differential {shlex.join(map(str, words))}"
@@ -64,7 +66,7 @@ def main(arguments=None):
         print(f"# Left out for {job.library()[0]}: {GROUPS[group]}, as {reason}.")
     seeds, failed = [seed for each in options.seeds for seed in each], []
     for seed in seeds:
-        program = generator.generate(seed, options.ranks, options.length, [*options.off, *left_out])
+        program = generator.generate(seed, options.ranks, options.length, [*options.off, *left_out], options.traffic)
         program.parameters.update(options.set)
         if options.print:
             print(program)

@@ -2,7 +2,7 @@
 
 import random
 
-from . import collectives, communicators, messages, mishaps, waits
+from . import collectives, communicators, messages, mishaps, traffic, waits
 from .program import Builder, Program
 
 
@@ -31,6 +31,10 @@ _GRAMMAR = [
     (messages.cancel, 0.5, ["messages"]),
     (messages.persistent, 3, ["messages", "persistent_messages"]),
     (messages.lowercase, 3, ["objects"]),
+    (traffic.conversation, 4, ["messages", "traffic"]),
+    (traffic.halo, 1, ["messages", "traffic"]),
+    (traffic.fan_in, 0.7, ["messages", "traffic"]),
+    (traffic.threads, 0.7, ["messages", "traffic", "threads"]),
     (waits.wait, 14, []),
     (waits.start, 5, []),
     (waits.free, 2, []),
@@ -71,13 +75,14 @@ def left_out(library):
     return reasons
 
 
-def generate(seed, ranks=None, length=200, off=()):
+def generate(seed, ranks=None, length=200, off=(), more_traffic=1):
     """`length` counts draws from the grammar. A shorter program is a longer one's beginning, with another end."""
     layout = random.Random(f"layout {seed}")
     drawn = layout.choice([2, 2, 3, 4])
-    b = Builder(seed, ranks or drawn, off)
+    b = Builder(seed, ranks or drawn, off if seed % 2 else [*off, "long_truncation"])
     # Weights vary by seed, so that some programs are thick with what is rare in most.
     weights = {step: weight * b.pick(0.3, 1, 1, 3) for step, weight, _ in _GRAMMAR}
+    weights |= {step: weights[step] * more_traffic for step, _, groups in _GRAMMAR if "traffic" in groups}
     signals = [b.random.randrange(150) for _ in range(_SIGNALS)]
     for index in range(length):
         if index in signals and b.on("signals"):
@@ -85,7 +90,7 @@ def generate(seed, ranks=None, length=200, off=()):
             b.end_step()
         _draw(b, weights)
     _end(b, weights, layout)
-    return Program(seed, len(b.ranks), _parameters(layout), b.steps)
+    return Program(seed, len(b.ranks), _parameters(layout), b.steps, single_copy=not b.on("long_truncation"))
 
 
 def _draw(b, weights):

@@ -50,6 +50,8 @@ def run(program, memory, tree=ROOT, limit=20):
         "OPENBLAS_NUM_THREADS": "1",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(tree), str(tree / "tests"), os.environ.get("PYTHONPATH")])),
     }
+    if not program.single_copy:
+        environ |= {"OMPI_MCA_smsc": "^cma,knem,xpmem", "OMPI_MCA_btl_vader_single_copy_mechanism": "none"}
     with tempfile.TemporaryDirectory(prefix="differential-") as name:
         folder = Path(name)
         (folder / "steps.json").write_text(json.dumps(program.steps))

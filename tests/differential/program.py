@@ -8,6 +8,11 @@ from typing import NamedTuple
 GROUPS = {
     "collectives": "collectives on buffers",
     "messages": "point to point on buffers",
+    "traffic": "among those, many messages that compete for receives",
+    "strided_messages": "vector types in such traffic",
+    "truncation": "messages that are longer than their receives",
+    "long_truncation": "among those, messages over 512 bytes, which only odd seeds have",
+    "threads": "messages from several threads at once",
     "objects": "lowercase calls",
     "nonblocking": "nonblocking collectives",
     "persistent_collectives": "persistent collectives",
@@ -79,6 +84,8 @@ class Program:
     ranks: int
     parameters: dict[str, str]
     steps: list[Step]
+    single_copy: bool = True
+    """Whether Open MPI may read a message from the sender's memory. It then writes past a receive that is too short."""
 
     def show_step(self, number):
         phase, source = self.steps[number]

@@ -30,6 +30,7 @@ def start(folder, memory):
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR2, stacks)
     world, wrap, gpu, product = MPI.COMM_WORLD, runtime.unwrapped, None, None
+    aside = MPI.COMM_WORLD.Dup()
     if memory in ("gpu", "mixed"):
         import places
 
@@ -38,7 +39,7 @@ def start(folder, memory):
         import mpicache
 
         world, wrap, product = mpicache.comm, mpicache.wrap, mpicache.__file__
-    rank = runtime.Rank(memory, log, world, wrap, gpu)
+    rank = runtime.Rank(memory, log, world, aside, wrap, gpu)
     rank.write(pid=os.getpid(), product=product)
     phases = {"main": [], "atexit": [], "del": [], "finalize": []}
     for step, (phase, source) in enumerate(json.loads((folder / "steps.json").read_text())):

@@ -7,6 +7,7 @@ import signal
 import time
 import traceback
 import zlib
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import numpy as np
 from mpi4py import MPI
@@ -46,6 +47,31 @@ def flush_buffer():
     MPI.Attach_buffer(MPI.Detach_buffer())
 
 
+@functools.cache
+def _vector(handle, *layout):
+    return MPI.Datatype.f2py(handle).Create_vector(*layout).Commit()
+
+
+def vector(datatype, rows, width, stride):
+    return _vector(datatype.py2f(), rows, width, stride)
+
+
+def error_class(call):
+    try:
+        call()
+    except MPI.Exception as error:
+        return MPI.Get_error_string(error.error_class)
+    return "no error"
+
+
+def in_threads(*calls):
+    """The first call to fail raises here, while the others may be stuck."""
+    pool = ThreadPoolExecutor(len(calls))
+    for future in as_completed([pool.submit(call) for call in calls]):
+        future.result()
+    pool.shutdown()
+
+
 def finish(method, requests):
     """Finish all the requests by this method of MPI.Request, and return their statuses."""
     call, done = getattr(MPI.Request, method), {}
@@ -72,7 +98,7 @@ def finish(method, requests):
 class Rank:
     """`memory` is plain, host, gpu or mixed. `log` is a file descriptor, which takes a line of JSON for each step."""
 
-    def __init__(self, memory, log, world, wrap, gpu):
+    def __init__(self, memory, log, world, aside, wrap, gpu):
         self.memory, self.log, self.gpu = memory, log, gpu
         self.seen, self.callbacks = [], []
         self.copied, self.unwatched = set(), set()
@@ -81,9 +107,10 @@ class Rank:
             "copied": MPI.Comm.Create_keyval(functools.partial(self._called, "copy"), delete),
             "dropped": MPI.Comm.Create_keyval(None, delete),
         }
-        self.names = {"MPI": MPI, "world": world, "wrap": wrap, "keys": self.keys}
+        self.names = {"MPI": MPI, "world": world, "aside": aside, "wrap": wrap, "keys": self.keys}
         self.names |= {"finish": finish, "flush_buffer": flush_buffer, "idle": idle, "sleep": time.sleep}
-        for name in "array", "refill", "get", "see", "refused", "interrupted", "clear_attributes":
+        self.names |= {"vector": vector, "error_class": error_class, "in_threads": in_threads}
+        for name in "array", "refill", "overwrite", "get", "see", "refused", "interrupted", "clear_attributes":
             self.names[name] = getattr(self, name)
         MPI.Attach_buffer(np.empty(64 << 20, "u1"))
         signal.signal(signal.SIGALRM, _interrupt)
@@ -116,6 +143,14 @@ class Rank:
             array[...] = values
         else:
             self.gpu.fill_slowly(array, values)
+
+    def overwrite(self, array, seed):
+        """As `refill`, but on the current stream and without its delay."""
+        values = _values(seed, len(array), array.dtype, None)
+        if isinstance(array, np.ndarray):
+            array[...] = values
+        else:
+            self.gpu.fill(array, values)
 
     def get(self, array):
         return array if isinstance(array, np.ndarray) else self.gpu.get(array)
