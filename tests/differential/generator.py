@@ -65,6 +65,7 @@ def left_out(library):
     if name in ("MPICH", "Intel MPI"):
         reasons["testall_persistent"] = "it reports an error where there is none"
     if name == "MPICH":
+        reasons["truncation"] = "over UCX it does not always report an error"
         reasons["uneven_in_place"] = "it aborts on a memcpy that overlaps"
     if name == "Intel MPI":
         reasons["free_under_collectives"] = "a persistent one can then hang"

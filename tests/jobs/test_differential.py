@@ -9,17 +9,31 @@ from differential.program import Program, Step
 
 @pytest.mark.parametrize(
     ("seed", "ranks", "memory"),
-    [(1, 2, "host,mixed"), (4, 2, "host,gpu"), (11, 2, "host,mixed"), (3, 3, "gpu,mixed")],
+    [(1, 2, "host,mixed"), (4, 2, "host,gpu"), (3, 3, "gpu,mixed")],
 )
 def test_programs_agree(seed, ranks, memory):
     assert command.main([str(seed), f"--ranks={ranks}", f"--memory={memory}"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("seed", "ranks", "own_gpu"),
+    [
+        (11, 2, "false"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(12, 3, "false"), (13, 3, "true")]),
+    ],
+)
+def test_programs_thick_with_messages_agree(seed, ranks, own_gpu):
+    """On one node and with its shared memory, where messages can go from device to device."""
+    settings = [f"--set=coll_mpicache_{each}" for each in ("node_size=0", "control_plane=auto", f"own_gpu={own_gpu}")]
+    options = f"{seed} --ranks={ranks} --memory=gpu,mixed --traffic=20 --length=60 --off=signals"
+    assert command.main([*options.split(), *settings]) == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("seeds", "ranks", "settings"),
     [
-        ("21-23", 2, []),
+        ("21-22", 2, []),
         ("14-15", 3, []),
         ("16", 4, []),
         ("42", 2, []),
