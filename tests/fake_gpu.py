@@ -136,9 +136,9 @@ class LateStream(Stream):
 
         self.queue(kernel)
 
-    def copy_strided(self, copies):
-        for launch in kernels.copy_strided(copies):
-            self.launch_strided(launch.job, launch.rows)
+    def prepare_strided(self, copies):
+        launches = list(kernels.copy_strided(copies))
+        return lambda: [self.launch_strided(launch.job, launch.rows) for launch in launches]
 
     def launch_strided(self, job, rows):
         """Queue what strided.cu does with this argument."""

@@ -16,7 +16,7 @@ def tour_of_kernels(gpu, pairs):
     """Launch each kernel on odd lengths and misaligned slices. Returns the names of those that no rank launched."""
     launched, stream = set(), type(gpu.device.stream)
     ways = {"combine": (type(gpu.device), "prepare")}
-    ways |= {name: (stream, name) for name in ("convert", "copy_runs", "copy_boxes", "copy_strided")}
+    ways |= {name: (stream, name) for name in ("convert", "copy_runs", "copy_boxes", "prepare_strided")}
     originals = {kernel: getattr(*way) for kernel, way in ways.items()}
 
     def spy(kernel):

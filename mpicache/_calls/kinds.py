@@ -129,7 +129,8 @@ ONE_WAY = (
     *(Message(_label("Recv", form), form, receives=True) for form in REQUESTS),
 )
 """The sends, and the receives that return a request."""
-RECV, MRECV, IMRECV = Message("Recv"), Message("Mrecv"), Message("Imrecv", NONBLOCKING, receives=True)
+RECV, MRECV = Message("Recv", receives=True), Message("Mrecv", receives=True)
+IMRECV = Message("Imrecv", NONBLOCKING, receives=True)
 SENDRECV, SENDRECV_REPLACE = Message("Sendrecv"), Message("Sendrecv_replace", is_copied=True)
 ISENDRECV, ISENDRECV_REPLACE = (
     Message("Isendrecv", NONBLOCKING),

@@ -96,6 +96,10 @@ class Stream(ABC):
 
     def copy_strided(self, copies: Sequence[StridedCopy], /) -> None:
         """On a GPU, queue these copies, in no particular order. An end on the host must be in `staging` memory."""
+        self.prepare_strided(copies)()
+
+    def prepare_strided(self, copies: Sequence[StridedCopy], /) -> Callable[[], None]:
+        """On a GPU, return a function that does `copy_strided`. Raises now if the kernel cannot be loaded."""
         raise NotImplementedError
 
     @abstractmethod

@@ -8,7 +8,7 @@ from mpi4py import MPI
 from numpy import empty, may_share_memory, ndarray
 
 from .._calls import kinds
-from .._calls.arrays import array_of
+from .._calls.arrays import array_of, inspect
 from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, STREAM_ORDERED, Kind, Method
 from .._control import consistency
 from .._device.reduction import OPS, Reduction
@@ -49,6 +49,12 @@ def _bypass(label: str) -> Callable[[Engine, int, tuple[Any, ...]], Any]:
         note(entry := [label, nbytes, engine.monitor, None])
         try:
             result = native(*arguments)
+        except BufferError:
+            # Our error for a strided view names the remedy.
+            for array in map(array_of, arguments):
+                if type(array) is ndarray:
+                    inspect(array, False)
+            raise
         finally:
             entry[OUTCOME] = "native"
         counter.count += 1

@@ -8,7 +8,7 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._calls import Buffer, describe, kinds, likely_size, on_device
-from .._calls.arrays import array_of, is_instance, without_host_jax
+from .._calls.arrays import array_of, inspect, is_instance, without_host_jax
 from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
 from .._diagnostics.counters import Tally, count_call, tally
@@ -102,6 +102,9 @@ def _require_threads(label: str, *buffers: Buffer | None) -> None:
 def _for_library(counter: Tally, buf: Any, peer: int, writable: bool) -> Any:
     """The spec to give to mpi4py, with the call counted, or else _ON_DEVICE."""
     if type(buf) is ndarray and buf.dtype in PLAIN_TYPES:
+        if not buf.flags.forc and peer != _PROC_NULL:
+            # Our error names the remedy.
+            inspect(buf, writable)
         counter.bytes += buf.nbytes
     elif peer != _PROC_NULL and on_device(buf):
         return _ON_DEVICE

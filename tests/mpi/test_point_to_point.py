@@ -34,7 +34,7 @@ def test_every_mode_and_form_reaches_a_plain_communicator(comm, gpu, takes, mode
         received, status = np.zeros(count), MPI.Status()
         receive = MPI.Intracomm(comm).Irecv(received, LEFT, 3)
         comm.Barrier()
-        with takes("staged") if count else contextlib.nullcontext():
+        with takes("staged", " ") if count else contextlib.nullcontext():
             request = getattr(comm, name)(gpu.put(oracle.values(RANK, count, "f8")), dest=RIGHT, tag=3)
             if name.endswith("_init"):
                 request.Start()

@@ -188,11 +188,11 @@ def test_with_no_room_for_scratch_all_ranks_leave_direct_before_anything_is_writ
 @pytest.mark.one_node
 @pytest.mark.mpi(min_size=2)
 def test_if_the_kernel_cannot_be_loaded_all_ranks_leave_direct(make_comm, gpu, takes, monkeypatch):
-    def fail():
+    def fail(copies):
         raise RuntimeError("no such kernel")
 
     comm, place = make_comm(eager_limit=0), Spaced(gpu, 2)
-    monkeypatch.setattr(gpu.device, "strided_kernel", fail)
+    monkeypatch.setattr(gpu.device.stream, "prepare_strided", fail)
     case = Case("Allgather", 2).prepare(comm, place)
     case.arguments = list(map(place.spec, case.arguments))
     with takes("staged", "no such kernel"):

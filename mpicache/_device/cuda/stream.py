@@ -92,8 +92,8 @@ class CudaStream(Stream):
     def copy_boxes(self, table: int, rows: int, axes: int) -> None:
         Launcher([kernels.copy_boxes(table, rows, axes)], self).queue()
 
-    def copy_strided(self, copies: Sequence[StridedCopy]) -> None:
-        Launcher(kernels.copy_strided(copies), self).queue()
+    def prepare_strided(self, copies: Sequence[StridedCopy]) -> Callable[[], None]:
+        return Launcher(kernels.copy_strided(copies), self).queue
 
     def convert(self, target: int, source: int, count: int, half: np.dtype[Any], widen: bool) -> None:
         Launcher([kernels.convert(target, source, count, half, widen)], self).queue()

@@ -1,15 +1,16 @@
 """From described buffers to the transfers of an exchange, for the calls that the compiled module does not read."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from ... import _device
 from ..._calls import elements
 from ..._calls.buffer import Buffer, Part
 from ..._device import HOST, Device
-from ..._device.strides import MAX_AXES, Layout, StridedCopy
+from ..._device.strides import Layout, StridedCopy
+from ..._memory import leases
 from ..._transports.context import Local
 from ..task import Task
 
@@ -29,11 +30,7 @@ class Transfer(NamedTuple):
 
 def layout_of(buffer: Buffer, part: Part) -> Layout | None:
     """Where a part's bytes are, if the kernel can take that."""
-    element = part.element
-    if element.layout is None:
-        return None
-    layout = element.layout.repeated(part.length, element.extent).moved(buffer.address + part.offset)
-    return layout if len(layout.axes) <= MAX_AXES else None
+    return part.layout and part.layout.moved(buffer.address)
 
 
 def is_regular(buffer: Buffer) -> bool:
@@ -69,24 +66,25 @@ class Snapshot:
 
     def __init__(self, local: Local, device: Device, layouts: Sequence[Layout]) -> None:
         """The producers must have finished."""
-        cache, self._device = local.pools.of(device.memory), device
-        self.nbytes = sum(layout.nbytes for layout in layouts)
-        self._block = at = cache.allocate(self.nbytes)
+        self._device, self.nbytes = device, sum(layout.nbytes for layout in layouts)
+        # To the ranks that map it, it is an array of the program's, which may be freed at any time.
+        lease = leases.block(local.pools.of(device.memory), self.nbytes, None)
+        self._memory = _device.frontend().pointer(device, lease, self.nbytes)
+        self._block = at = lease[0]
         copies = []
         for layout in layouts:
             copies.append(StridedCopy(Layout(at, layout.nbytes), layout, layout.nbytes))
             at += layout.nbytes
         try:
             device.stream.copy_strided(copies)
+        finally:
             device.stream.synchronize()
-        except BaseException:
-            cache.free(self._block, device.stream)
-            raise
-        weakref.finalize(self, cache.free_or_drop, self._block).atexit = False
 
     @classmethod
     def of(cls, local: Local, buffer: Buffer) -> "Snapshot":
-        return cls(local, buffer.device, [each for part in buffer.parts() if (each := layout_of(buffer, part))])
+        return cls(
+            local, buffer.device, [each for part in buffer.parts() if part.nbytes and (each := layout_of(buffer, part))]
+        )
 
     def in_place_of(self, buffer: Buffer) -> Buffer:
         packed = buffer.packed_at(self._block)

@@ -126,7 +126,7 @@ class _Share:
             for move, at, n in slots
             for copy in _packing(move.target, position, at, n)
         ]
-        return kernels.strided_launch(device, packs), kernels.strided_launch(device, unpacks)
+        return device.stream.prepare_strided(packs), device.stream.prepare_strided(unpacks)
 
 
 def _packing(layout: Layout, start: int, address: int, nbytes: int) -> list[StridedCopy]:

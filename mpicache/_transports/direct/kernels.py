@@ -1,13 +1,12 @@
 """An executor's share of a direct call, as kernel launches on mapped addresses."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ..._calls import steps
 from ..._calls.call import Call
 from ..._calls.peers import Peers
 from ..._control.plane import Attempt
-from ..._device import Device
 from ..._device.base import ReduceCopy
 from ..._device.strides import Layout, StridedCopy
 from ..base import Unavailable
@@ -23,17 +22,11 @@ def prepare(context: Context, call: Call, peers: Peers) -> list[Callable[[], Non
             batches = [[work] for work in works] if steps.depend_on_order(call, peers) else [works]
             launches = [call.device.prepare(batch, call.reduction) for batch in batches if batch]
         elif copies := _strided_share(context, call, peers):
-            launches = [strided_launch(call.device, copies)]
+            launches = [call.device.stream.prepare_strided(copies)]
     # No executor may write until all are able to: a call in place could not be started again.
     if problem := context.control.first_error(attempt.error):
         raise Unavailable(problem)
     return launches
-
-
-def strided_launch(device: Device, copies: Sequence[StridedCopy]) -> Callable[[], None]:
-    """A function that queues the copies. Raises now if the kernel cannot be loaded."""
-    device.strided_kernel()
-    return functools.partial(device.stream.copy_strided, copies)
 
 
 def address(context: Context, call: Call, peers: Peers, rank: int, side: str, nbytes: int) -> int:
