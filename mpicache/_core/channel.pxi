@@ -8,7 +8,6 @@ cdef enum:
 cdef dict channels = {}  # Those of the program's communicators, by handle.
 cdef set open_channels = set()  # Those of them that have been used.
 cdef int64_t next_tidy = 0
-ALWAYS_STAGED_UP_TO = ALWAYS_STAGED
 
 
 def channel_size(int ranks):
@@ -110,7 +109,7 @@ cdef class Channel:
             transfer.group, transfer.local = &exchange.group, local_of(line, transfer.peer)
             exchange.group.open_receives += transfer.mode == RECEIVE
             if transfer.gpu:
-                transfer.reason = self.prepare(transfer, exchange.blocks, threads)
+                transfer.reason = self.prepare(transfer, &exchange.transfers[index - 1].end.place if index else NULL, threads)
             # The program may free its datatype once the call has returned.
             must_post |= not (transfer.gpu or exchange.blocks)
         if self.mappings.has_new_export:
@@ -147,11 +146,15 @@ cdef class Channel:
                 self.poll(False)
         return 0
 
-    cdef int prepare(self, Transfer *transfer, bint blocks, bint threads) except -1:
-        """Get a transfer on a GPU ready. Returns the reason for staging it, if there is one already."""
+    cdef int prepare(self, Transfer *transfer, Place *likely, bint threads) except -1:
+        """Get a transfer on a GPU ready. Returns the reason for staging it, if there is one already.
+
+        `likely` is that of the transfer before it in the call, which mostly has the same array.
+        """
         cdef Line *line = self.line
         cdef Gpu gpu = <Gpu>transfer.gpu
         cdef Block extent = extent_of(&transfer.end.layout)
+        cdef Place *place = &transfer.end.place
         cdef int reason = UNSTAGED
         if not gpu.driver.up:
             down, up = gpu.device.message_streams()
@@ -161,23 +164,23 @@ cdef class Channel:
             reason = APART
         elif not threads:
             reason = NO_THREAD
-        elif transfer.mode == RECEIVE:
-            if not line.is_private and has_competitor(line.comm, transfer.peer, transfer.tag):
-                reason = COMPETING
-        elif blocks and not line.is_private and transfer.nbytes <= ALWAYS_STAGED:
-            reason = SMALL_SEND
+        elif transfer.mode == RECEIVE and not line.is_private and has_competitor(line.comm, transfer.peer, transfer.tag):
+            reason = COMPETING
         if not (gpu.driver.strided or gpu.lacks_strided):
             if not reason or has_many_runs(&transfer.end.layout, transfer.nbytes):
                 gpu.driver.strided = <void *><uint64_t>self.policy.strided_kernel(gpu.device)
                 gpu.lacks_strided = not gpu.driver.strided
         if reason or gpu.lacks_strided:
             return reason or NO_KERNEL
-        transfer.end.gpu, transfer.end.place.address = gpu.name, extent.offset
         if line.gpu != gpu.name:
             self.gpus_by_name[gpu.name], line.gpu = gpu, gpu.name
-        self.mappings.export(gpu, &transfer.end.place, extent.length)
+        if likely and holds(likely, extent):
+            place[0] = likely[0]
+        transfer.end.gpu, place.address = gpu.name, extent.offset
+        if not place.identity:
+            self.mappings.export(gpu, place, extent.length)
         # At MPI.BOTTOM a layout may lie in several allocations.
-        if not transfer.end.place.identity or extent.offset + extent.length > transfer.end.place.base + transfer.end.place.size:
+        if not holds(place, extent):
             return NOT_EXPORTED
         if transfer.mode != RECEIVE and tray_of(line, line.local).pattern.gpu != gpu.name:
             self.show_pattern(gpu)
@@ -441,6 +444,10 @@ cdef void run_copies(Line *line, Driver *driver, Claim *claims, StridedCopy *cop
     if not in_background:
         be_present(line, now_ns() + PRESENCE)
     line.lingering_since = 0
+
+
+cdef inline bint holds(Place *place, Block extent) noexcept nogil:
+    return place.identity and place.base <= extent.offset and extent.offset + extent.length <= place.base + place.size
 
 
 cdef inline bint is_in_mpi(Transfer *transfer) noexcept nogil:

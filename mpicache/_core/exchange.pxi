@@ -168,15 +168,17 @@ cdef class Exchange:
     cdef void hurry_sends(self) noexcept nogil:
         cdef Line *line = self.channel.line
         cdef int64_t now = now_ns()
+        cdef int64_t patience = BLOCKED_PATIENCE if self.blocks and self.count == 1 else WAITED_FOR_PATIENCE
         cdef Transfer *send
         cdef int index
         self.is_hurried = True
         lock_line(line)
         for index in range(0 if line.is_private else self.count):
             send = self.transfers + index
-            if send.mode == BUFFERED or (send.mode == STANDARD and send.nbytes <= MAYBE_EAGER):
-                hurry(send, now + (short_patience(send) if self.blocks and self.count == 1 else WAITED_FOR_PATIENCE),
-                      NOT_AWAITED)
+            if send.mode == BUFFERED:
+                hurry(send, now + short_patience(send), NOT_AWAITED)
+            elif send.mode == STANDARD and send.nbytes <= MAYBE_EAGER:
+                hurry(send, now + patience + send.nbytes // 8, NOT_AWAITED)
         store_release(&line.lock, 0)
 
     cpdef bint pursue(self) except -1:

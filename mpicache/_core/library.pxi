@@ -21,7 +21,7 @@ cdef struct Library:
     int (*type_attribute)(intptr_t, int, intptr_t *, int *) noexcept nogil
     int any_source, any_tag, no_process, other_error, truncation_error
     int handle_size, status_size, source_at, tag_at, error_at
-    intptr_t byte, null_request
+    intptr_t byte, null_request, null_datatype
     Status empty_status
 
 LIBRARY_FUNCTIONS = """Grequest_start Grequest_complete Iprobe Isend Issend Ibsend Irecv Improbe Imrecv Test Cancel
@@ -41,6 +41,7 @@ def use_library(functions, MPI, bytes empty_status, status_fields, report):
     mpi.other_error, mpi.truncation_error = MPI.ERR_OTHER, MPI.ERR_TRUNCATE
     mpi.handle_size, handle_offset = MPI._sizeof(MPI.Request), MPI._addressof(MPI.SUM) - id(MPI.SUM)
     mpi.byte, mpi.null_request = handle_of(MPI.BYTE), handle_of(MPI.REQUEST_NULL)
+    mpi.null_datatype = handle_of(MPI.DATATYPE_NULL)
     mpi.status_size = min(<size_t>len(empty_status), sizeof(Status))
     mpi.source_at, mpi.tag_at, mpi.error_at = status_fields
     memcpy(&mpi.empty_status, PyBytes_AS_STRING(empty_status), mpi.status_size)

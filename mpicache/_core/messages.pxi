@@ -48,7 +48,7 @@ cdef Derived derived_of(datatype):
     cdef intptr_t serial = 0
     cdef int found = False
     cdef Derived derived = None
-    if type(datatype) is not Datatype_type or handle_of(datatype) in datatypes or not datatype:
+    if type(datatype) is not Datatype_type or handle_of(datatype) == mpi.null_datatype or handle_of(datatype) in datatypes:
         return None
     if has_type_keyval and not mpi.type_attribute(handle_of(datatype), type_keyval, &serial, &found) and found:
         derived = derived_types.get(serial)
@@ -103,7 +103,8 @@ cdef bint add_message(Exchange exchange, Side *side, int mode, spec, peer, tag) 
     """Add one end of a message, whose array must be on a GPU."""
     cdef Channel channel = exchange.channel
     cdef int rank = number_in(peer, UNREADABLE), number = number_in(tag, UNREADABLE)
-    cdef Py_ssize_t items = len(spec) if type(spec) is list or type(spec) is tuple else 0
+    # The spec of a strided view is a subclass.
+    cdef Py_ssize_t items = len(spec) if isinstance(spec, (list, tuple)) else 0
     cdef Derived derived = derived_of(spec[items - 1]) if items == 2 or items == 3 else None
     cdef int64_t count
     if rank == mpi.no_process and exchange.room == 2:

@@ -20,7 +20,6 @@ cpdef enum Mode:
 cpdef enum Reason:  # Why a transfer is staged. _engine/channels has the words.
     UNSTAGED
     APART
-    SMALL_SEND
     NOT_EXPORTED
     NO_KERNEL
     NO_THREAD

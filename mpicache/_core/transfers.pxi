@@ -3,14 +3,16 @@
 cdef enum:
     # How long an offer waits to be taken, in nanoseconds, before it is staged.
     SHORT_PATIENCE = 50_000  # Something may be waiting for it to be in MPI.
+    BLOCKED_PATIENCE = 20_000  # It is a blocking send that MPI might complete without its receive.
     WAITED_FOR_PATIENCE = 300_000  # Its request is waited for, and MPI might have completed it by now.
     LONG_PATIENCE = 100_000_000  # Only a receive that C code has posted, which we cannot see, could be waiting.
-    ALWAYS_STAGED = 4 << 10  # A blocking send up to this size. It is as quick, and needs no turn on a shared GPU.
     MAYBE_EAGER = 256 << 10
     # A rank may never come to run a copy or to provide a bounce buffer, as the program can keep the GIL.
     GIL_PATIENCE = 1_000_000_000
     PRESENCE = 60_000  # How long a rank that has left a call is expected to be back.
-    LINGER = 8_000  # How long an executor waits for more copies to join a launch.
+    # How long an executor waits for more copies to join a launch. Those of a collective are sure to come.
+    LINGER = 8_000
+    COLLECTIVE_LINGER = 30_000
 
 cdef int64_t NEVER = <int64_t>1 << 62
 cdef Line *all_lines = NULL
@@ -276,7 +278,8 @@ cdef void post_receive(Line *line, Transfer *receive, Pass *run) noexcept nogil:
     cdef int code, count = receive.count
     cdef uint64_t room = receive.nbytes
     if receive.stage == PROBED and receive.datatype == mpi.byte:
-        count = room = min(room, receive.moved)
+        # Open MPI may write all of a message that is too long.
+        count, room = min(room, receive.moved), receive.moved
     if not has_bounce(receive, run, room):
         run.posting_is_stuck |= receive.stage == TO_POST
         return
@@ -423,7 +426,8 @@ cdef bint has_copies(Line *line, bint in_background, int64_t now) noexcept nogil
     for local in range(0 if line.own_gpu else line.size):
         more_may_come |= tray_of(line, local).gpu == line.gpu and load_acquire(&tray_of(line, local).open) != 0
     line.lingering_since = line.lingering_since or now
-    return in_background or not more_may_come or now - line.lingering_since >= LINGER
+    cdef int64_t linger = COLLECTIVE_LINGER if line.is_private else LINGER
+    return in_background or not more_may_come or now - line.lingering_since >= linger
 
 
 cdef int poll_line(Line *line, bint in_background) noexcept nogil:

@@ -35,7 +35,6 @@ _PROGRAM_TAGS, _PRIVATE_TAGS = (5, 64, 0), (6, 128, 7)
 COLLECTIVE_TAG, FIRST_PARCEL_TAG = _PRIVATE_TAGS[2], 256
 _LEAST_HIGHEST_TAG = 32767
 _REASONS = {
-    "SMALL_SEND": "a blocking send of up to 4 KiB is as quick through the host",
     "NOT_EXPORTED": "the array's memory is of a kind that cannot be shared",
     "NO_KERNEL": "the kernel for messages cannot be loaded",
     "NO_THREAD": "this rank has no thread to move it on, as it is ending or can start none",

@@ -22,6 +22,7 @@ _NOT_SET_UP = (
     "Any blocking collective on buffers, or mpicache.wrap(comm), sets it up"
 )
 _BYTES_BEFORE_WARNING = 64 << 20
+_REPLACED_BY_STAGING = 64 << 10  # A snapshot needs this rank's turn on a shared GPU, and staging does not.
 _early_bytes = 0
 
 
@@ -60,7 +61,7 @@ def prepare(
     exchange = _exchange(channel, message, send, recv, keep)
     if not (send and recv and exchange.overlaps()):
         return exchange
-    if not channel.is_local(send.peer) or send.buffer.nbytes <= native.ALWAYS_STAGED_UP_TO:
+    if not channel.is_local(send.peer) or send.buffer.nbytes <= _REPLACED_BY_STAGING:
         count_fallback(message.label, "direct", "a message that replaces itself is small, or leaves the node", False)
         return None
     try:

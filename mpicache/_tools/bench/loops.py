@@ -34,7 +34,8 @@ def measure(
 ) -> Iterator[Row]:
     """Collective. `xp` is CuPy, or NumPy where there is no GPU. `label` names the MPI library, which leaves a pattern
     after the size at which a pass takes it over `give_up` seconds."""
-    plain, wrapped = _world.Dup(), wrap(_world.Dup())
+    # Lowercase calls need COMM_WORLD to be set up.
+    plain, wrapped = _world.Dup(), wrap(_world).Dup()
     is_aware = xp is not np and "mpi" in contenders and not job.first_problem(detection.unsupported())
     if xp is not np and "floor" in contenders:
         yield Row("launch", "idle", 0, "floor", False, _launch_floor(xp, seconds), 0, 0)
