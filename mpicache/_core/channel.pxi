@@ -263,7 +263,8 @@ cdef class Channel:
         cdef Line *line = self.line
         cdef Claim claims[OFFERS]
         cdef StridedCopy copies[OFFERS]
-        cdef Offer offer
+        cdef Offer claimed
+        cdef Offer *offer
         cdef Gpu gpu = None
         cdef Tray *theirs
         cdef uint64_t slots, word
@@ -277,27 +278,31 @@ cdef class Channel:
                 while slots and count < OFFERS:
                     slot = lowest_bit(slots)
                     slots &= slots - 1
-                    word = load_acquire(&theirs.offers[slot].word)
-                    offer = theirs.offers[slot]
-                    full_fence()
-                    if word & 7 != MATCHED or load_acquire(&theirs.offers[slot].word) != word:
+                    offer = theirs.offers + slot
+                    word = load_acquire(&offer.word)
+                    if word & 7 != MATCHED or not is_my_copy(line, local, offer, in_background, now):
                         continue
-                    if not is_my_copy(line, local, &offer, in_background, now):
+                    # A new array may need a mapping closed first, which the batch may be using.
+                    if gpu is not None and (offer.target.gpu != gpu.name or self.mappings.has_news()):
                         continue
+                    # Its fields are sure to be this message's only if the claim then succeeds.
+                    claimed = offer[0]
+                    if not compare_and_swap(&offer.word, word, offer_word(word >> 3, MAPPING)):
+                        continue
+                    word = offer_word(word >> 3, MAPPING)
                     if gpu is None:
-                        gpu = self.gpus_by_name[offer.target.gpu]
+                        gpu = self.gpus_by_name[claimed.target.gpu]
                         entered = enter_context(&gpu.driver)
                         gpu.driver.exchange_capture_mode(&mode)
                         self.mappings.unmap_freed()
-                    if offer.target.gpu != gpu.name:
-                        continue
                     try:
-                        self.describe(copies + count, gpu, local, &offer)
+                        self.describe(copies + count, gpu, local, &claimed)
                     except Exception as error:
-                        if line.local == local or line.local == offer.dest:
+                        if line.local == local or line.local == claimed.dest:
                             rescue(theirs, slot, word)
                         else:
                             line.helpless_until = now + HELPLESS_FOR
+                            compare_and_swap(&offer.word, word, offer_word(word >> 3, MATCHED))
                         self.policy.note_failure(error)
                     else:
                         claims[count] = Claim(theirs, slot, word)
@@ -423,7 +428,7 @@ cdef struct Claim:
 
 cdef void run_copies(Line *line, Driver *driver, Claim *claims, StridedCopy *copies, int count,
                      bint in_background) noexcept nogil:
-    """Claim the offers that are still to be had, and copy them. The program may keep the GIL for ever from here."""
+    """Copy the claimed offers that have not been rescued. The program may keep the GIL for ever from here."""
     cdef int index, claimed = 0, status
     cdef Claim *claim
     for index in range(count):

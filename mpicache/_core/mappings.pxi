@@ -58,8 +58,11 @@ cdef class Mappings:
             self.bases[key] = base
         return <uint64_t>base + place.address - place.base
 
+    cdef bint has_news(self) noexcept:
+        return load_acquire(self.all_freed) != self.all_seen
+
     cdef int look_for_frees(self) except -1:
-        if load_acquire(self.all_freed) != self.all_seen and self.lock.acquire(False):
+        if self.has_news() and self.lock.acquire(False):
             try:
                 self.unmap_freed()
             finally:

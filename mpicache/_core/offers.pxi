@@ -5,7 +5,9 @@ cdef enum:
     OFFERS = 64  # A set of them is one word.
 
 cdef enum:  # The states of an offer.
-    WITHDRAWN, OFFERED, TAKEN, MATCHED, COPYING, COPIED
+    WITHDRAWN, OFFERED, TAKEN, MATCHED
+    MAPPING  # An executor has claimed it, but needs the GIL, which it may never get back.
+    COPYING, COPIED
     RESCUED  # It was matched, but cannot be copied. So its data is staged, on the private communicator.
 
 cdef enum:  # The stages of a transfer.

@@ -226,7 +226,7 @@ cdef void step_paired(Line *line, Transfer *transfer, Pass *run) noexcept nogil:
     cdef Tray *senders = tray_of(line, transfer.local if transfer.mode == RECEIVE else line.local)
     cdef uint64_t *at = &senders.offers[transfer.slot].word
     cdef uint64_t word = load_acquire(at)
-    if word & 7 == MATCHED and word >> 3 == transfer.serial and run.now - transfer.since > GIL_PATIENCE:
+    if MATCHED <= word & 7 <= MAPPING and word >> 3 == transfer.serial and run.now - transfer.since > GIL_PATIENCE:
         rescue(senders, transfer.slot, word)
     elif word >> 3 != transfer.serial or word & 7 == COPIED:
         finish(line, transfer, run, 0)

@@ -100,11 +100,11 @@ class Parcels:
     def _has_room(self, nbytes: int) -> bool:
         """A sender that is ahead waits, but no longer than going through the host would take."""
         deadline = time.monotonic() + nbytes / _PICKLING_RATE
-        while sum(each.nbytes for tag, each in list(_pending.items()) if tag not in self._snapshots) >= _MOST_PENDING:
-            if time.monotonic() >= deadline:
-                return False
+        while True:
             native.advance_all()
-        return True
+            earlier = sum(each.nbytes for tag, each in list(_pending.items()) if tag not in self._snapshots)
+            if earlier < _MOST_PENDING or time.monotonic() >= deadline:
+                return earlier < _MOST_PENDING
 
 
 def are_possible() -> bool:
