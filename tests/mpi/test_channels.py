@@ -383,9 +383,11 @@ def test_a_failure_at_either_end_stages_the_message(make_comm, gpu, monkeypatch,
         else:
             monkeypatch.setattr(gpu.device, step, fail)
     with cases.counted() as seen:
-        for serial in range(2):
+        for serial in range(3):
             whole, status = gpu.put(np.zeros((40, 2))), MPI.Status()
-            comm.Sendrecv(gpu.put(values(RANK, 40, serial)), RIGHT, 7, mpicache.strided(whole[:, 1]), status=status)
+            send = comm.Issend(gpu.put(values(RANK, 40, serial)), RIGHT, 7)
+            comm.Recv(mpicache.strided(whole[:, 1]), status=status)
+            send.Wait()
             assert_array_equal(gpu.get(whole).T, [np.zeros(40), values(LEFT, 40, serial)])
             assert (status.source, status.tag, status.Get_count(MPI.DOUBLE)) == (LEFT, 7, 40)
     # On a shared GPU the other end may be the one that maps.

@@ -63,8 +63,8 @@ def counted(label: str, on_host: str = "native") -> Any:
 
 def flush_all() -> None:
     """Before MPI is finalized, leave to it all that it does not know of."""
-    for channels in list(_open):
-        channels.flush()
+    while _open:
+        _open.pop().flush()
 
 
 class Channels(Sharing):
