@@ -99,12 +99,10 @@ class Engine:
     def set_up(self, label: str, local: Local | None = None) -> Planner:
         """Collective the first time, which is also the only time that `local` can replace the process's parameters."""
         if self.planner is None:
-            planner = self.planner = setup.start(MPI.Intracomm(self.comm), self.monitor, label, local)
+            planner, self.channels = setup.start(self.comm, self.monitor, label, local)
+            self.planner = planner
             self.local, settings = planner.context, planner.context.settings
             self.checks, self.early_calls = settings.checks, 0
-            if settings.direct_messages and planner.context.compiled and planner.context.gpus_possible:
-                with self.monitor.during(f"the set-up for {label}"):
-                    self.channels = Channels(planner.context, self.comm)
             self.library_runs_unplanned = self.channels is None
             if planner.slots:
                 self.ring, planner.slots.go_on = planner.slots.ring, self._take_over

@@ -17,6 +17,7 @@ from .._memory import pools
 from .._runtime import threads, world
 from .._runtime.log import WARNING, launch_rank, log
 from .._transports.context import Context, Local
+from .channels import Channels
 from .planner import Planner
 
 _warned: set[str] = set()
@@ -33,13 +34,16 @@ class _Facts(NamedTuple):
     compiled: bool
 
 
-def start(comm: MPI.Intracomm, monitor: Monitor, label: str, local: Local | None = None) -> Planner:
+def start(comm: MPI.Comm, monitor: Monitor, label: str, local: Local | None = None) -> tuple[Planner, Channels | None]:
     """Collective. With `local`, the planner has those parameters and caches instead of the process's."""
     with contextlib.suppress(ParameterError):
         monitor.timeout = (local or _params.current()).settings.timeout
     idups.finish(comm, monitor, label)
     with monitor.during(f"the set-up for {label}"):
-        return _planner(MpiControlPlane(comm, monitor), local)
+        planner = _planner(MpiControlPlane(MPI.Intracomm(comm), monitor), local)
+        context = planner.context
+        has_channels = context.settings.direct_messages and context.compiled and context.gpus_possible
+        return planner, Channels(context, comm) if has_channels else None
 
 
 def _planner(control: ControlPlane, local: Local | None) -> Planner:
