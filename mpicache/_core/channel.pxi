@@ -135,6 +135,7 @@ cdef class Channel:
             # A pass takes as long as the list is.
             if line.count <= FEW_TRANSFERS or line.count % FEW_TRANSFERS == 0:
                 report = move_on(line, False)
+            wait_for_own_kernels(line, 0)
             store_release(&line.lock, 0)
             if not exchange.blocks:
                 wake_thread()

@@ -60,11 +60,21 @@ cdef class Exchange:
         """Give it the status of a receive from MPI.PROC_NULL."""
         describe_arrival(&self.group.completion.status, mpi.no_process, mpi.any_tag, 0)
 
-    def again(self):
-        """A new exchange with the same transfers. This one must never be started."""
-        cdef Exchange made = self.channel.exchange(self.counted, self.count)
-        memcpy(made.transfers, self.transfers, self.count * sizeof(Transfer))
-        made.count, made.nbytes, made.keep = self.count, self.nbytes, self.keep
+    def start_copy(self, request, bint is_idle):
+        """Start a new exchange with the one transfer of this, which is never started itself, and return it.
+
+        Unless the GPU `is_idle` it waits for all of that, as the stream that was current at first says nothing now.
+        """
+        cdef Exchange made = self.channel.exchange(self.counted, 1)
+        cdef Gpu gpu = <Gpu>self.transfers[0].gpu
+        cdef int status
+        made.transfers[0], made.count, made.keep = self.transfers[0], 1, self.keep
+        if not is_idle:
+            wait_for_own_kernels(self.channel.line, now_ns())
+            status = gpu.wait(True, NULL)
+            if status:
+                raise RuntimeError(gpu.describe_error(status))
+        made.start(request)
         return made
 
     cpdef bint overlaps(self):

@@ -145,7 +145,8 @@ cdef bint take_offer(Line *line, Transfer *receive, int local, int slot, uint64_
     receive.peer, receive.local, receive.tag, receive.moved = line.ranks[local], local, offer.tag, offer.nbytes
     receive.slot, receive.serial = slot, serial
     leave_held(line, receive, PAIRED, UNSTAGED)
-    offer.target, offer.matched_at = receive.end, receive.since
+    write_end(&offer.target, &receive.end)
+    offer.matched_at = receive.since
     fetch_or(&theirs.matched, bit(slot))
     fetch_and(&theirs.open, ~bit(slot))
     store_release(&offer.word, offer_word(serial, MATCHED))

@@ -222,8 +222,7 @@ cdef bint await_producers(Exchange exchange, Side *side, bint may_follow) except
         if event is not None:
             exchange.follow(event)
         return True
-    # It may be a while, but this rank will be here for the copies afterwards.
-    be_present(channel.line, now_ns() + KERNEL_PATIENCE)
+    wait_for_own_kernels(channel.line, now_ns())
     return not gpu.wait(whole, side.stream)
 
 

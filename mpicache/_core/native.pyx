@@ -17,7 +17,7 @@ from libc.limits cimport INT_MAX
 from libc.stdint cimport int8_t, int64_t, intptr_t, uint8_t, uint16_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcpy, memmove, memset, strerror
+from libc.string cimport memcmp, memcpy, memmove, memset, strerror
 
 from collections import deque
 

@@ -45,13 +45,14 @@ cdef struct End:  # One end of a message on a GPU.
     Layout layout
     uint64_t gpu
     Place place  # Its address is the layout's lowest.
+    uint64_t padding[2]
 
 cdef struct Offer:  # A send that MPI does not know of. The receiver fills in its target.
     uint64_t word  # Its serial number and its state.
     int dest, tag
     uint64_t nbytes, markers
     int64_t matched_at
-    uint64_t padding
+    uint64_t padding[3]
     End source, target
 
 cdef struct Tray:  # What one rank publishes. Ranks are numbered within their node here.
@@ -61,13 +62,13 @@ cdef struct Tray:  # What one rank publishes. Ranks are numbered within their no
     uint64_t padding1[7]
     int64_t present_until  # It will soon run the copies on this GPU.
     uint64_t gpu
-    uint64_t padding2[6]
+    int64_t waits_since  # For its own kernels, in a call that is about to post. Else 0.
+    uint64_t padding2[5]
     # By source, and last for any: the tags, modulo 64, for which a receive of MPI's may be waiting. It is only a hint.
     uint64_t listening[MAX_RANKS + 8]
     uint64_t markers_sent[MAX_RANKS]  # To this rank, by source, with CLOSED.
     uint64_t markers_received[MAX_RANKS]
     End pattern  # For the test of peer access.
-    uint64_t padding3[2]
     Freed freed
     Offer offers[OFFERS]
 
@@ -116,7 +117,8 @@ cdef struct Line:  # A rank's end of a channel.
     int ranks[MAX_RANKS]
     uint64_t serial, offers_in_use, unfenced, marker_posted, gpu
     intptr_t marker_requests[MAX_RANKS]
-    int64_t helpless_until, lingering_since
+    int64_t helpless_until, lingering_since, latest_news
+    uint64_t offers_seen
 
 
 cdef inline Tray *tray_of(Line *line, int local) noexcept nogil:
@@ -146,6 +148,12 @@ cdef inline bint compete(int source, int tag, int other_source, int other_tag) n
     return (source == other_source or source == mpi.any_source or other_source == mpi.any_source) and (
         tag == other_tag or tag == mpi.any_tag or other_tag == mpi.any_tag
     )
+
+
+cdef inline void write_end(End *shared, End *end) noexcept nogil:
+    """A loop mostly gives an offer the ends that it had before. Unwritten, they stay in every reader's cache."""
+    if memcmp(shared, end, sizeof(End)):
+        memcpy(shared, end, sizeof(End))
 
 
 cdef inline void repeat(Layout *layout, int64_t count, int64_t stride) noexcept nogil:

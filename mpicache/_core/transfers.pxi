@@ -10,9 +10,10 @@ cdef enum:
     # A rank may never come to run a copy or to provide a bounce buffer, as the program can keep the GIL.
     GIL_PATIENCE = 1_000_000_000
     PRESENCE = 60_000  # How long a rank that has left a call is expected to be back.
-    # How long an executor waits for more copies to join a launch. Those of a collective are sure to come.
-    LINGER = 8_000
+    # How long an executor waits for one more copy to join a launch. Those of a collective are sure to come.
+    LINGER = 10_000
     COLLECTIVE_LINGER = 30_000
+    LONGEST_LINGER = 1_000_000
 
 cdef int64_t NEVER = <int64_t>1 << 62
 cdef Line *all_lines = NULL
@@ -132,7 +133,8 @@ cdef void publish(Line *line, Transfer *send, bint follows_offer) noexcept nogil
     send.slot, send.serial, send.holds_offer, send.stage = lowest_bit(~line.offers_in_use), line.serial, True, ON_OFFER
     line.offers_in_use |= bit(send.slot)
     cdef Offer *offer = ours.offers + send.slot
-    offer.dest, offer.tag, offer.nbytes, offer.source = send.local, send.tag, send.nbytes, send.end
+    write_end(&offer.source, &send.end)
+    offer.dest, offer.tag, offer.nbytes = send.local, send.tag, send.nbytes
     offer.markers = load_acquire(tray_of(line, send.local).markers_sent + line.local) & ~CLOSED
     store_release(&offer.word, offer_word(send.serial, OFFERED))
     fetch_or(&ours.open, bit(send.slot))
@@ -389,10 +391,17 @@ cdef inline void be_present(Line *line, int64_t until) noexcept nogil:
             store_release(<uint64_t *>&ours.present_until, until)
 
 
+cdef inline void wait_for_own_kernels(Line *line, int64_t since) noexcept nogil:
+    """Tell the others that this rank does, and will then be at hand for copies, or with 0 that it is done."""
+    if line.base and line.gpu and (since or tray_of(line, line.local).waits_since):
+        store_release(<uint64_t *>&tray_of(line, line.local).waits_since, since)
+
+
 cdef bint is_my_copy(Line *line, int source, Offer *offer, bint in_background, int64_t now) noexcept nogil:
     """Between two GPUs the receiver copies. Processes on one GPU take turns, so the first that is at hand does all."""
     cdef bint is_end = source == line.local or offer.dest == line.local
     cdef uint64_t gpu = offer.target.gpu
+    cdef int64_t since, until
     cdef Tray *theirs
     cdef int local
     if line.own_gpu or offer.source.gpu != gpu:
@@ -403,7 +412,9 @@ cdef bint is_my_copy(Line *line, int source, Offer *offer, bint in_background, i
         return False
     for local in range(line.local):
         theirs = tray_of(line, local)
-        if theirs.gpu == gpu and <int64_t>load_acquire(<uint64_t *>&theirs.present_until) > now:
+        since = load_acquire(<uint64_t *>&theirs.waits_since)
+        until = load_acquire(<uint64_t *>&theirs.present_until)
+        if theirs.gpu == gpu and (until > now or (until and since and now - since < KERNEL_PATIENCE)):
             return False
     return True
 
@@ -411,7 +422,7 @@ cdef bint is_my_copy(Line *line, int source, Offer *offer, bint in_background, i
 cdef bint has_copies(Line *line, bint in_background, int64_t now) noexcept nogil:
     """Whether this rank should launch now."""
     cdef uint64_t slots
-    cdef bint found = False, more_may_come = line.held
+    cdef bint found = False
     cdef Offer *offer
     cdef int local
     for local in range(line.size):
@@ -423,11 +434,28 @@ cdef bint has_copies(Line *line, bint in_background, int64_t now) noexcept nogil
     if not found:
         line.lingering_since = 0
         return False
+    return in_background or not lingers(line, now)
+
+
+cdef bint lingers(Line *line, int64_t now) noexcept nogil:
+    """Whether to wait for more copies. While a rank's kernels have their turn on the GPU, a launch would wait anyway."""
+    cdef bint more_may_come = line.held
+    cdef uint64_t offers = 0
+    cdef int64_t since
+    cdef Tray *theirs
+    cdef int local
     for local in range(0 if line.own_gpu else line.size):
-        more_may_come |= tray_of(line, local).gpu == line.gpu and load_acquire(&tray_of(line, local).open) != 0
-    line.lingering_since = line.lingering_since or now
-    cdef int64_t linger = COLLECTIVE_LINGER if line.is_private else LINGER
-    return in_background or not more_may_come or now - line.lingering_since >= linger
+        theirs = tray_of(line, local)
+        if theirs.gpu == line.gpu:
+            offers += load_acquire(&theirs.published)
+            more_may_come |= load_acquire(&theirs.open) != 0
+            since = load_acquire(<uint64_t *>&theirs.waits_since)
+            if since and now - since < LONGEST_LINGER:
+                more_may_come, line.latest_news = True, now
+    if not line.lingering_since or offers != line.offers_seen:
+        line.lingering_since, line.latest_news, line.offers_seen = line.lingering_since or now, now, offers
+    cdef int64_t patience = COLLECTIVE_LINGER if line.is_private else LINGER
+    return more_may_come and now - line.latest_news < patience and now - line.lingering_since < LONGEST_LINGER
 
 
 cdef int poll_line(Line *line, bint in_background) noexcept nogil:

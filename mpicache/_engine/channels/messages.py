@@ -102,12 +102,7 @@ class Persistent:
 
     def start_as(self, request: MPI.Prequest, is_idle: bool) -> Task:
         """Start it in its channel, and give `request` the handle. `is_idle` spares the wait for the device."""
-        # The stream that was current when it was made says nothing about now.
-        if not is_idle:
-            self.device.wait(None)
-        exchange = self._exchange.again()
-        exchange.start(request)
-        task: Task = exchange
+        task: Task = self._exchange.start_copy(request, is_idle)
         return task
 
     def leave_channel(self) -> None:
