@@ -233,7 +233,6 @@ def give_settings(patch, inter, comm):
     """An intercommunicator has no set-up, so it borrows the parameters and the cache of `comm`."""
     context = _planner(comm).context
     patch.setattr(_engine(inter), "local", context)
-    patch.setattr(inter, "_local", lambda: context)
 
 
 def is_on_one_node(comm):
@@ -256,20 +255,36 @@ def starts_with_exchange(comm, method, nbytes):
     return _planner(comm).exchanges(_get(f"_calls.kinds:{method.upper()}"), nbytes)
 
 
+def has_channels(comm):
+    """Whether the compiled module carries the communicator's device messages."""
+    return _engine(comm).channels is not None
+
+
+def offers_messages(comm, rank):
+    """Whether messages to this rank can go from device to device."""
+    return has_channels(comm) and _engine(comm).channels.program.is_local(rank)
+
+
+def _registrations(comm):
+    plans, channels = _planner(comm).context.plans, _engine(comm).channels
+    return [plans.registrations, *([channels._registrations] if channels else [])]
+
+
 def open_mappings(comm):
-    """How many allocations of other ranks this one has mapped for the communicator."""
-    return len(_planner(comm).context.plans.registrations._open)
+    """How many allocations of other ranks this one has mapped for the communicator's collectives and messages."""
+    return sum(len(each._open) for each in _registrations(comm))
 
 
 def watch_release(comm):
     """Returns a function that names what mpicache holds for the communicator, and may be called after its Free."""
-    engine, context = _engine(comm), _planner(comm).context
+    engine, context, registrations = _engine(comm), _planner(comm).context, _registrations(comm)
 
     def held():
         parts = {
             "engine": not engine.closed,
             "private communicator": context.control.comm,
-            "mappings": context.plans.registrations._open,
+            "channels": engine.channels,
+            "mappings": any(each._open for each in registrations),
         }
         return [name for name, is_held in parts.items() if is_held]
 
@@ -288,10 +303,6 @@ def start_afresh(comm):
 
 def remembered_calls(comm):
     return sum(key[0] == _engine(comm).serial for key in _get("_engine.call_cache:_entries"))
-
-
-def remembers_sending(array_id):
-    return (None, array_id) in _get("_engine.call_cache:_entries")
 
 
 def stays_in_place(array):

@@ -71,6 +71,10 @@ class Fake:
     def is_blocked(self):
         return bool(self.stream.pending)
 
+    def message_streams(self):
+        """Those on which the compiled module queues the copies of messages."""
+        return list(self.device._driver._streams.values())
+
     def address(self, array):
         return array.address
 

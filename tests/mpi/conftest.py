@@ -83,6 +83,12 @@ def planned_comm(make_comm):
     return functools.partial(make_comm, control_plane="mpi")
 
 
+@pytest.fixture(params=[True, False], ids=["channel", "no channel"])
+def direct_messages(request):
+    """For make_comm. Python stages the messages that no channel takes, as on a communicator that is not set up."""
+    return request.param
+
+
 @pytest.fixture
 def launching_comm(make_comm, planned_comm):
     """For a test that watches `Device.prepare`. Only the fake GPU's driver passes the compiled launches on to that."""

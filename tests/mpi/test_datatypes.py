@@ -59,15 +59,17 @@ def test_runs_and_layouts_are_what_the_library_packs(datatype):
 
 @pytest.fixture
 def copies(gpu, monkeypatch):
-    """Returns how many copies and copying kernels have been queued."""
-    stream = gpu.device.stream
-    spies = {name: mock.Mock(wraps=getattr(stream, name)) for name in ("copy", "upload", "copy_runs", "copy_strided")}
-    for name, spy in spies.items():
+    """Returns how many copies and copying kernels have been queued. Only the fake GPU sees the compiled module's."""
+    watched = [(gpu.device.stream, name) for name in ("copy", "upload", "copy_runs", "copy_strided")]
+    if not places.REAL_GPU:
+        watched += [(stream, "queue") for stream in gpu.message_streams()]
+    spies = [mock.Mock(wraps=getattr(stream, name)) for stream, name in watched]
+    for (stream, name), spy in zip(watched, spies, strict=True):
         monkeypatch.setattr(stream, name, spy)
-    return lambda: sum(spy.call_count for spy in spies.values())
+    return lambda: sum(spy.call_count for spy in spies)
 
 
-def test_a_transpose_by_alltoallw_with_subarrays(gpu, copies):
+def test_a_transpose_by_alltoallw_with_subarrays(make_comm, gpu, copies, direct_messages):
     n = 128 if places.REAL_GPU or SIZE == 2 else 24
     cuts = np.linspace(0, n, SIZE + 1).astype(int)
     counts, mine = np.diff(cuts), slice(cuts[RANK], cuts[RANK + 1])
@@ -82,9 +84,11 @@ def test_a_transpose_by_alltoallw_with_subarrays(gpu, copies):
         ]
 
     types = slabs(whole[mine].shape, 2), slabs(whole[:, :, mine].shape, 0)
-    mpicache.comm.Alltoallw([send, types[0]], [recv, types[1]])
+    comm = make_comm(direct_messages=direct_messages)
+    comm.Alltoallw([send, types[0]], [recv, types[1]])
     assert_array_equal(gpu.get(recv), whole[:, :, mine])
-    assert copies() <= 6
+    # On a shared GPU one rank may copy every rank's blocks, each as it comes.
+    assert copies() <= (max(SIZE, 2) * SIZE if internals.has_channels(comm) else 6)
 
 
 def column(rows, columns, index):
@@ -93,9 +97,9 @@ def column(rows, columns, index):
 
 @pytest.mark.parametrize("rows", [4, 500])
 @pytest.mark.parametrize("limit", [None, 0], ids=["pinned", "no pinned memory"])
-def test_pending_receives_into_one_array_keep_each_others_bytes(make_comm, gpu, rows, limit):
+def test_pending_receives_into_one_array_keep_each_others_bytes(make_comm, gpu, rows, limit, direct_messages):
     """Their spans overlap. The types are freed at once, and the interior is rewritten in the meantime."""
-    comm, values = make_comm(limit=limit), np.arange(rows * 6.0).reshape(rows, 6)
+    comm, values = make_comm(limit=limit, direct_messages=direct_messages), np.arange(rows * 6.0).reshape(rows, 6)
     grid, types = gpu.put(values + RANK), [column(rows, 6, index) for index in (0, 5, 4, 1)]
     requests = [comm.Irecv([grid, 1, types[0]], LEFT, 0), comm.Irecv([grid, 1, types[1]], RIGHT, 1)]
     comm.Sendrecv(np.array([-1.0]), RANK, 9, grid[1][2:3], RANK, 9)

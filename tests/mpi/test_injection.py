@@ -216,9 +216,9 @@ class PoolExhausted(MemoryError):
 )
 def test_other_ranks_raise_by_the_type_of_an_error_and_not_by_its_words(make_comm, gpu, monkeypatch, error, seen_as):
     comm, array = make_comm(), gpu.put(np.ones(8192))
-    with_gaps = MPI.DOUBLE.Create_vector(4096, 1, 2).Commit()
+    irregular = MPI.DOUBLE.Create_indexed([1000, 3000, 96], [0, 2000, 8000]).Commit()
     if WORLD.rank == 1:
         internals.fail(monkeypatch, "make bounce buffers", error)
     with pytest.raises(type(error) if WORLD.rank == 1 else seen_as, match=str(error)):
-        comm.Bcast([array, 1, with_gaps])
-    with_gaps.Free()
+        comm.Bcast([array, 1, irregular])
+    irregular.Free()

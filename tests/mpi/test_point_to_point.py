@@ -17,9 +17,9 @@ LEFT, RIGHT = (RANK - 1) % SIZE, (RANK + 1) % SIZE
 
 
 @pytest.fixture
-def comm(make_comm):
+def comm(make_comm, direct_messages):
     MPI.Attach_buffer(bytearray(1 << 20))
-    yield make_comm()
+    yield make_comm(direct_messages=direct_messages)
     MPI.Detach_buffer()
 
 
@@ -113,6 +113,8 @@ def test_replace_waits_for_the_producer(comm, gpu, name):
 
 def test_send_and_recv_of_plain_data_need_no_mirror(comm, gpu, monkeypatch):
     """stats() says staged either way, but a mirror costs a small message a fifth of its time."""
+    if not internals.has_channels(comm):
+        pytest.skip("needs a channel")
     array, mirrors = gpu.put(np.zeros(4)), internals.spy(monkeypatch, "make bounce buffers")
     comm.Bsend(gpu.put(np.full(4, RANK + 1.0)), RIGHT)
     comm.Recv(array, LEFT)

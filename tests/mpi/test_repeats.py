@@ -111,8 +111,10 @@ def test_only_memory_that_cupy_owns_is_trusted_to_stay(gpu):
 
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("sync_device", [True, False])
-def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(make_comm, gpu, sync_device):
-    comm, received = make_comm(sync_device=sync_device), np.zeros(300)
+def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(
+    make_comm, gpu, sync_device, direct_messages
+):
+    comm, received = make_comm(sync_device=sync_device, direct_messages=direct_messages), np.zeros(300)
     for length in (300, 100, 200):
         array = gpu.put(np.zeros(length))
         for value in (1.0, 2.0):
@@ -123,19 +125,21 @@ def test_a_repeated_send_has_the_arrays_new_values_and_forgets_a_dead_array(make
             elif comm.rank == 1:
                 comm.Recv(received, 0, status=(status := MPI.Status()))
                 assert (status.Get_count(MPI.DOUBLE), received[length - 1]) == (length, value)
-        key = id(array)
-        assert internals.remembers_sending(key) == (comm.rank == 0)
+        gpu.device.wait(None)
+        alive = weakref.ref(array)
         del array
-        assert not internals.remembers_sending(key)
+        assert alive() is None
 
 
-def test_a_repeated_send_is_not_described_again(make_comm, gpu, monkeypatch):
+def test_a_send_in_a_channel_is_not_described_by_python(make_comm, gpu, monkeypatch):
     comm, array, received = make_comm(), gpu.put(np.ones(8)), np.zeros((2, 8))
+    if not internals.has_channels(comm):
+        pytest.skip("needs the compiled module")
     requests = [comm.Irecv(row, RANK) for row in received]
     described = internals.spy(monkeypatch, "describe a message")
     for _ in range(2):
         comm.Send(array, RANK)
-        assert len(described) == 1
+        assert not described
     MPI.Request.Waitall(requests)
     assert_array_equal(received, 1)
 

@@ -184,7 +184,7 @@ def test_a_persistent_request_outlives_the_stream_that_it_was_made_on(make_comm,
 
 
 def test_a_failure_in_the_polling_thread_ends_that_request_alone(make_comm, gpu, monkeypatch):
-    comm, array = make_comm(), gpu.put(np.zeros(4))
+    comm, array = make_comm(direct_messages=False), gpu.put(np.zeros(4))
     broken = mock.Mock()
     type(broken).done = mock.PropertyMock(side_effect=RuntimeError("made to fail"))
     with mock.patch.object(gpu.device, "mark", return_value=broken):
@@ -193,6 +193,19 @@ def test_a_failure_in_the_polling_thread_ends_that_request_alone(make_comm, gpu,
         comm.Send(np.ones(4), RANK)
         with pytest.raises(MPI.Exception) if request is failing else contextlib.nullcontext():
             MPI.Request.Waitall([request])
+    assert_array_equal(gpu.get(array), 1)
+
+
+@pytest.mark.skipif(places.REAL_GPU, reason="only the fake GPU's driver can be made to fail")
+def test_a_failed_upload_ends_that_request_alone(make_comm, gpu, direct_messages):
+    comm, array = make_comm(direct_messages=direct_messages), gpu.put(np.zeros(4))
+    failing, sound = comm.Irecv(array, RANK), comm.Irecv(array, RANK)
+    with mock.patch.object(type(gpu.device.stream), "copy", side_effect=RuntimeError("made to fail")):
+        comm.Send(np.full(4, 2.0), RANK)
+        with pytest.raises(RuntimeError, match="made to fail"):
+            failing.Wait()
+    comm.Send(np.ones(4), RANK)
+    sound.Wait()
     assert_array_equal(gpu.get(array), 1)
 
 
