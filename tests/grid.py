@@ -123,6 +123,8 @@ class Setting(NamedTuple):
 
     def parameters(self):
         changes = {"node_size": self.node_size, "bucket_size": 64 * KIB}
+        # The record is of the planner's choices, and holds for an install without the compiled module too.
+        changes["direct_messages"] = internals.agrees_through_slots()
         changes |= {} if self.switch == "default thresholds" else THRESHOLDS
         changes |= {self.switch: True} if self.switch in ("own_gpu", "reproducible") else {}
         if self.transport.startswith("^"):

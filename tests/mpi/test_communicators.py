@@ -96,8 +96,10 @@ def called(comm, method, form, *arguments, **keywords):
 
 @pytest.mark.parametrize("form", ["blocking", "nonblocking", "persistent"])
 @pytest.mark.parametrize("kind", ["allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw"])
-def test_neighbours_on_a_line_whose_ends_receive_nothing(gpu, kind, form):
+def test_neighbours_on_a_line_whose_ends_receive_nothing(gpu, kind, form, direct_messages):
     line, place, n = mpicache.comm.Create_cart([SIZE]), places.HOST if RANK == 1 else gpu, 700
+    if not direct_messages:
+        line = internals.set_up(line, direct_messages=False)
     send = place.put(np.repeat([10 * RANK, 10 * RANK + 1][: 1 if "gather" in kind else 2], n).astype("i4"))
     recv = place.put(np.full(2 * n, -1, "i4"))
     spec = {"v": lambda a: [a, (n, n)], "w": lambda a: [a, [n, n], [0, 4 * n], [MPI.INT] * 2]}.get(

@@ -83,8 +83,9 @@ def produced(request, gpu, monkeypatch):
 
 
 @pytest.mark.mpi(min_size=2)
-def test_every_call_follows_the_producer(make_comm, gpu, produced):
-    comm, array, received, total = make_comm(), produced.array, np.zeros(COUNT, "i4"), gpu.put(np.zeros(COUNT, "i4"))
+def test_every_call_follows_the_producer(make_comm, gpu, produced, direct_messages):
+    comm = make_comm(direct_messages=direct_messages)
+    array, received, total = produced.array, np.zeros(COUNT, "i4"), gpu.put(np.zeros(COUNT, "i4"))
     for value, form in enumerate(MESSAGE_FORMS[1:4], 1):
         produced.fill(value)
         pass_on(form, array, received)

@@ -209,8 +209,9 @@ def test_a_failed_upload_ends_that_request_alone(make_comm, gpu, direct_messages
     assert_array_equal(gpu.get(array), 1)
 
 
-def test_a_persistent_message_reads_its_buffer_at_each_start(make_comm, gpu):
-    comm, send, recv, host = make_comm(), gpu.put(np.zeros(9)), gpu.put(np.zeros(9)), np.zeros(1)
+def test_a_persistent_message_reads_its_buffer_at_each_start(make_comm, gpu, direct_messages):
+    comm = make_comm(direct_messages=direct_messages)
+    send, recv, host = gpu.put(np.zeros(9)), gpu.put(np.zeros(9)), np.zeros(1)
     requests = [comm.Recv_init(recv, LEFT, 1), comm.Send_init(send, RIGHT, 1)]
     requests += [WORLD.Recv_init(host, LEFT), WORLD.Send_init(np.ones(1), RIGHT)]
     assert MPI.Request.Testall(requests)
@@ -248,8 +249,8 @@ def test_a_request_keeps_its_buffers_until_it_is_finished(make_comm, gpu, count,
 
 
 @pytest.mark.parametrize("ending", ["dropped", "freed"])
-def test_a_send_that_nobody_waits_for_still_arrives(make_comm, gpu, ending):
-    comm = make_comm()
+def test_a_send_that_nobody_waits_for_still_arrives(make_comm, gpu, ending, direct_messages):
+    comm = make_comm(direct_messages=direct_messages)
     for value in range(3):
         request = comm.Isend(gpu.put(np.full(50_000, value)), RIGHT)
         if ending == "freed":
@@ -258,12 +259,14 @@ def test_a_send_that_nobody_waits_for_still_arrives(make_comm, gpu, ending):
     for value in range(3):
         comm.Recv(received := np.zeros(50_000, int))
         assert_array_equal(received, value)
+    # An offer takes its bounce buffer only when the receiver comes with a host array.
+    comm.Barrier()
     until(lambda: not comm.pools.stats()["pinned"]["live_bytes"])
 
 
 @pytest.mark.parametrize("cancel", [lambda request: request.Cancel(), MPI.Request.Cancel, MPI.Request.cancel])
-def test_a_cancelled_receive(make_comm, gpu, cancel):
-    comm, array, status = make_comm(), gpu.put(np.ones(4)), MPI.Status()
+def test_a_cancelled_receive(make_comm, gpu, cancel, direct_messages):
+    comm, array, status = make_comm(direct_messages=direct_messages), gpu.put(np.ones(4)), MPI.Status()
     request = comm.Irecv(array)
     assert not request.Test()
     cancel(request)
