@@ -2,6 +2,7 @@
 
 cdef enum:
     FEW_TRANSFERS = 64
+    SHARED_BOUNCE = 4 << 20
     TIDY_INTERVAL = 20_000_000
     HELPLESS_FOR = 1_000_000_000
 
@@ -134,7 +135,7 @@ cdef class Channel:
             be_present(line, now + PRESENCE)
             # A pass takes as long as the list is.
             if line.count <= FEW_TRANSFERS or line.count % FEW_TRANSFERS == 0:
-                report = move_on(line, False)
+                report = move_on(line, False, not exchange.blocks)
             wait_for_own_kernels(line, 0)
             store_release(&line.lock, 0)
             if not exchange.blocks:
@@ -239,24 +240,43 @@ cdef class Channel:
         return 0
 
     cdef int provide_bounces(self) except -1:
+        """Small ones share a block, as the cache takes as long for each as the rest of a small message does."""
         cdef Exchange each
         cdef Transfer *transfer
-        cdef uint64_t block
+        cdef list batch = []
+        cdef uint64_t total = 0
         cdef int index
         for each in list(self.live):
             for index in range(each.count):
                 transfer = each.transfers + index
                 if not load_acquire(&transfer.wanted) or transfer.host or transfer.has_provider:
                     continue
-                transfer.has_provider, device = True, (<Gpu>transfer.gpu).device
-                block = 0
-                try:
-                    if not names_are_gone:
-                        block = self.policy.bounce(each.counted.label, device, transfer.wanted)
-                finally:
-                    store_release(&transfer.needs_heap, not block)
-                if block and not compare_and_swap(<uint64_t *>&transfer.host, 0, block):
-                    self.policy.free_bounce(device, block)
+                transfer.has_provider = True
+                if total + transfer.wanted > SHARED_BOUNCE and batch:
+                    self.provide_block(batch, total)
+                    batch, total = [], 0
+                batch.append((each, index, total))
+                total += round_up(transfer.wanted, ALIGNMENT)
+        if batch:
+            self.provide_block(batch, total)
+        return 0
+
+    cdef int provide_block(self, list batch, uint64_t nbytes) except -1:
+        cdef Bounce bounce = Bounce.__new__(Bounce)
+        cdef Exchange each = batch[0][0]
+        cdef Transfer *transfer
+        cdef uint64_t offset
+        cdef int index = batch[0][1]
+        try:
+            if not names_are_gone:
+                bounce.policy, bounce.device = self.policy, (<Gpu>each.transfers[index].gpu).device
+                bounce.address = self.policy.bounce(each.counted.label, bounce.device, nbytes)
+        finally:
+            for each, index, offset in batch:
+                transfer = each.transfers + index
+                store_release(&transfer.needs_heap, not bounce.address)
+                if bounce.address and compare_and_swap(<uint64_t *>&transfer.host, 0, bounce.address + offset):
+                    each.bounces = bounce, each.bounces
         return 0
 
     cdef int launch(self, bint in_background) except -1:
@@ -286,18 +306,23 @@ cdef class Channel:
                     # A new array may need a mapping closed first, which the batch may be using.
                     if gpu is not None and (offer.target.gpu != gpu.name or self.mappings.has_news()):
                         continue
-                    # Its fields are sure to be this message's only if the claim then succeeds.
                     claimed = offer[0]
-                    if not compare_and_swap(&offer.word, word, offer_word(word >> 3, MAPPING)):
+                    full_fence()
+                    if load_acquire(&offer.word) != word:
                         continue
-                    word = offer_word(word >> 3, MAPPING)
                     if gpu is None:
-                        gpu = self.gpus_by_name[claimed.target.gpu]
+                        gpu = self.gpus_by_name.get(claimed.target.gpu)
+                        if gpu is None:
+                            continue
                         entered = enter_context(&gpu.driver)
                         gpu.driver.exchange_capture_mode(&mode)
                         self.mappings.unmap_freed()
                     try:
-                        self.describe(copies + count, gpu, local, &claimed)
+                        if not self.describe(copies + count, gpu, local, &claimed, False):
+                            if not compare_and_swap(&offer.word, word, offer_word(word >> 3, MAPPING)):
+                                continue
+                            word = offer_word(word >> 3, MAPPING)
+                            self.describe(copies + count, gpu, local, &claimed, True)
                     except Exception as error:
                         if line.local == local or line.local == claimed.dest:
                             rescue(theirs, slot, word)
@@ -320,27 +345,37 @@ cdef class Channel:
                     leave_context(&gpu.driver, entered)
         return 0
 
-    cdef int describe(self, StridedCopy *copy, Gpu gpu, int source, Offer *offer) except -1:
-        """Map both ends of a matched offer. Raises if this rank cannot copy it."""
+    cdef bint describe(self, StridedCopy *copy, Gpu gpu, int source, Offer *offer, bint is_claimed) except -1:
+        """Find both ends of a matched offer in this process. Raises if this rank cannot copy it.
+
+        Unless it `is_claimed` its arrays may be gone by now, so this returns False if it would have to map any.
+        """
+        cdef Layout target = offer.target.layout, origin = offer.source.layout
         cdef End pattern
         if source != self.line.local and (self.line.own_gpu or offer.source.gpu != gpu.name):
             link = source, offer.source.gpu, gpu.name
             if link not in self.trusted:
+                if not is_claimed:
+                    return False
                 pattern = tray_of(self.line, source).pattern
                 is_shown = pattern.gpu == offer.source.gpu and pattern.place.identity
                 if not self.policy.knows_link(gpu.device, self.line.ranks[source], offer.source.gpu):
                     address = self.mappings.reach(gpu, source, &pattern.place, 0) if is_shown else 0
                     self.policy.test_link(gpu.device, self.line.ranks[source], offer.source.gpu, address)
                 self.trusted.add(link)
-        self.reach(gpu, source, &offer.source, offer.nbytes)
-        self.reach(gpu, offer.dest, &offer.target, offer.nbytes)
-        describe_copy(copy, &offer.target.layout, &offer.source.layout, offer.nbytes)
-        return 0
+        if not self.reach(gpu, source, &offer.source.place, &origin, offer.nbytes, is_claimed):
+            return False
+        if not self.reach(gpu, offer.dest, &offer.target.place, &target, offer.nbytes, is_claimed):
+            return False
+        describe_copy(copy, &target, &origin, offer.nbytes)
+        return True
 
-    cdef inline int reach(self, Gpu gpu, int local, End *end, uint64_t nbytes) except -1:
+    cdef inline bint reach(self, Gpu gpu, int local, Place *place, Layout *layout, uint64_t nbytes, bint maps) except -1:
+        cdef uint64_t address = place.address
         if local != self.line.local:
-            end.layout.address += self.mappings.reach(gpu, local, &end.place, nbytes) - end.place.address
-        return 0
+            address = self.mappings.reach(gpu, local, place, nbytes) if maps else self.mappings.find(gpu, local, place)
+        layout.address += address - place.address
+        return address != 0
 
     cdef int await_sends(self, int dest) except -1:
         """Return when MPI has the sends to `dest` that are not matched already, as another is about to follow them."""
@@ -369,6 +404,22 @@ cdef class Channel:
             if not pending:
                 return 0
             self.poll(False)
+
+    cdef int await_offered(self, int source, int tag) except -1:
+        """Give the sender of an offer time to stage it, as programs expect a probe to find what was sent before a
+        barrier."""
+        cdef uint64_t nbytes = bytes_on_offer(self.line, source, tag)
+        cdef int64_t deadline = nbytes and now_ns() + LONG_PATIENCE + nbytes
+        cdef Status status
+        cdef bint found = False
+        while nbytes and not found and now_ns() < deadline:
+            listen(self.line, source, tag_bits(tag), True)
+            self.poll(False)
+            nbytes = bytes_on_offer(self.line, source, tag)
+            with nogil:
+                pause(self.line, True)
+                found = is_waiting(self.line, source, tag, &status)
+        return 0
 
     cdef int await_downloads(self) except -1:
         """Return when MPI has the staged sends, which would otherwise be left to the progress thread."""
@@ -435,7 +486,6 @@ cdef void run_copies(Line *line, Driver *driver, Claim *claims, StridedCopy *cop
     for index in range(count):
         claim = claims + index
         if compare_and_swap(&claim.senders.offers[claim.slot].word, claim.word, offer_word(claim.word >> 3, COPYING)):
-            fetch_and(&claim.senders.matched, ~bit(claim.slot))
             claims[claimed], copies[claimed] = claims[index], copies[index]
             claimed += 1
     if not claimed:
@@ -443,6 +493,9 @@ cdef void run_copies(Line *line, Driver *driver, Claim *claims, StridedCopy *cop
     if not in_background:
         be_present(line, NEVER)
     status = launch_copies(driver, driver.down, copies, claimed)
+    # While the kernel starts.
+    for index in range(claimed):
+        fetch_and(&claims[index].senders.matched, ~bit(claims[index].slot))
     status = driver.synchronize_stream(driver.down) or status
     for index in range(claimed):
         claim = claims + index

@@ -4,7 +4,7 @@
 cdef enum:
     STRIDED_ROWS = 16
     STRIDED_BLOCKS = 4096
-    FEW_COPIES = 16  # As in _transports/bounce.py.
+    FEW_COPIES = 16  # As in _transports/selections.py.
     LONG_RUN = 256 << 10
     SMALL_UPLOAD = 32 << 10
     UNIFIED = 4  # CU_MEMORYTYPE_UNIFIED

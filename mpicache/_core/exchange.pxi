@@ -13,6 +13,19 @@ cdef class Counted:
 
 
 @cython.final
+@cython.no_gc
+cdef class Bounce:
+    """A pinned block, which goes back to the cache when the last exchange that has a part of it lets go."""
+
+    cdef object policy, device
+    cdef uint64_t address
+
+    def __dealloc__(self):
+        if self.address and not names_are_gone:
+            self.policy.free_bounce(self.device, self.address)
+
+
+@cython.final
 @cython.freelist(16)
 cdef class Exchange:
     """A send, a receive, both, or all those of a collective. Behind a request it has the interface of a Task."""
@@ -27,7 +40,7 @@ cdef class Exchange:
     """What owns the buffers, its entry in the flight recorder, and an object whose `end` gets its error or None."""
     cdef public int64_t nbytes
     """The size of a collective. A message's is what it moves."""
-    cdef object events, failure
+    cdef object events, bounces, failure
     cdef bint blocks, is_hurried, is_settled
 
     def __dealloc__(self):
@@ -244,17 +257,14 @@ cdef class Exchange:
         follower, self.follower = self.follower, None
         try:
             for index in range(self.count):
-                transfer = self.transfers + index
-                if transfer.gpu and transfer.host and transfer.host != transfer.heap and not names_are_gone:
-                    self.channel.policy.free_bounce((<Gpu>transfer.gpu).device, <uint64_t>transfer.host)
-                free(transfer.heap)
+                free(self.transfers[index].heap)
             if (reason or (counter is self.counted.direct and not self.counted.is_explained)) and not names_are_gone:
                 self.counted.is_explained |= not reason
                 self.channel.policy.explain(self.counted.label, reason)
             if self.group.failure:
                 set_error(self.group.completion, self.error)
         finally:
-            self.keep = self.events = None
+            self.keep = self.events = self.bounces = None
             if follower is not None:
                 follower.end(self.error)
         return 0

@@ -86,10 +86,18 @@ cdef bint has_competitor(intptr_t comm, int source, int tag) except -1:
     return False
 
 
+def before_free(request):
+    """Before mpi4py frees a request of its own. A receive that is pending stays so."""
+    cdef Posted each
+    for each in list(posted_receives) if isinstance(request, new_request.__base__) else ():
+        if handle_of(each.request) == handle_of(request) != mpi.null_request and not request.Get_status():
+            orphans.add((each.comm, each.peer, each.tag))
+
+
 def before_start(request):
     """Before mpi4py starts a persistent request of its own."""
     cdef Posted each
-    for each in list(persistent_sends) if isinstance(request, new_request.__base__) else ():
+    for each in list(persistent_sends) if load_acquire(&all_transfers) and isinstance(request, new_request.__base__) else ():
         if handle_of(each.request) == handle_of(request) and each.comm in channels:
             (<Channel>channels[each.comm]).await_sends(each.peer)
 
@@ -98,13 +106,14 @@ def before_start(request):
 cdef class Guard:
     """One of mpi4py's functions, with the positions of its arguments. Those that it lacks are at 0."""
 
-    cdef object native, tag_name
+    cdef object native, beside_channel, tag_name
     cdef Py_ssize_t comm_at, dest_at, source_at, tag_at
     cdef bint blocks, gives_request, is_persistent
 
-    def __init__(self, native, parameters, comm_type, bint blocks, bint gives_request, bint is_persistent):
+    def __init__(self, native, beside_channel, parameters, comm_type, bint blocks, bint gives_request, bint is_persistent):
+        """`beside_channel` stands in for `native` on a communicator that has one."""
         global Comm_type
-        self.native, Comm_type = native, comm_type
+        self.native, self.beside_channel, Comm_type = native, beside_channel, comm_type
         self.blocks, self.gives_request, self.is_persistent = blocks, gives_request, is_persistent
         self.tag_name = "recvtag" if "recvtag" in parameters else "tag"
         self.comm_at, self.dest_at, self.source_at, self.tag_at = (
@@ -143,7 +152,7 @@ cdef int remember(list requests, request, comm, int peer, int tag) except -1:
 cdef object guarded(Guard guard, PyObject **given, Py_ssize_t count, PyObject *names):
     cdef bint remembers = guard.gives_request and (guard.source_at or guard.is_persistent)
     cdef int dest = UNREADABLE, source = UNREADABLE, tag = 0
-    if not (remembers or (channels and (guard.source_at or load_acquire(&all_transfers)))):
+    if not (remembers or (channels and (guard.source_at or guard.beside_channel is not guard.native or load_acquire(&all_transfers)))):
         return vectorcall(guard.native, given, count, names)
     comm = argument(given, count, names, guard.comm_at, "comm")
     cdef Channel channel = channel_of(comm)
@@ -166,10 +175,12 @@ cdef object guarded(Guard guard, PyObject **given, Py_ssize_t count, PyObject *n
             leave_call()
     if channel is not None and receives:
         listen(channel.line, source, tag_bits(tag), True)
-    result = vectorcall(guard.native, given, count, names)
+        if not (guard.blocks or guard.gives_request) and channel.is_valid(source, tag, True):
+            channel.await_offered(source, tag)
+    result = vectorcall(guard.native if channel is None else guard.beside_channel, given, count, names)
     if remembers and (receives or guard.is_persistent and dest >= 0):
         remember(posted_receives if receives else persistent_sends, result, comm, source if receives else dest, tag)
-    elif channel is not None and receives and guard.blocks:
+    elif channel is not None and receives and guard.blocks and not has_competitor(channel.line.comm, source, tag):
         listen(channel.line, source, tag_bits(tag), False)
     return result
 

@@ -4,6 +4,10 @@ cdef enum:
     MAX_EXPORTS = 4096
 
 
+cdef inline uint64_t key_of(Gpu gpu, int rank, Place *place) noexcept:
+    return (place.identity * MAX_RANKS + rank) * 64 + gpu.ordinal
+
+
 cdef class Mappings:
     """The registration cache owns the mappings, and this keeps quick ways to them. `policy` is a _engine.sharing.Sharing."""
 
@@ -48,14 +52,17 @@ cdef class Mappings:
             memcpy(place.handle, PyBytes_AS_STRING(handle), len(handle))
         return 0
 
+    cdef uint64_t find(self, Gpu gpu, int rank, Place *place) except? 0:
+        """Where this process reaches a place of another rank's, or 0 if it has no mapping for it."""
+        base = self.bases.get(key_of(gpu, rank, place))
+        return 0 if base is None else <uint64_t>base + place.address - place.base
+
     cdef uint64_t reach(self, Gpu gpu, int rank, Place *place, uint64_t nbytes) except? 0:
-        key = (place.identity * MAX_RANKS + rank) * 64 + gpu.ordinal
-        base = self.bases.get(key)
-        if base is None:
-            base = self.policy.map(
-                gpu.device, rank, place.identity, place.size, place.handle[:place.handle_length], nbytes
-            )
-            self.bases[key] = base
+        cdef uint64_t address = self.find(gpu, rank, place)
+        if address:
+            return address
+        base = self.policy.map(gpu.device, rank, place.identity, place.size, place.handle[:place.handle_length], nbytes)
+        self.bases[key_of(gpu, rank, place)] = base
         return <uint64_t>base + place.address - place.base
 
     cdef bint has_news(self) noexcept:

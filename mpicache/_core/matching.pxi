@@ -187,6 +187,21 @@ cdef void match_offers(Line *line, int local) noexcept nogil:
             return
 
 
+cdef uint64_t bytes_on_offer(Line *line, int source, int tag) noexcept nogil:
+    """The size of an open offer that a receive could match, or 0."""
+    cdef uint64_t slots
+    cdef Offer *offer
+    cdef int local
+    for local in range(line.size):
+        slots = load_acquire(&tray_of(line, local).open)
+        while slots:
+            offer = tray_of(line, local).offers + lowest_bit(slots)
+            slots &= slots - 1
+            if offer.dest == line.local and compete(line.ranks[local], offer.tag, source, tag):
+                return offer.nbytes
+    return 0
+
+
 cdef bint is_unused(Transfer *receive) noexcept nogil:
     """Whether the program's earlier work on the array has ended. If the context is lost, the copy will report it."""
     if receive.event and query_event(receive.driver, receive.event) != NOT_READY:

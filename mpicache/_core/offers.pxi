@@ -56,7 +56,7 @@ cdef struct Offer:  # A send that MPI does not know of. The receiver fills in it
     End source, target
 
 cdef struct Tray:  # What one rank publishes. Ranks are numbered within their node here.
-    uint64_t published, open  # The latest serial number, and the offers that are OFFERED.
+    uint64_t published, open  # The latest serial number, and the offers that are OFFERED or being staged.
     uint64_t padding0[6]
     uint64_t matched
     uint64_t padding1[7]
@@ -64,7 +64,7 @@ cdef struct Tray:  # What one rank publishes. Ranks are numbered within their no
     uint64_t gpu
     int64_t waits_since  # For its own kernels, in a call that is about to post. Else 0.
     uint64_t padding2[5]
-    # By source, and last for any: the tags, modulo 64, for which a receive of MPI's may be waiting. It is only a hint.
+    # By source, and last for any: the tags, modulo 64, for which a receive of MPI's may be waiting.
     uint64_t listening[MAX_RANKS + 8]
     uint64_t markers_sent[MAX_RANKS]  # To this rank, by source, with CLOSED.
     uint64_t markers_received[MAX_RANKS]
@@ -93,12 +93,12 @@ cdef struct Transfer:  # One end of a message.
     uint64_t wanted  # The bytes of bounce buffer that it needs.
     uint64_t needs_heap  # Python has no pinned memory for it.
     char *heap  # That stands in, also if Python does not come.
-    bint has_provider, is_rescued, is_cancelling, holds_offer
+    bint has_provider, has_no_memory, is_rescued, is_cancelling, holds_offer
     int count
     intptr_t datatype, request, message
     int slot
     uint64_t serial
-    int64_t since, deadline, hinted_since
+    int64_t since, wanted_since, deadline, hinted_since
     int reason_at_deadline
 
 cdef struct Line:  # A rank's end of a channel.

@@ -71,6 +71,7 @@ cdef inline void complete(Call *call) noexcept nogil:
 
 
 cdef inline void wake_thread() noexcept nogil:
+    full_fence()
     if load_acquire(&thread_sleeps) and exchange(&thread_sleeps, False):
         sem_post(&bell)
 

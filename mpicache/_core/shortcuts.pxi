@@ -137,6 +137,8 @@ cdef object object_collective(Shortcut method, PyObject **arguments, Py_ssize_t 
 
 cdef object barrier(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     engine = (<object>arguments[0])._engine if count else None
+    if engine is not None and load_acquire(&all_transfers) and engine.channels is not None:
+        (<Channel>engine.channels.program).await_downloads()
     if engine is None or engine.early_calls:
         return vectorcall(method.fallback, arguments, count, names)
     return method.recorded(engine, arguments, count, names, None)

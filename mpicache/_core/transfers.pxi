@@ -59,6 +59,14 @@ cdef void add_transfer(Line *line, Transfer *transfer, int64_t now) noexcept nog
     fetch_add(&all_transfers, 1)
 
 
+cdef inline void release_offer(Line *line, Transfer *send) noexcept nogil:
+    if send.holds_offer:
+        # One that was withdrawn stays open until MPI has it, so that a probe can wait for it.
+        if send.reason and not send.is_rescued:
+            fetch_and(&tray_of(line, line.local).open, ~bit(send.slot))
+        line.offers_in_use, send.holds_offer = line.offers_in_use & ~bit(send.slot), False
+
+
 cdef void finish(Line *line, Transfer *transfer, Pass *run, int code) noexcept nogil:
     """`code` is MPI's. The transfer may be gone when this returns."""
     cdef Group *group = transfer.group
@@ -67,8 +75,7 @@ cdef void finish(Line *line, Transfer *transfer, Pass *run, int code) noexcept n
     (&transfer.next.previous if transfer.next else &line.last)[0] = transfer.previous
     line.count, transfer.stage = line.count - 1, FINISHED
     fetch_add(&all_transfers, -1)
-    if transfer.holds_offer:
-        line.offers_in_use &= ~bit(transfer.slot)
+    release_offer(line, transfer)
     if transfer.mode == RECEIVE:
         describe_arrival(&completion.status, transfer.peer, transfer.tag, transfer.moved)
         fetch_add(&group.open_receives, -1)
@@ -106,10 +113,14 @@ cdef bint has_bounce(Transfer *transfer, Pass *run, uint64_t nbytes) noexcept no
         return True
     store_release(&transfer.wanted, nbytes)
     run.report |= NEEDS_PYTHON
-    if load_acquire(&transfer.needs_heap) or (run.in_background and run.now - transfer.since > GIL_PATIENCE):
+    # The runs of a layout are copied one by one to ordinary memory.
+    cdef int64_t patience = GIL_PATIENCE if has_many_runs(&transfer.end.layout, nbytes) else GIL_PATIENCE // 50
+    if not transfer.wanted_since:
+        transfer.wanted_since = run.now
+    if load_acquire(&transfer.needs_heap) or (run.in_background and run.now - transfer.wanted_since > patience):
         transfer.heap = <char *>malloc(nbytes)
         compare_and_swap(<uint64_t *>&transfer.host, 0, <uint64_t>transfer.heap)
-        transfer.group.completion.code = transfer.group.completion.code or mpi.other_error * (not transfer.heap)
+        transfer.has_no_memory = not transfer.heap
     return False
 
 
@@ -151,10 +162,7 @@ cdef void withdraw(Line *line, int local, int reason) noexcept nogil:
             if each.stage == TO_OFFER or compare_and_swap(
                 &ours.offers[each.slot].word, offer_word(each.serial, OFFERED), offer_word(each.serial, WITHDRAWN)
             ):
-                if each.holds_offer:
-                    fetch_and(&ours.open, ~bit(each.slot))
-                    line.offers_in_use &= ~bit(each.slot)
-                each.stage, each.reason, each.holds_offer = TO_DOWNLOAD, reason, False
+                each.stage, each.reason = TO_DOWNLOAD, reason
             else:
                 each.stage = PAIRED
         each = each.previous
@@ -272,6 +280,8 @@ cdef void step_staged_send(Line *line, Transfer *send, Pass *run) noexcept nogil
 cdef void post_send(Line *line, Transfer *send, Pass *run, int mode, int tag, intptr_t comm) noexcept nogil:
     cdef int code = mpi.send[mode](send.host, send.count, send.datatype, send.peer, tag, comm, &send.request)
     send.stage = IN_MPI
+    if not send.is_rescued:
+        release_offer(line, send)
     if code:
         finish(line, send, run, code)
 
@@ -297,7 +307,6 @@ cdef void post_receive(Line *line, Transfer *receive, Pass *run) noexcept nogil:
     else:
         code = mpi.receive(receive.host, count, receive.datatype, receive.peer, receive.tag, line.comm, &receive.request)
         receive.stage = POSTED_TO_MPI
-        listen(line, receive.peer, tag_bits(receive.tag), True)
     if code:
         finish(line, receive, run, code)
 
@@ -310,6 +319,9 @@ cdef void step_in_mpi(Line *line, Transfer *transfer, Pass *run) noexcept nogil:
         transfer.is_cancelling = transfer.mode != RECEIVE or transfer.stage == POSTED_TO_MPI
         if transfer.is_cancelling:
             mpi.cancel(&transfer.request)
+    # Again and again, as a held receive with a like tag takes it back.
+    if transfer.stage == POSTED_TO_MPI:
+        listen(line, transfer.peer, tag_bits(transfer.tag), True)
     status = mpi.empty_status
     code = mpi.test(&transfer.request, &ended, &status)
     if not (code or ended):
@@ -347,8 +359,12 @@ cdef void step_upload(Line *line, Transfer *receive, Pass *run) noexcept nogil:
         fail_on_gpu(line, receive, run, status)
 
 
-cdef int move_on(Line *line, bint in_background) noexcept nogil:
-    """Take every transfer as far as it can go now. It reports as `advance` does."""
+cdef int move_on(Line *line, bint in_background, bint is_starting) noexcept nogil:
+    """Take every transfer as far as it can go now. It reports as `advance` does.
+
+    While a request `is_starting`, offers are made and taken, but nothing is staged: more starts mostly follow, and the
+    wait for the GPU in each would include our copies.
+    """
     cdef Transfer *each = line.first
     cdef Transfer *following
     cdef Pass run
@@ -360,8 +376,10 @@ cdef int move_on(Line *line, bint in_background) noexcept nogil:
         following = each.next
         if each.stage <= ON_OFFER:
             step_offer(line, each, &run)
-        if each.needs_heap and not each.host and each.group.completion.code:
-            finish(line, each, &run, 0)
+        if each.has_no_memory:
+            finish(line, each, &run, mpi.other_error)
+        elif is_starting:
+            run.unsent |= bit(each.peer & 63) if TO_DOWNLOAD <= each.stage <= TO_SEND else 0
         elif TO_DOWNLOAD <= each.stage <= TO_SEND:
             step_staged_send(line, each, &run)
         elif each.stage == PAIRED:
@@ -464,7 +482,7 @@ cdef int poll_line(Line *line, bint in_background) noexcept nogil:
     cdef int64_t now
     if not try_lock(&line.lock):
         return 0
-    report = move_on(line, in_background)
+    report = move_on(line, in_background, False)
     if line.base and line.count:
         now = now_ns()
         if not in_background:

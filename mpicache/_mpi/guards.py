@@ -26,6 +26,7 @@ _ON_COMM = {
     **dict.fromkeys((*_PROBES, "Mprobe", "Improbe", "mprobe", "improbe"), "comm source tag"),
 }
 """The methods of a communicator, with their first parameters."""
+_STANDARD = {"Rsend": MPI.Comm.Send, "Irsend": MPI.Comm.Isend, "Rsend_init": MPI.Comm.Send_init}
 
 
 def install() -> None:
@@ -39,7 +40,9 @@ def _guarded(function: Callable[..., Any], parameters: str) -> Any:
     is_persistent, returns_at_once = name.endswith("_init"), name.startswith("i")
     gives_request = is_persistent or (returns_at_once and not name.endswith("probe"))
     blocks = not (is_persistent or returns_at_once)
-    guard = native.Guard(function, parameters.split(), MPI.Comm, blocks, gives_request, is_persistent)
+    # A ready send would find no receive in MPI, which does not know of one that a channel holds.
+    standard = _STANDARD.get(function.__name__, function)
+    guard = native.Guard(function, standard, parameters.split(), MPI.Comm, blocks, gives_request, is_persistent)
     return functools.wraps(function)(native.guard(guard))
 
 

@@ -235,7 +235,7 @@ def starting_all(native: Callable[[Any], None]) -> Any:
     def start_all(cls: type, requests: list[MPI.Prequest]) -> None:
         # An iterator, which mpi4py refuses, would be used up by looking.
         if not len(requests) or (not _by_handle and _STARTED_BY_US.isdisjoint(map(type, requests))):
-            for request in requests if threads.rings and core else ():
+            for request in requests if core and threads.rings else ():
                 core.before_start(request)
             native(requests)
             return
@@ -256,13 +256,13 @@ def starting_all(native: Callable[[Any], None]) -> Any:
 def through_the_class(native: Callable[[Any], None]) -> Callable[[Any], None]:
     """A method that finds our override for a copy, and for a call such as MPI.Prequest.Start(request)."""
     name, kinds, originals, kind = native.__name__, _STARTED_BY_US, _by_handle, type
-    pending, before = threads.rings, core.before_start if core and name == "Start" else None
+    before = core and (core.before_start if name == "Start" else core.before_free)
 
     @functools.wraps(native)
     def method(self: Any) -> None:
         ours = self if kind(self) in kinds else originals.get(self.handle) if originals else None
         if ours is None:
-            if pending and before:
+            if before:
                 before(self)
             native(self)
         else:

@@ -1,7 +1,9 @@
 """Messages that stay on the GPU, and the collectives and lowercase calls that are made of them."""
 
+import functools
 import gc
 import itertools
+import pickle
 import threading
 import time
 
@@ -189,6 +191,7 @@ HOST_RECEIVES = {
     "any source": lambda comm, array: comm.Irecv(tag=5, buf=array),
     "Recv_init": _persistent,
     "a copy of the request": _dropped_for_a_copy,
+    "freed": lambda comm, array: comm.Irecv(array, LEFT, 5).Free() or MPI.Request(),
 }
 
 
@@ -205,6 +208,7 @@ def test_a_plain_receive_keeps_its_place_among_device_receives(make_comm, gpu, n
     requests += [comm.Isend(gpu.put(values(RANK, LARGE, serial)), RIGHT, 5) for serial in range(3)]
     MPI.Request.Waitall(requests)
     requests[position].free()
+    comm.Barrier()
     for serial, array in enumerate(arrays):
         assert_array_equal(array if serial == position else gpu.get(array), values(LEFT, LARGE, serial))
 
@@ -255,6 +259,34 @@ def test_a_probe_sees_the_real_message_and_stats_say_why_it_was_staged(make_comm
     assert (status.source, status.tag, status.Get_count(MPI.DOUBLE)) == (LEFT, 9, LARGE)
     assert_array_equal(gpu.get(array), values(LEFT, LARGE))
     assert seen.transports == {"staged"} and any(word in reasons(seen) for word in ("a probe", "in time"))
+
+
+@one_node
+def test_probes_after_a_barrier_find_all_that_was_sent_before_it(make_comm, gpu):
+    comm = make_comm()
+    for _ in range(3):
+        sends, found = [comm.Isend(gpu.put(values(RANK, SMALL)), RIGHT, tag) for tag in range(3)], 0
+        comm.Barrier()
+        # A library's own first probe may miss a message too.
+        while any(comm.Iprobe(LEFT) for _ in range(3)):
+            comm.Recv(np.zeros(SMALL), LEFT)
+            found += 1
+        assert found == 3
+        MPI.Request.Waitall(sends)
+        comm.Barrier()
+
+
+@one_node
+def test_a_pending_host_receive_is_still_heard_of_after_another_has_ended(make_comm, gpu):
+    comm, array = make_comm(), np.zeros(LARGE)
+    receive = comm.Irecv(array, LEFT, 1)
+    comm.sendrecv(None, RIGHT, 2, source=LEFT)
+    comm.Barrier()
+    with cases.counted() as seen:
+        comm.Send(gpu.put(values(RANK, LARGE)), RIGHT, 1)
+    receive.Wait()
+    assert_array_equal(array, values(LEFT, LARGE))
+    assert "with a host array" in reasons(seen)
 
 
 def test_a_probe_does_not_see_the_message_of_an_earlier_device_receive(make_comm, gpu):
@@ -585,6 +617,45 @@ def test_a_lowercase_send_takes_the_values_of_its_moment_and_may_be_loaded_in_an
         first, second = receives[tag].wait()
         assert first is second
         assert_array_equal(gpu.get(first), np.full(LARGE, tag))
+
+
+@one_node
+@two_ranks
+def test_arrays_of_pickles_do_not_disturb_a_collective_that_is_pending(world, gpu):
+    """Their tags take every value modulo 64."""
+    place, types = places.HOST if RANK else gpu, [MPI.DOUBLE] * SIZE
+    spec = [1] * SIZE, range(0, 8 * SIZE, 8), types
+    source, target = place.put(np.full(SIZE, RANK + 0.0)), place.put(np.zeros(SIZE))
+    start = functools.partial(mpicache.comm.Ialltoallw, [source, *spec], [target, *spec])
+    request = start() if RANK else None
+    for _ in range(64):
+        mpicache.comm.bcast(gpu.put(np.ones(2)))
+    (request or start()).Wait()
+    assert_array_equal(place.get(target), range(SIZE))
+
+
+def test_a_pickle_with_a_ticket_is_refused_the_second_time(world, gpu):
+    status, send = MPI.Status(), world.isend(gpu.put(np.ones(9)), world.rank)
+    world.Probe(world.rank, status=status)
+    world.Recv(data := bytearray(status.Get_count()), world.rank)
+    send.wait()
+    assert_array_equal(gpu.get(pickle.loads(data)), np.ones(9))
+    with pytest.raises(mpicache.UnsupportedError, match="only once"):
+        pickle.loads(data)
+
+
+def test_a_blocking_call_has_delivered_although_another_thread_is_waiting(make_comm, gpu):
+    comm, offsets = make_comm(), np.array([0, 1, 5, 7])
+    types = [MPI.DOUBLE.Create_indexed_block(1, 8 * rank + offsets).Commit() for rank in range(SIZE)]
+    (waiter := threading.Thread(target=comm.Irecv(gpu.put(np.zeros(1)), RANK).Wait)).start()
+    for serial in range(10):
+        target = gpu.put(np.zeros(8 * SIZE))
+        comm.Alltoallw([gpu.put(np.full(8 * SIZE, serial + 1.0)), types], [target, types])
+        assert gpu.get(target).sum() == 4 * SIZE * (serial + 1)
+    comm.Send(np.zeros(1), RANK)
+    waiter.join()
+    for each in types:
+        each.Free()
 
 
 @pytest.mark.parametrize("trouble", ["too many", "injected"])

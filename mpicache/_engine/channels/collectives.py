@@ -28,8 +28,16 @@ def run(channels: Channels, call: Call, keep: Sequence[object]) -> str:
     """Collective. Returns the transport."""
     prepared = _Prepared(channels, call, keep)
     exchange = prepared.exchange
-    exchange.follower = prepared
-    exchange.run()
+    # Not as a follower: another thread may be the one that settles the exchange.
+    try:
+        exchange.run()
+    except BaseException as error:
+        if exchange.done:
+            prepared.end(error)
+        else:
+            exchange.follower = prepared
+        raise
+    prepared.end(None)
     return str(exchange.entry[3])
 
 

@@ -32,6 +32,8 @@ _PICKLING_RATE = 1e9  # Bytes a second, through the host.
 _serials = itertools.count()
 _pending: "weakref.WeakValueDictionary[int, Snapshot]" = weakref.WeakValueDictionary()
 """By their tags."""
+_loaded: dict[tuple[int, int], tuple[int, int]] = {}
+"""By source and tag, the serial number of the latest ticket, and how often it was loaded."""
 
 
 class Shipment(NamedTuple):
@@ -49,7 +51,7 @@ class _Ticket(NamedTuple):
     label: str
     source: int
     destinations: Sequence[int]
-    tag: int
+    serial: int
     make: Callable[..., Any]
     arguments: tuple[Any, ...]
 
@@ -81,7 +83,7 @@ class Parcels:
 
     def _ticket_for(self, adapter: Adapter, array: Any) -> _Ticket | None:
         sketch, blank = views.sketch(array, False), adapter.blank(array)
-        view, tag = views.view_of(sketch), FIRST_PARCEL_TAG + next(_serials) % _TAGS
+        view, tag = views.view_of(sketch), _tag_of(serial := next(_serials))
         layout = Layout(view.address, view.itemsize)
         for length, stride in zip(view.shape[::-1], view.strides[::-1], strict=True):
             layout = layout.repeated(length, stride)
@@ -91,7 +93,7 @@ class Parcels:
         try:
             if blank and not reason:
                 _pending[tag] = self._snapshots[tag] = Snapshot(self._channel.policy.context, sketch[-1], [layout])
-                return _Ticket(self._label, MPI.COMM_WORLD.rank, self._ranks, tag, *blank)
+                return _Ticket(self._label, MPI.COMM_WORLD.rank, self._ranks, serial, *blank)
         except Exception as error:
             reason = f"an array cannot be copied on its GPU: {error_text(error)}"
         count_fallback(self._label, "direct", str(reason), trouble=False)
@@ -123,6 +125,10 @@ def why_not(members: Sequence[int] | None) -> str | None:
     return None if members is None or all(map(channel.is_local, members)) else "the ranks are on several nodes"
 
 
+def _tag_of(serial: int) -> int:
+    return FIRST_PARCEL_TAG + serial % _TAGS
+
+
 def _channel() -> Any:
     program = native and native.channel_of(MPI.COMM_WORLD)
     return program.private if program else None
@@ -134,16 +140,19 @@ def _uncounted(label: str) -> Any:
 
 
 def _receive(
-    label: str, source: int, ranks: Sequence[int], tag: int, make: Callable[..., Any], arguments: tuple[Any, ...]
+    label: str, source: int, ranks: Sequence[int], serial: int, make: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> Any:
-    if (channel := _channel()) is None or MPI.COMM_WORLD.rank not in ranks:
+    key = source, _tag_of(serial)
+    times = _loaded[key][1] + 1 if _loaded.get(key, (None,))[0] == serial else 1
+    _loaded[key] = serial, times
+    if (channel := _channel()) is None or times > ranks.count(MPI.COMM_WORLD.rank):
         raise UnsupportedError(
             f"this pickle from {label} has a ticket for a device array, which only the ranks that it was sent to can "
-            "load. Send the object itself on, or set coll_mpicache_direct_messages=0."
+            "load, and only once. Send the object itself on, or set coll_mpicache_direct_messages=0."
         )
     buffer = describe([array := make(*arguments), MPI.BYTE], True)
     # A pool may have given out memory that earlier work still uses.
     producers.wait_for(None, buffer, channel.policy.sync_device)
-    receive = Transfer(native.RECEIVE, source, tag, buffer, *buffer.parts())
+    receive = Transfer(native.RECEIVE, *key, buffer, *buffer.parts())
     exchange_of(channel, _uncounted(label), [receive], array).run()
     return array
