@@ -45,7 +45,6 @@ cdef class Channel:
     cdef set trusted
     cdef readonly int size
     cdef int highest_tag, collective_tag
-    cdef tuple everyone, neighbors
     cdef public int64_t library_from
     """Messages of this size to or from another node may be for a CUDA-aware library, which Python decides."""
 
@@ -72,11 +71,6 @@ cdef class Channel:
     def __dealloc__(self):
         if self.line and not self.line.count:
             self.line.base, self.line.in_use = NULL, False
-
-    def set_edges(self, everyone, neighbors):
-        """Each has the blocks of the receive buffer with their sources, and those of the other with their destinations,
-        in the order in which they are posted."""
-        self.everyone, self.neighbors = everyone, neighbors
 
     def is_local(self, int rank):
         """Whether messages with this rank, which may be any, can stay on the GPU."""

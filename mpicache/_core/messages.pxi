@@ -179,7 +179,7 @@ cdef Exchange read_collective(Channel channel, Form form, tuple arguments, Side 
     cdef tuple sources, destinations
     cdef bint counted = form.shape == COUNTED_SAME_TO_ALL or form.shape == COUNTED_BLOCKS
     cdef bint divided = form.shape == BLOCKS or form.shape == COUNTED_BLOCKS
-    sources, destinations = channel.neighbors if form.neighbors else channel.everyone
+    sources, destinations = channel.policy.neighbors if form.neighbors else channel.policy.everyone
     cdef Exchange exchange = channel.exchange(form.counted, len(sources) + len(destinations))
     if form.shape == TYPED_BLOCKS:
         if not (

@@ -8,7 +8,7 @@ import functools
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from mpi4py import MPI
 
@@ -74,7 +74,7 @@ class Channels(Sharing):
         """Collective."""
         settings, control = context.settings, context.control
         super().__init__(RegistrationCache(settings.max_mapped_size))
-        self.context, self.monitor = context, control.monitor
+        self.context, self.monitor, self._comm = context, control.monitor, comm
         self.sync_device, self.takes_requests = settings.sync_device, context.threads
         self.persistent: weakref.WeakSet[Leaver] = weakref.WeakSet()
         self._links: dict[tuple[Device, int, int], bool] = {}
@@ -95,16 +95,28 @@ class Channels(Sharing):
         second = self._address and self._address + self._each
         self.private = make(private=None, comm=control.comm, address=second, tags=_PRIVATE_TAGS)
         self.program = make(private=self.private, comm=comm, address=self._address, tags=_PROGRAM_TAGS)
-        everyone = [(peer, peer) for peer in (*range(control.rank, control.size), *range(control.rank))]
-        self.everyone: tuple[Edges, Edges] = tuple(everyone[:1] + everyone[:0:-1]), tuple(everyone)
-        self.neighbors = _neighbors(comm) if isinstance(comm, MPI.Topocomm) else ((), ())
-        self.private.set_edges(self.everyone, self.neighbors)
         if "aware" in settings.transport:
             # The threshold is known only once CUDA has started, and is never less.
             floor = 1 << 20 if settings.aware_threshold is None else settings.aware_threshold
             self.program.library_from = floor * ("staged" in settings.transport)
         _open.add(self)
         threads.before_finalize(Step.RINGS, flush_all)
+
+    @functools.cached_property
+    def everyone(self) -> tuple[Edges, Edges]:
+        """The sources and the destinations of an Alltoallw. Each rank starts with itself, to spread the load."""
+        rank, size = self.context.control.rank, self.context.control.size
+        sources, destinations = ([(rank + way * step) % size for step in range(size)] for way in (-1, 1))
+        return tuple(zip(sources, sources, strict=True)), tuple(zip(destinations, destinations, strict=True))
+
+    @functools.cached_property
+    def neighbors(self) -> tuple[Edges, Edges]:
+        """The sources and the destinations of a neighbour collective."""
+        sources, destinations = (list(enumerate(ranks)) for ranks in cast(MPI.Topocomm, self._comm).inoutedges)
+        # Both neighbours along an axis may be one rank, and what it sends down belongs in the block from above.
+        if self._comm.topology == MPI.CART:
+            sources = [sources[block ^ 1] for block in range(len(sources))]
+        return tuple(sources), tuple(destinations)
 
     def flush(self) -> None:
         self.program.flush()
@@ -225,11 +237,3 @@ def _words(reason: int) -> str | None:
 def _highest_tag() -> int:
     from_world: Any = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) if world.exists() else None
     return int(from_world or _LEAST_HIGHEST_TAG)
-
-
-def _neighbors(comm: MPI.Topocomm) -> tuple[Edges, Edges]:
-    sources, destinations = (list(enumerate(ranks)) for ranks in comm.inoutedges)
-    # Both neighbours along an axis may be one rank, and what it sends down belongs in the block from above.
-    if comm.topology == MPI.CART:
-        sources = [sources[block ^ 1] for block in range(len(sources))]
-    return tuple(sources), tuple(destinations)
