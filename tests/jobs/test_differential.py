@@ -9,7 +9,7 @@ from differential.program import Program, Step
 
 @pytest.mark.parametrize(
     ("seed", "ranks", "memory"),
-    [(1, 2, "host,mixed"), (4, 2, "host,gpu"), (3, 3, "gpu,mixed")],
+    [(1, 2, "host,mixed"), (4, 2, "host,gpu"), pytest.param(3, 3, "gpu,mixed", marks=pytest.mark.slow)],
 )
 def test_programs_agree(seed, ranks, memory):
     assert command.main([str(seed), f"--ranks={ranks}", f"--memory={memory}"]) == 0

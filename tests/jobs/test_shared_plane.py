@@ -26,6 +26,7 @@ def program(text):
     return START + textwrap.dedent(text)
 
 
+@pytest.mark.slow
 def test_many_live_communicators_take_little_memory_and_no_files(launch):
     script = """
         comm.Bcast(array := np.ones(4))

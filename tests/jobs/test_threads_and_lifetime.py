@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).with_name("lifetimes.py")
 
 
+@pytest.mark.slow
 def test_threads_many_communicators_dropped_arrays_forks_and_exit_with_collectives_pending(launch):
     scenarios = ["threads", "communicators", "dropped_arrays", "forks", "leave_pending"]
     result = launch(SCRIPT, *scenarios, ranks=2)

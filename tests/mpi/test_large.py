@@ -43,6 +43,7 @@ def test_past_32_bit_counts(make_comm, gpu, takes, way):
     assert peak(comm) <= 40 * MIB
 
 
+@pytest.mark.slow
 def test_pinned_memory_stays_under_the_limit(make_comm, gpu, takes):
     comm = make_comm("staged", limit=64 * MIB)
     for nbytes in (MIB, 5 * MIB, 64 * MIB + 4, 1024 * MIB + 4):

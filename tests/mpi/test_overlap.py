@@ -61,6 +61,7 @@ def test_no_pair_that_shares_a_byte_is_passed_over(arrays):
             assert {one, other} in suspects
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slicing", ["columns", "tiles", "interleaved"])
 @pytest.mark.parametrize("method", ["Allreduce_many", "Bcast_many", "Bcast_sharded"])
 def test_a_whole_call_is_about_linear(make_comm, monkeypatch, method, slicing):
