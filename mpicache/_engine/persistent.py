@@ -48,10 +48,7 @@ def create(engine: Engine, call: Call, info: MPI.Info) -> MPI.Prequest | Restart
     names_stream = any(buffer.stream for buffer in call.buffers)
     for buffer in call.buffers:
         buffer.stream = 0
-    # On host arrays alone the library's own request is quicker than messages of ours.
-    in_channel = engine.starts_in_channel(call.kind) and engine.first_error(
-        call.label, None if call.device.is_host else "a GPU"
-    )
+    in_channel = engine.starts_in_channel(call.kind) and engine.first_error(call.label, _why_not_native(engine, call))
     planned = (in_channel or engine.defers(call)) and _room_for_another(engine, call)
     if not planned and library.has_persistent_collectives():
         shot = single_shot.SingleShot(local, engine.comm, call)
@@ -77,6 +74,19 @@ def barrier(engine: Engine, info: MPI.Info) -> MPI.Prequest | Restartable:
             return engine.comm.Barrier_init(info)
     comm = _duplicate(engine, "Barrier_init")
     return _Replayed(comm, lambda _: comm.Ibarrier())
+
+
+def _why_not_native(engine: Engine, call: Call) -> str | None:
+    """Why this rank needs messages of ours for a call. On the host the library's own request is quicker."""
+    if not call.device.is_host:
+        return "its arrays are on a GPU"
+    # Open MPI swaps their blocks.
+    sources = (
+        [rank for _, rank in engine.channels.neighbors[0] if rank >= 0]
+        if engine.channels and call.kind.neighbors
+        else []
+    )
+    return "two of its neighbours are one rank" if len(set(sources)) < len(sources) else None
 
 
 def _duplicate(engine: Engine, label: str) -> MPI.Comm:

@@ -11,7 +11,7 @@ from .._calls import Buffer, describe, kinds, likely_size, on_device
 from .._calls.arrays import array_of, inspect, is_instance, without_host_jax
 from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
-from .._diagnostics.counters import Tally, count_call, tally
+from .._diagnostics.counters import Tally, count_call, count_fallback, tally
 from .._engine import messages
 from .._engine.channels import messages as in_channel
 from .._engine.channels.messages import End
@@ -26,6 +26,7 @@ _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
 _NATIVE = {name: tally(name, "native") for name in ("Recv", "Sendrecv", "Sendrecv_replace", "Isendrecv_replace")}
 _recv = MPI.Comm.Recv
 _ON_DEVICE = object()
+_PROBED = "a matched probe has taken the message from MPI"
 _Post = Callable[[Any], MPI.Request]
 
 
@@ -302,6 +303,7 @@ def matched_recv(native: Callable[..., None]) -> Callable[..., None]:
             native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True), status)
             return
         post = functools.partial(native, self)
+        count_fallback(kinds.MRECV.label, "direct", _PROBED, trouble=False)
         messages.run(process_defaults(), kinds.MRECV, None, describe(buf, True), lambda _, *rest: post(*rest), status)
 
     return recv
@@ -314,6 +316,7 @@ def matched_irecv(native: Callable[..., MPI.Request]) -> Callable[..., MPI.Reque
             return native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
         _require_threads(kinds.IMRECV.label, buffer := describe(buf, True))
         post = functools.partial(native, self)
+        count_fallback(kinds.IMRECV.label, "direct", _PROBED, trouble=False)
         task = messages.start(process_defaults(), kinds.IMRECV, None, buffer, None, post, array_of(buf))
         return requests.started(task, None)
 

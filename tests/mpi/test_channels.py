@@ -537,13 +537,13 @@ def test_a_transpose_by_alltoallw(make_comm, gpu, form, arrays):
 
 
 @FORMS
-@pytest.mark.parametrize("periodic", [False, True])
+@pytest.mark.parametrize(("periodic", "on_host"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("kind", ["allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw"])
-def test_a_neighbour_collective_fills_each_block_from_its_own_side(make_comm, gpu, takes, form, periodic, kind):
+def test_a_neighbour_collective_fills_each_block_from_its_own_side(gpu, form, periodic, on_host, kind):
     """On up to two ranks both neighbours along the first axis are one rank, and along the second they always are."""
     grid = internals.set_up(WORLD.Create_cart([SIZE, 1], [periodic, True]), node_size=0)
-    gathers = "gather" in kind
-    source, target = gpu.put(values(RANK, 3 if gathers else 12)), gpu.put(np.full(12, -1.0))
+    gathers, place = "gather" in kind, places.HOST if on_host else gpu
+    source, target = place.put(values(RANK, 3 if gathers else 12)), place.put(np.full(12, -1.0))
     blocks = {"v": ([3] * 4, [0, 3, 6, 9]), "w": ([3] * 4, [0, 24, 48, 72], [MPI.DOUBLE] * 4)}.get(kind[-1])
 
     def spec(array):
@@ -551,10 +551,10 @@ def test_a_neighbour_collective_fills_each_block_from_its_own_side(make_comm, gp
 
     with cases.counted() as seen:
         _in_form(grid, f"Neighbor_{kind}", form, source if gathers else spec(source), spec(target))
-    for block, (rank, got) in enumerate(zip(grid.inedges, gpu.get(target).reshape(4, 3), strict=True)):
+    for block, (rank, got) in enumerate(zip(grid.inedges, place.get(target).reshape(4, 3), strict=True)):
         assert_array_equal(got, -1 if rank < 0 else values(rank, 12).reshape(4, 3)[0 if gathers else block ^ 1])
     grid.Free()
-    assert seen.transports == {"direct"} and not seen.fallbacks
+    assert seen.transports == {"native" if on_host else "direct"} and not seen.fallbacks
 
 
 @one_node

@@ -294,3 +294,9 @@ def test_a_jax_array_is_only_a_source(jnp):
     assert flat.tolist() == [1, 4, 7, 10]
     with pytest.raises(BufferError, match="read-only"):
         mpicache.comm.Recv(strided(array), LEFT)
+
+
+def test_a_lowercase_method_refuses_a_spec_and_says_what_to_pass(gpu):
+    for array in np.zeros((4, 4)), gpu.put(np.zeros((4, 4))):
+        with pytest.raises(TypeError, match="takes the view itself"):
+            mpicache.comm.isend(mpicache.strided(array[:, 1]), mpicache.comm.rank)

@@ -1,6 +1,6 @@
 """`mpicache.strided`: a buffer spec for a view with any strides."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from mpi4py import MPI
@@ -53,6 +53,12 @@ class Origin(Wrapper):
 
     __str__ = __repr__
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> NoReturn:
+        raise TypeError(
+            "mpicache.strided(view) is for the methods whose names start with a capital. "
+            "A lowercase method takes the view itself."
+        )
+
 
 class _HostOrigin(Origin, np.ndarray[Any, Any]):
     """An origin with the buffer protocol, which mpi4py itself can take."""
@@ -79,7 +85,7 @@ def strided(view: Any) -> Strided:
     """Return a buffer spec for an array with any strides, such as ``u[:, 1]`` or ``u[::-1]``, from any library.
 
     It stands for the view's items in C order, as ``view.ravel()`` has them, and is read and written in place. A v form
-    takes it as ``[strided(view), counts, ...]``. It keeps the view alive, and may be used any number of times.
+    takes it as ``[strided(view), counts]``. It keeps the view alive, and may be used any number of times.
     """
     if type(view) is Strided:
         return view

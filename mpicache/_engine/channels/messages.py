@@ -138,7 +138,9 @@ def _note_missing(comm: MPI.Comm, local: Local, is_set_up: bool, label: str, nby
     if reason is _NOT_SET_UP:
         _early_bytes += nbytes
         persists = _early_bytes >= _BYTES_BEFORE_WARNING
-    count_fallback(label, "direct", f"{'again and again ' * persists}{reason}", trouble=persists)
+    count_fallback(
+        label, "direct", f"{reason}{'. Many have gone through the host by now' * persists}", trouble=persists
+    )
 
 
 def why_no_channel(is_inter: bool, local: Local, is_set_up: bool) -> str:
