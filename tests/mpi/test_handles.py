@@ -110,6 +110,7 @@ def test_a_persistent_message_checks_its_arguments_when_it_is_made_and_may_be_fr
     request.Free()
     comm.Recv(received := places.HOST.put(np.zeros(50_000)), LEFT)
     assert_array_equal(received, 1)
+    comm.Barrier()
     while comm.pools.stats()["pinned"]["live_bytes"]:
         comm.Iprobe()
 
