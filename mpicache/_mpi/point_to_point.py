@@ -11,12 +11,14 @@ from .._calls import Buffer, describe, kinds, likely_size, on_device
 from .._calls.arrays import array_of, inspect, is_instance, without_host_jax
 from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
+from .._calls.strided.spec import Strided
 from .._diagnostics.counters import Tally, count_call, count_fallback, tally
 from .._engine import messages
 from .._engine.channels import messages as in_channel
 from .._engine.channels.messages import End
+from .._engine.slots.stand_ins import copy_parts
 from .._errors import UnsupportedError
-from .._runtime import threads
+from .._runtime import threads, world
 from .._transports.context import Local, process_defaults
 from .._transports.library import PLAIN_TYPES
 from . import engines, requests
@@ -25,6 +27,7 @@ from .base import Base
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
 _NATIVE = {name: tally(name, "native") for name in ("Recv", "Sendrecv", "Sendrecv_replace", "Isendrecv_replace")}
 _recv = MPI.Comm.Recv
+_private_self = functools.cache(world.private_self)
 _ON_DEVICE = object()
 _PROBED = "a matched probe has taken the message from MPI"
 _Post = Callable[[Any], MPI.Request]
@@ -254,6 +257,11 @@ class PointToPoint(Base):
         """Nonblocking send and receive in one buffer."""
         if _replaced_by_us(buf):
             return self._start_exchange(kinds.ISENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag)
+        if type(buf) is Strided and threads.possible():
+            # Intel MPI delivers garbage for a datatype with gaps.
+            view, copy = describe(buf, True), bytearray(buf.origin.nbytes)
+            copy_parts(_private_self(), describe(copy, True), view)
+            return self._start_exchange(kinds.ISENDRECV_REPLACE, copy, dest, sendtag, buf, source, recvtag)
         spec = _for_replacing("Isendrecv_replace", buf, dest, source)
         return MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
 
