@@ -125,7 +125,7 @@ cdef class Channel:
                 add_transfer(line, exchange.transfers + index, now)
             if not exchange.count:
                 end_group(line, &exchange.group)
-            store_release(&line.attended, True)
+            line.attended_at = now
             be_present(line, now + PRESENCE)
             # A pass takes as long as the list is.
             if line.count <= FEW_TRANSFERS or line.count % FEW_TRANSFERS == 0:
@@ -195,8 +195,7 @@ cdef class Channel:
         return 0
 
     cdef int forget(self, Exchange exchange) except -1:
-        self.live.pop(exchange, None)
-        if not self.live:
+        if self.live and self.live.pop(exchange, True) is None and not self.live:
             busy_rings.discard(self)
         return 0
 

@@ -117,8 +117,13 @@ cdef class Exchange:
     cpdef run(self, status=None):
         """Make a blocking call."""
         self.blocks = True
-        self.channel.begin(self)
-        self.wait()
+        if self.is_all_on_host():
+            with nogil:
+                run_on_host(self.channel.line, self.transfers, self.count, &self.group)
+            self.settle()
+        else:
+            self.channel.begin(self)
+            self.wait()
         cdef int *fields
         if status is not None:
             # MPI leaves a single call's error field alone.
@@ -127,6 +132,14 @@ cdef class Exchange:
             memcpy(fields, &self.group.completion.status, mpi.status_size)
         if self.group.completion.code:
             raise self.error
+
+    cdef bint is_all_on_host(self) noexcept:
+        """Whether it is a collective that nothing of the channel's has to do with."""
+        cdef int index
+        for index in range(self.count):
+            if self.transfers[index].gpu:
+                return False
+        return self.channel.line.is_private and not (self.channel.line.is_closed or load_acquire(&self.channel.line.count))
 
     cpdef start(self, request):
         """Start it. Unless `request` is None, that gets the handle of its generalized request."""
@@ -218,7 +231,6 @@ cdef class Exchange:
                 while not (report & (NEEDS_PYTHON | NEEDS_LAUNCH) or waited >= WAIT_NS):
                     if not (self.is_hurried or load_acquire(&self.group.open_receives)):
                         self.hurry_sends()
-                    store_release(&line.attended, True)
                     report = poll_line(line, False)
                     if load_acquire(&self.group.done):
                         break

@@ -248,6 +248,9 @@ cdef object call_in_channel(Channel channel, Form form, PyObject **given, Py_ssi
         return channel
     if exchange is None or (is_collective and channel.policy.monitor.failure is not None):
         return channel
+    # It may be one of JAX's, which needs a snapshot.
+    if send.gpu and not (form.blocks or send.names_stream):
+        return channel
     if send.gpu and recv.gpu and overlap(Block(send.address, send.span), Block(recv.address, recv.span)) and exchange.overlaps():
         return channel
     if is_collective:

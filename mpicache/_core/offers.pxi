@@ -105,7 +105,8 @@ cdef struct Line:  # A rank's end of a channel.
     Line *next  # All are in one list, for the progress thread, and are reused but never freed.
     bint in_use
     uint64_t lock  # Guards all of this, and the transfers. Its holder never waits for a rank or the GIL.
-    uint64_t attended, finished
+    uint64_t finished
+    int64_t attended_at  # When a call last touched it.
     Transfer *first
     Transfer *last
     uint64_t count, held

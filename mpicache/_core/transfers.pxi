@@ -1,4 +1,4 @@
-# The life of a transfer: offered and copied, or staged. Nothing here needs the GIL, and the caller has the line's lock.
+# The life of a transfer: offered and copied, or staged. Nothing here needs the GIL.
 
 cdef enum:
     # How long an offer waits to be taken, in nanoseconds, before it is staged.
@@ -326,6 +326,8 @@ cdef void step_in_mpi(Line *line, Transfer *transfer, Pass *run) noexcept nogil:
     code = mpi.test(&transfer.request, &ended, &status)
     if not (code or ended):
         return
+    if transfer.stage == POSTED_TO_MPI and line.is_private:
+        listen(line, transfer.peer, tag_bits(transfer.tag), False)
     if transfer.is_cancelling and not code:
         mpi.test_cancelled(&status, &cancelled)
     if cancelled:
@@ -395,6 +397,35 @@ cdef int move_on(Line *line, bint in_background, bint is_starting) noexcept nogi
             step_upload(line, each, &run)
         each = following
     return run.report
+
+
+cdef void run_on_host(Line *line, Transfer *transfers, int count, Group *group) noexcept nogil:
+    """A blocking collective on host arrays, while the line has no transfers. It costs what the library's own does."""
+    cdef Transfer *each
+    cdef Status status
+    cdef int index, code, ended, polls = 0
+    for index in range(count):
+        each = transfers + index
+        if each.mode == RECEIVE:
+            code = mpi.receive(each.host, each.count, each.datatype, each.peer, each.tag, line.comm, &each.request)
+        else:
+            code = mpi.send[each.mode](each.host, each.count, each.datatype, each.peer, each.tag, line.comm, &each.request)
+        each.stage, group.completion.code = FINISHED if code else IN_MPI, group.completion.code or code
+    lock_line(line)
+    line.unfenced = ~<uint64_t>0
+    store_release(&line.lock, 0)
+    for index in range(count):
+        each = transfers + index
+        ended = each.stage == FINISHED
+        while not ended:
+            code = mpi.test(&each.request, &ended, &status)
+            ended, group.completion.code, polls = ended or code, group.completion.code or code, polls + 1
+            if polls % SPINS_BEFORE_CLOCK == 0 or (line.crowded and not ended):
+                listen(line, mpi.any_source, tag_bits(each.tag), True)
+                sched_yield()
+    if count:
+        listen(line, mpi.any_source, tag_bits(transfers.tag), False)
+    store_release(&group.done, True)
 
 
 cdef inline void be_present(Line *line, int64_t until) noexcept nogil:
@@ -483,8 +514,10 @@ cdef int poll_line(Line *line, bint in_background) noexcept nogil:
     if not try_lock(&line.lock):
         return 0
     report = move_on(line, in_background, False)
-    if line.base and line.count:
-        now = now_ns()
+    now = now_ns()
+    if not in_background:
+        line.attended_at = now
+    if line.base and line.count and line.gpu:
         if not in_background:
             be_present(line, now + PRESENCE)
         if has_copies(line, in_background, now):
@@ -494,11 +527,12 @@ cdef int poll_line(Line *line, bint in_background) noexcept nogil:
 
 
 cdef int poll_lines(Line *other_than, bint in_background) noexcept nogil:
-    """In the background, only the lines that no call has touched since the last time."""
+    """In the background, only the lines that no call has touched for a tick."""
     cdef Line *line = <Line *>load_pointer(<void **>&all_lines)
     cdef int report = 0
+    cdef int64_t since = now_ns() - TICK_NS if in_background else NEVER
     while line:
-        if line != other_than and load_acquire(&line.count) and not (in_background and exchange(&line.attended, False)):
+        if line != other_than and load_acquire(&line.count) and <int64_t>load_acquire(<uint64_t *>&line.attended_at) < since:
             report |= poll_line(line, in_background)
         line = line.next
     return report

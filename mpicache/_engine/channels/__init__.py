@@ -16,6 +16,7 @@ from ..._control import shared_plane
 from ..._control.plane import Attempt
 from ..._core import native
 from ..._device import Device
+from ..._device.cuda.driver import beside_captures
 from ..._device.host import shared_memory
 from ..._diagnostics.counters import count_fallback, tally
 from ..._errors import UnsupportedError, error_text
@@ -185,19 +186,25 @@ class Channels(Sharing):
     def note_failure(self, error: Exception) -> None:
         count_fallback("messages", "direct", error_text(error), trouble=not isinstance(error, UnsupportedError))
 
+    def unmap(self, rank: int, freed: list[int] | None) -> None:
+        with beside_captures():
+            super().unmap(rank, freed)
+
     def tidy(self) -> None:
         self.announce_freed(self._mappings)
 
     def bounce(self, label: str, device: Device, nbytes: int) -> int:
         """A pinned block, or 0."""
         try:
-            return self.context.pools.of(device.staging).allocate(nbytes)
+            with beside_captures():
+                return self.context.pools.of(device.staging).allocate(nbytes)
         except Exception as error:
             count_fallback(label, "staged", f"ordinary host memory stands in after {error_text(error)}", trouble=True)
             return 0
 
     def free_bounce(self, device: Device, address: int) -> None:
-        self.context.pools.of(device.staging).free_or_drop(address)
+        with beside_captures():
+            self.context.pools.of(device.staging).free_or_drop(address)
 
     def strided_kernel(self, device: Device) -> int:
         try:

@@ -13,6 +13,7 @@ from ..._calls.buffer import Buffer
 from ..._calls.call import Call
 from ..._calls.kinds import PERSISTENT, Pattern
 from ..._core import native
+from ..._device.cuda.driver import beside_captures
 from ..._diagnostics.counters import count_fallback
 from ..._diagnostics.flight_recorder import note
 from ..._errors import error_text
@@ -21,7 +22,7 @@ from .. import producers
 from ..slots.stand_ins import copy_parts
 from ..task import Task
 from . import COLLECTIVE_TAG, Channels, counted
-from .transfers import IRREGULAR, Followed, Snapshot, Transfer, exchange_of, is_regular
+from .transfers import IRREGULAR, Followed, Snapshot, Transfer, exchange_of, is_regular, may_be_donated
 
 
 def run(channels: Channels, call: Call, keep: Sequence[object]) -> str:
@@ -66,15 +67,15 @@ class _Prepared:
             if irregular := [buffer for buffer in (send, recv) if not is_regular(buffer)]:
                 send, recv = self._staged(send, recv, irregular)
             self.exchange = self._exchange(send, recv)
-            if send is recv or self.exchange.overlaps():
+            if send is recv or self.exchange.overlaps() or may_be_donated(call.form, keep):
                 self.exchange = self._exchange(self._copy_of(send), recv)
             self._cleanup = self._cleanup.pop_all()
         self.exchange.nbytes, self.exchange.entry = call.nbytes, [call.label, call, channels.monitor, None]
         note(self.exchange.entry)
 
     def end(self, error: BaseException | None) -> None:
-        self._keep.clear()
-        with self._cleanup:
+        with beside_captures(), self._cleanup:
+            self._keep.clear()
             if self.staging and error is None:
                 self.staging.flush(self._call.receives)
 

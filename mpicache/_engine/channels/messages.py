@@ -15,14 +15,14 @@ from ..._transports.context import Local
 from .. import messages, producers
 from ..task import Task
 from . import counted
-from .transfers import IRREGULAR, Snapshot, Transfer, exchange_of, is_regular
+from .transfers import IRREGULAR, Snapshot, Transfer, exchange_of, is_regular, may_be_donated
 
 _NOT_SET_UP = (
     "the communicator is not set up, and a message may not wait for that. "
     "Any blocking collective on buffers, or mpicache.wrap(comm), sets it up"
 )
 _BYTES_BEFORE_WARNING = 64 << 20
-_REPLACED_BY_STAGING = 64 << 10  # A snapshot needs this rank's turn on a shared GPU, and staging does not.
+_COPIED_BY_STAGING = 64 << 10  # A snapshot needs this rank's turn on a shared GPU, and staging does not.
 _early_bytes = 0
 
 
@@ -59,10 +59,13 @@ def prepare(
         count_fallback(message.label, "direct", IRREGULAR, trouble=False)
         return None
     exchange = _exchange(channel, message, send, recv, keep)
-    if not (send and recv and exchange.overlaps()):
+    arrays = keep if isinstance(keep, tuple) else [keep]
+    if not send or send.buffer.device.is_host or not (exchange.overlaps() or may_be_donated(message.form, arrays)):
         return exchange
-    if not channel.is_local(send.peer) or send.buffer.nbytes <= _REPLACED_BY_STAGING:
-        count_fallback(message.label, "direct", "a message that replaces itself is small, or leaves the node", False)
+    if not channel.is_local(send.peer) or send.buffer.nbytes <= _COPIED_BY_STAGING:
+        count_fallback(
+            message.label, "direct", "its array may change meanwhile, and it is small or leaves the node", False
+        )
         return None
     try:
         producers.wait_for(send.buffer, None, local.settings.sync_device)

@@ -1,13 +1,15 @@
 """From described buffers to the transfers of an exchange, for the calls that the compiled module does not read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from ... import _device
 from ..._calls import elements
+from ..._calls.arrays import is_instance
 from ..._calls.buffer import Buffer, Part
+from ..._calls.kinds import NONBLOCKING, Form
 from ..._device import HOST, Device
 from ..._device.strides import Layout, StridedCopy
 from ..._memory import leases
@@ -36,6 +38,11 @@ def layout_of(buffer: Buffer, part: Part) -> Layout | None:
 def is_regular(buffer: Buffer) -> bool:
     """Whether a channel takes it as it is."""
     return buffer.device.is_host or all(layout_of(buffer, part) for part in buffer.parts() if part.nbytes)
+
+
+def may_be_donated(form: Form, arrays: Iterable[object]) -> bool:
+    """Whether a request reads an array whose memory JAX may reuse, although the array is kept alive."""
+    return form is NONBLOCKING and any(is_instance(array, "jax", "Array") for array in arrays)
 
 
 def exchange_of(channel: Any, counted: Any, transfers: Sequence[Transfer], keep: object) -> Any:

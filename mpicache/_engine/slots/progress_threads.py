@@ -9,6 +9,7 @@ import threading
 import time
 
 from ..._core import native
+from ..._device.cuda.driver import beside_captures
 from ..._diagnostics.counters import count_fallback
 from ..._runtime import threads
 from ..._runtime.shutdown import Step
@@ -46,7 +47,8 @@ def _serve() -> None:
 def _run_errands() -> None:
     threads.leave_bound_core()
     while native.next_errand():
-        native.advance_all(in_background=True)
+        with beside_captures():
+            native.advance_all(in_background=True)
 
 
 def _stop() -> None:
