@@ -64,7 +64,8 @@ def counted(label: str, on_host: str = "native") -> Any:
 
 def flush_all() -> None:
     """Before MPI is finalized, leave to it all that it does not know of."""
-    while _open:
+    # A callback inside MPI_Finalize may have set a communicator up.
+    while _open and not MPI.Is_finalized():
         _open.pop().flush()
 
 
