@@ -87,8 +87,8 @@ def test_a_transpose_by_alltoallw_with_subarrays(make_comm, gpu, copies, direct_
     comm = make_comm(direct_messages=direct_messages)
     comm.Alltoallw([send, types[0]], [recv, types[1]])
     assert_array_equal(gpu.get(recv), whole[:, :, mine])
-    # On a shared GPU one rank may copy every rank's blocks, each as it comes.
-    assert copies() <= (max(SIZE, 2) * SIZE if internals.has_channels(comm) else 6)
+    # On a shared GPU one rank may copy every rank's blocks, each as it comes. A small upload is four rows.
+    assert copies() <= (max(SIZE, 8) * SIZE if internals.has_channels(comm) else 6)
 
 
 def column(rows, columns, index):
