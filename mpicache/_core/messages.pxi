@@ -141,6 +141,9 @@ cdef bint add_typed_blocks(Exchange exchange, Side *side, int mode, spec, tuple 
     types = spec[items - 1]
     if not read_array(exchange.channel.mappings, side, spec[0], byte_datatype, mode == RECEIVE):
         return False
+    # At MPI.BOTTOM only the datatypes say where the memory is.
+    if not side.address:
+        return False
     if len(types) != len(edges) or (items > 2 and (len(counts) != len(edges) or len(offsets) != len(edges))):
         return False
     for block, peer in edges:

@@ -537,6 +537,19 @@ def test_a_transpose_by_alltoallw(make_comm, gpu, form, arrays):
 
 
 @FORMS
+@pytest.mark.parametrize("name", ["Alltoallw", "Neighbor_alltoallw"])
+def test_the_w_forms_find_device_memory_at_bottom(gpu, form, name):
+    ranks, (source, target) = range(SIZE), (gpu.put(np.full(SIZE, value)) for value in (RANK + 1.0, 0.0))
+    comm = mpicache.wrap(WORLD.Create_dist_graph_adjacent(ranks, ranks))
+    gpu.get(target)
+    types = [MPI.DOUBLE.Create_hindexed([1], [gpu.address(array)]).Commit() for array in (source, target)]
+    _in_form(comm, name, form, *([MPI.BOTTOM, [1] * SIZE, range(0, 8 * SIZE, 8), [each] * SIZE] for each in types))
+    assert_array_equal(gpu.get(target), range(1, SIZE + 1))
+    for each in (*types, comm):
+        each.Free()
+
+
+@FORMS
 @pytest.mark.parametrize(("periodic", "on_host"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("kind", ["allgather", "allgatherv", "alltoall", "alltoallv", "alltoallw"])
 def test_a_neighbour_collective_fills_each_block_from_its_own_side(gpu, form, periodic, on_host, kind):
