@@ -73,8 +73,18 @@ def make_comm(request):
     for comm in made:
         if comm:
             comm.Free()
-        comm.pools.empty()
-        assert not any(pool["live_bytes"] or pool["cached_bytes"] for pool in comm.pools.stats().values())
+        assert not _left_in(comm.pools)
+
+
+def _left_in(pools):
+    """The bytes that emptying does not free. The thread that ends a message lets go of its block a moment later."""
+    deadline = time.monotonic() + 10
+    while True:
+        pools.empty()
+        left = sum(pool["live_bytes"] + pool["cached_bytes"] for pool in pools.stats().values())
+        if not left or time.monotonic() > deadline:
+            return left
+        time.sleep(1e-3)
 
 
 @pytest.fixture
