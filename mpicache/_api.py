@@ -11,8 +11,10 @@ def stats() -> dict[str, Any]:
     ``pools`` has the cache's figures for each pool, ``calls`` the count and bytes of each method on each
     transport, and ``fallbacks`` each reason why a call left the transport it would have taken. ``refusals`` has the
     largest need that each pool's limit refused. ``buckets`` divides a pool's figures by size class, and ``history``
-    has the bytes that it held over time. ``seconds`` and ``waited_seconds`` are filled if calls are timed, and
-    ``last_calls`` lists the latest collectives.
+    has the bytes that it held over time. ``last_calls`` lists the latest collectives, and ``libraries`` the known
+    libraries that are imported. If calls are timed, ``seconds``, ``waited_seconds`` and ``pickling_seconds`` are
+    filled, ``traffic`` divides the bytes among device arrays, host arrays and pickles, and ``used_gpu`` says whether
+    the program has used a GPU.
     """
     return figures.collect()
 

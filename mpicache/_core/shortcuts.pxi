@@ -39,7 +39,7 @@ cdef class Shortcut:
             return <object>arguments[count + <Py_ssize_t>(<tuple>names).index("recvbuf")]
 
 
-cdef inline int64_t message_size(spec) except -2:
+cpdef inline int64_t message_size(spec) except -2:
     """The bytes that a simple spec of a NumPy array names, or -1 for any other spec."""
     cdef Side side
     return side.nbytes if read_spec(None, &side, spec, False, 1, NULL) else -1

@@ -6,6 +6,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+from .._diagnostics import array_libraries
 from .._errors import UnsupportedError
 from .base import Device
 from .cuda import driver
@@ -14,10 +15,22 @@ from .host import HOST
 if TYPE_CHECKING:
     from .cuda.frontend import Frontend
 
-__all__ = ["HOST", "Device", "frontend", "gpu", "gpus_possible", "has_gpu", "locate"]
+__all__ = [
+    "HOST",
+    "Device",
+    "frontend",
+    "gpu",
+    "gpus_possible",
+    "has_gpu",
+    "locate",
+    "note_mpi_started",
+    "program_used_gpu",
+]
 
 _gpus: dict[int, Device] = {}
 _lock = threading.Lock()
+_context_is_proof = True
+"""Whether a CUDA context can only be the program's, and neither ours nor the MPI library's."""
 
 
 @functools.cache
@@ -25,6 +38,7 @@ def gpu(ordinal: int) -> Device:
     """The back end for one GPU. CuPy is imported when the first is asked for."""
     # Two threads can miss the cache at once, and must get one object.
     if ordinal not in _gpus:
+        _note_own_use()
         try:
             from .cuda.device import Cuda
         except ImportError as error:
@@ -64,9 +78,26 @@ def frontend() -> "Frontend":
     """The process's CuPy front end. Raises UnsupportedError if there is no GPU."""
     if reason := _why_no_gpu():
         raise UnsupportedError(f'this memory needs a GPU: {reason}. Only memory="host" works without one.')
+    _note_own_use()
     from .cuda.frontend import Frontend
 
     return Frontend(gpu)
+
+
+def _note_own_use() -> None:
+    global _context_is_proof
+    _context_is_proof = _context_is_proof and driver.has_context()
+
+
+def note_mpi_started() -> None:
+    """A CUDA-aware library may have made a context, whatever the program does."""
+    global _context_is_proof
+    _context_is_proof = _context_is_proof and not driver.has_context()
+
+
+def program_used_gpu() -> bool:
+    """Whether the program has worked on a GPU. Starts neither CUDA nor an array library."""
+    return driver.has_context() and (_context_is_proof or array_libraries.any_used_gpu())
 
 
 def locate(address: int, pinned_too: bool = False) -> Device:

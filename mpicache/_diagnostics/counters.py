@@ -40,6 +40,7 @@ clocks = Clocks()
 _new_tally: Callable[[], Tally] = native.Tally if native else Tally
 _tallies: dict[tuple[str, str], Tally] = {}
 _fallbacks: Counter[tuple[str, str, str]] = Counter()
+_pickling: dict[str, float] = {}
 _refusals: dict[str, tuple[int, int, int]] = {}
 
 
@@ -67,6 +68,10 @@ def count_fallback(method: str, transport: str, reason: str, trouble: bool) -> N
     _fallbacks[key] += 1
 
 
+def add_pickling(method: str, seconds: float) -> None:
+    _pickling[method] = _pickling.get(method, 0.0) + seconds
+
+
 def note_refusal(pool: str, requested: int, live: int, limit: int) -> None:
     """Record that a pool's limit refused a block. Of each pool, only the refusal that needed most room is kept."""
     if requested + live > sum(_refusals.get(pool, ())[:2]):
@@ -89,6 +94,11 @@ def seconds() -> dict[str, dict[str, float]]:
         if entry.seconds:
             result.setdefault(method, {})[transport] = entry.seconds
     return result
+
+
+def pickling_seconds() -> dict[str, float]:
+    """By lowercase method, the estimated part of its time that went to pickling and copying, and not to waiting."""
+    return dict(_pickling)
 
 
 def fallbacks() -> list[dict[str, Any]]:

@@ -12,7 +12,9 @@ from .._calls.arrays import array_of, inspect, is_instance, without_host_jax
 from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
 from .._calls.strided.spec import Strided
+from .._core import native as core
 from .._diagnostics.counters import Tally, count_call, count_fallback, tally
+from .._diagnostics.staging import PROBED
 from .._engine import messages
 from .._engine.channels import messages as in_channel
 from .._engine.channels.messages import End
@@ -29,7 +31,6 @@ _NATIVE = {name: tally(name, "native") for name in ("Recv", "Sendrecv", "Sendrec
 _recv = MPI.Comm.Recv
 _private_self = functools.cache(world.private_self)
 _ON_DEVICE = object()
-_PROBED = "a matched probe has taken the message from MPI"
 _Post = Callable[[Any], MPI.Request]
 
 
@@ -117,6 +118,14 @@ def _for_library(counter: Tally, buf: Any, peer: int, writable: bool) -> Any:
         counter.bytes += likely_size(buf) or 0
     counter.count += 1
     return buf
+
+
+def counted_size(buf: Any) -> int:
+    """The bytes that a message counts for a host buffer as it starts."""
+    if type(buf) is ndarray:
+        return buf.nbytes
+    nbytes = core.message_size(buf) if core else -1
+    return nbytes if nbytes >= 0 else likely_size(buf) or 0
 
 
 def _on_host(buf: Any, peer: int, writable: bool) -> Any:
@@ -311,7 +320,7 @@ def matched_recv(native: Callable[..., None]) -> Callable[..., None]:
             native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True), status)
             return
         post = functools.partial(native, self)
-        count_fallback(kinds.MRECV.label, "direct", _PROBED, trouble=False)
+        count_fallback(kinds.MRECV.label, "direct", PROBED, trouble=False)
         messages.run(process_defaults(), kinds.MRECV, None, describe(buf, True), lambda _, *rest: post(*rest), status)
 
     return recv
@@ -324,7 +333,7 @@ def matched_irecv(native: Callable[..., MPI.Request]) -> Callable[..., MPI.Reque
             return native(self, buf if self == MPI.MESSAGE_NO_PROC else for_mpi4py(buf, True))
         _require_threads(kinds.IMRECV.label, buffer := describe(buf, True))
         post = functools.partial(native, self)
-        count_fallback(kinds.IMRECV.label, "direct", _PROBED, trouble=False)
+        count_fallback(kinds.IMRECV.label, "direct", PROBED, trouble=False)
         task = messages.start(process_defaults(), kinds.IMRECV, None, buffer, None, post, array_of(buf))
         return requests.started(task, None)
 

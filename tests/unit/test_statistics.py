@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import mpicache
 from mpicache._device import HOST
-from mpicache._diagnostics import counters, wording
+from mpicache._diagnostics import counters, traffic, wording
 from mpicache._diagnostics.statistics import Recorder
 from mpicache._memory import figures, history, pools
 from mpicache._params import Settings
@@ -30,7 +30,7 @@ def test_the_released_keys_keep_their_shapes(configure):
     use(5000)
     stats = mpicache.stats()
     assert json.loads(json.dumps(stats)) == stats
-    assert (stats["version"], stats["waited_seconds"]) == (1, None)
+    assert (stats["version"], stats["waited_seconds"], stats["traffic"], stats["used_gpu"]) == (1, None, None, None)
     assert stats["pools"]["host"] == {
         **{"hits": 0, "misses": 1, "evictions": 0, "spills": 0},
         **{"live_bytes": 0, "cached_bytes": 5 * KIB, "peak_bytes": 5 * KIB},
@@ -95,6 +95,12 @@ def test_waiting_leaves_out_the_ranks_own_kernels(configure, monkeypatch):
     monkeypatch.setattr(counters.clocks, "collectives", 5.0)
     monkeypatch.setattr(counters.clocks, "own_kernels", 2.0)
     assert mpicache.stats()["waited_seconds"] == 3.0
+
+
+def test_traffic_has_windows_and_leaves_out_files_local_calls_and_stages():
+    methods = ("Win.Put", "File.Write_at", "Datatype.Pack", "Op.Reduce_local", "Allreduce within a node")
+    calls = {method: {"native": {"count": 1, "bytes": 1}, "staged": {"count": 1, "bytes": 10}} for method in methods}
+    assert traffic.divide(calls) == {"device_bytes": 10, "host_bytes": 1, "pickled_bytes": 0}
 
 
 def test_another_thread_saves_while_the_cache_is_locked(configure, tmp_path):

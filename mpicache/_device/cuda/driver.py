@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -62,6 +63,25 @@ def address_of(function: str) -> int:
 
 def installed() -> bool:
     return _driver() is not None
+
+
+def has_context() -> bool:
+    """Whether anything in this process has made a GPU's primary context, as the array libraries do before any work."""
+    try:
+        driver = ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+        count_devices, get_device = driver.cuDeviceGetCount, driver.cuDeviceGet
+        get_state = driver.cuDevicePrimaryCtxGetState
+    except (OSError, AttributeError):
+        return False
+    count, device, flags, is_active = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    # Before cuInit this fails, and starts nothing.
+    if count_devices(ctypes.byref(count)):
+        return False
+    for ordinal in range(count.value):
+        failed = get_device(ctypes.byref(device), ordinal)
+        if not (failed or get_state(device, ctypes.byref(flags), ctypes.byref(is_active))) and is_active.value:
+            return True
+    return False
 
 
 def listed_models() -> list[str]:

@@ -16,7 +16,7 @@ from ..._calls import kinds, on_device, pickling
 from ..._calls.arguments import peer_count
 from ..._calls.kinds import Kind, Pattern
 from ..._calls.pickling import HoldsDeviceArray, wait_for_arrays_in, watched
-from ..._diagnostics.counters import count_call, count_fallback
+from ..._diagnostics.counters import count_fallback
 from ..._diagnostics.flight_recorder import OUTCOME, note
 from ..._engine.polling import PolledTask
 from ..._errors import UnsupportedError
@@ -24,7 +24,7 @@ from ..._runtime import threads
 from ..._runtime.shutdown import outlive_python
 from ..._transports import library
 from ..base import Base
-from . import commctx, large_pickle, operands, parcels
+from . import commctx, counting, large_pickle, operands, parcels
 from .large_pickle import LargePickle
 from .operands import Undone
 from .parcels import Parcels
@@ -58,9 +58,12 @@ def _destinations(comm: Any, kind: Kind, root: int) -> Sequence[int]:
 
 
 def _stand_in(
-    comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], kind: Kind | None = None
+    comm: MPI.Comm, name: str, obj: Any, destinations: Sequence[int], sent: dict[str, int], kind: Kind | None = None
 ) -> Parcels | LargePickle | None:
-    """What to send in place of an object whose device arrays are large, or whose pickle is too long, if anything."""
+    """What to send in place of an object whose device arrays are large, or whose pickle is too long, if anything.
+
+    If it holds device arrays, its size is added to its transport's in `sent`.
+    """
     nbytes, large_nbytes = pickling.size_with_device_arrays(obj)
     if not nbytes:
         return None
@@ -75,13 +78,16 @@ def _stand_in(
             count_fallback(name, "direct", reason, trouble=False)
         elif len((stand_in := Parcels(name, obj, ranks)).header.data) > limit:
             stand_in = None
-    count_call(name, stand_in.transport if isinstance(stand_in, Parcels) else "staged", nbytes)
+    transport = stand_in.transport if isinstance(stand_in, Parcels) else "staged"
+    sent[transport] = sent.get(transport, 0) + nbytes
     return stand_in or (LargePickle(pickling.dumps(obj), ranks) if ranks is not None and nbytes > limit else None)
 
 
 @pickling.converts
 def _send_again(comm: MPI.Comm, name: str, native: Callable[..., Any], obj: Any, dest: int, tag: int) -> Any:
-    large = _stand_in(comm, name, obj, [dest])
+    sent: dict[str, int] = {}
+    large = _stand_in(comm, name, obj, [dest], sent)
+    counting.count(name, sent)
     result = native(comm, large or obj, dest, tag)
     # After the header, which a receive with any tag must get first. And the receiver may unpickle much later.
     sends = large.post() if large else []
@@ -96,9 +102,10 @@ def _send_again(comm: MPI.Comm, name: str, native: Callable[..., Any], obj: Any,
 def _collective_again(comm: Base, kind: Kind, obj: Any, root: int) -> Any:
     name, destinations = kind.name.lower(), _destinations(comm, kind, root)
     sends: list[MPI.Request] = []
+    sent: dict[str, int] = {}
 
     def posted(item: Any, ranks: Sequence[int]) -> Any:
-        large = _stand_in(comm, name, item, ranks, kind)
+        large = _stand_in(comm, name, item, ranks, sent, kind)
         sends.extend(large.post() if large else ())
         return large or item
 
@@ -106,6 +113,7 @@ def _collective_again(comm: Base, kind: Kind, obj: Any, root: int) -> Any:
         obj = [posted(item, [rank]) for item, rank in zip(obj, destinations, strict=True)]
     else:
         obj = posted(obj, destinations)
+    counting.count(name, sent)
     with comm._recorded(name, "staged"):
         result = library.method(name)(comm, obj, *[root] * kind.rooted)
         MPI.Request.Waitall(sends)
@@ -199,7 +207,9 @@ def _reduction(kind: Kind) -> Callable[..., Any]:
 
 def _operand(comm: MPI.Comm, kind: Kind, obj: Any, root: int) -> tuple[Any, list[MPI.Request]]:
     wait_for_arrays_in(obj)
-    large = _stand_in(comm, kind.name.lower(), obj, _destinations(comm, kind, root), kind)
+    sent: dict[str, int] = {}
+    large = _stand_in(comm, name := kind.name.lower(), obj, _destinations(comm, kind, root), sent, kind)
+    counting.count(name, sent)
     return (Undone((large.header,)), large.post()) if large else (obj, [])
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from ..finalizers import names_are_gone
-from . import parcels
+from . import counting, parcels
 
 _Op = Callable[[Any, Any], Any]
 
@@ -40,7 +40,10 @@ def finish(comm: MPI.Comm, is_allreduce: bool, result: Any, op: _Op, sends: list
     if not (relayed and comm.rank):
         result = _evaluate(result, op)
     MPI.Request.Waitall(sends)
-    return comm.bcast(result) if relayed else result
+    if not relayed:
+        return result
+    with counting.relaying():
+        return comm.bcast(result)
 
 
 def _evaluate(operand: Any, op: _Op) -> Any:

@@ -17,6 +17,7 @@ from ..._calls.adapters import Adapter
 from ..._core import native
 from ..._device.strides import MAX_AXES, Layout
 from ..._diagnostics.counters import count_fallback
+from ..._diagnostics.staging import FEW_THREADS, TOO_FAR_AHEAD
 from ..._engine import producers
 from ..._engine.channels import FIRST_PARCEL_TAG
 from ..._engine.channels.messages import why_no_channel
@@ -25,6 +26,7 @@ from ..._errors import UnsupportedError, error_text
 from ..._runtime import world
 from ..._transports.context import process_defaults
 from .. import engines
+from . import counting
 
 _TAGS = 4096
 _MOST_PENDING = 256 << 20
@@ -89,7 +91,7 @@ class Parcels:
             layout = layout.repeated(length, stride)
         reason = "an array has too many axes" if len(layout.axes) > MAX_AXES else None
         if not reason and (tag in _pending or not self._has_room(view.nbytes)):
-            reason = "too many earlier arrays have not been received"
+            reason = TOO_FAR_AHEAD
         try:
             if blank and not reason:
                 _pending[tag] = self._snapshots[tag] = Snapshot(self._channel.policy.context, sketch[-1], [layout])
@@ -121,7 +123,7 @@ def why_not(members: Sequence[int] | None) -> str | None:
         local = engine.local if engine else process_defaults()
         return f"for COMM_WORLD, {why_no_channel(False, local, bool(engine and engine.planner))}"
     if not channel.policy.takes_requests:
-        return "a rank runs below THREAD_MULTIPLE"
+        return FEW_THREADS
     return None if members is None or all(map(channel.is_local, members)) else "the ranks are on several nodes"
 
 
@@ -155,4 +157,5 @@ def _receive(
     producers.wait_for(None, buffer, channel.policy.sync_device)
     receive = Transfer(native.RECEIVE, *key, buffer, *buffer.parts())
     exchange_of(channel, _uncounted(label), [receive], array).run()
+    counting.thread.arrived_by = "direct" if channel.is_local(source) else "staged"
     return array

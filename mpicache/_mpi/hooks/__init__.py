@@ -1,32 +1,31 @@
 """What a parameter can put around the methods of a communicator: the consistency check, timing and NVTX ranges.
 
-A hook costs as much as a small call, so only the programs that ask for one get it.
+A hook costs as much as a small call, so only the programs that ask for one get it. The other modules here are
+the hooks for timing. They also replace the methods of mpi4py's requests and matched messages.
 """
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .. import _device
-from .._calls.kinds import KINDS, NONBLOCKING, PERSISTENT, Method
-from .._control import consistency
-from .._diagnostics.counters import clocks, tally
-from .._errors import MismatchError, UnsupportedError
-from .._params import Settings
-from .._params.kinds import TRANSPORTS
-from .._runtime.log import INFO, WARNING, launch_rank, log
-from . import signatures
-from .base import Base
-from .classes import CONSTRUCTORS, Cartcomm, Intercomm, Intracomm, Topocomm
-from .many import FUSED
+from ... import _device
+from ..._calls.kinds import KINDS, NONBLOCKING, PERSISTENT, Method
+from ..._control import consistency
+from ..._diagnostics.counters import clocks
+from ..._errors import MismatchError, UnsupportedError
+from ..._params import Settings
+from ..._runtime.log import INFO, WARNING, launch_rank, log
+from .. import signatures
+from ..base import Base
+from ..classes import CONSTRUCTORS, Cartcomm, Intercomm, Intracomm, Topocomm
+from ..many import FUSED
+from . import collectives, messages, objects, requests
 
 _Method = Callable[..., Any]
 _Hook = Callable[[str, _Method], _Method]
 
-_ON_OBJECTS = {kind.name.lower(): kind for kind in KINDS if kind.on_objects}
-_COLLECTIVES = (*(kind.name for kind in KINDS), *_ON_OBJECTS, *FUSED, "Barrier", "barrier")
+_COLLECTIVES = (*collectives.BLOCKING, *objects.COLLECTIVES)
 _MESSAGES = ("Send", "Ssend", "Bsend", "Rsend", "Recv", "Sendrecv", "Sendrecv_replace", "send", "recv", "sendrecv")
 _STARTS = (*(kind.label(NONBLOCKING) for kind in KINDS), "Isend", "Issend", "Irecv", "Isendrecv", "isend", "irecv")
 _SAME_CALL = {"barrier": "Barrier", "Clone": "Dup", "Dup_with_info": "Dup"}
@@ -35,7 +34,7 @@ _SIGNERS = {
         name: signatures.of_name(_SAME_CALL.get(name, name))
         for name in ("Barrier", "barrier", "Barrier_init", *FUSED, *CONSTRUCTORS)
     },
-    **{name: signatures.of_objects(kind) for name, kind in _ON_OBJECTS.items()},
+    **{name: signatures.of_objects(kind) for name, kind in objects.COLLECTIVES.items()},
     **{each.label: signatures.of_buffers(each) for kind in KINDS for each in (Method(kind), Method(kind, PERSISTENT))},
 }
 """The methods that are checked before they run. The engine's queue checks the nonblocking ones."""
@@ -45,13 +44,25 @@ def install(settings: Settings) -> None:
     clocks.running = bool(settings.stats_dir or settings.stats_summary)
     for cls, name, method in overrides(settings):
         setattr(cls, name, method)
+    if clocks.running:
+        _device.note_mpi_started()
+        messages.install()
+        objects.install()
+        requests.install()
 
 
 def overrides(settings: Settings) -> Iterator[tuple[type, str, _Method]]:
     """The hooked methods. Each is made from what its class has at that moment, the innermost hook first."""
+    is_timed = bool(settings.stats_dir or settings.stats_summary)
     hooks: list[tuple[bool, _Hook, Iterable[str]]] = [
         (settings.checks, _checked, _SIGNERS),
-        (bool(settings.stats_dir or settings.stats_summary), _timed, (*_COLLECTIVES, *_MESSAGES)),
+        (is_timed, collectives.timed, collectives.BLOCKING),
+        (is_timed, collectives.located, collectives.PLANNED),
+        (is_timed, collectives.located_in_lists, FUSED),
+        (is_timed, collectives.counted_at_starts, collectives.INITS),
+        (is_timed, collectives.timed_in_waits, collectives.OF_MESSAGES),
+        (is_timed, messages.timed, messages.ON_COMM),
+        (is_timed, objects.timed, (*objects.COLLECTIVES, *objects.MESSAGES)),
         (settings.nvtx, _ranged, (*_COLLECTIVES, *_MESSAGES, *_STARTS)),
     ]
     for wanted, hook, names in hooks:
@@ -77,25 +88,6 @@ def _checked(name: str, inner: _Method) -> _Method:
         return inner(self, *arguments, **keywords)
 
     return checked
-
-
-def _timed(name: str, inner: _Method) -> _Method:
-    """The time goes to the transports whose counts rise. Where none does, the library had the call."""
-    tallies = [tally(name, each) for each in TRANSPORTS]
-    native, collective = tally(name, "native"), name in _COLLECTIVES
-
-    def timed(*arguments: Any, **keywords: Any) -> Any:
-        before, start = [each.count for each in tallies], time.perf_counter()
-        result = inner(*arguments, **keywords)
-        seconds = time.perf_counter() - start
-        taken = [each for each, count in zip(tallies, before, strict=True) if each.count != count]
-        native.count += not taken
-        for each in taken or [native]:
-            each.seconds += seconds / (len(taken) or 1)
-        clocks.collectives += seconds * collective
-        return result
-
-    return timed
 
 
 def _ranged(name: str, inner: _Method) -> _Method:
