@@ -14,6 +14,8 @@ from .. import _params
 from .._params import PARAMETERS, Settings, text
 from .._runtime.log import WARNING, launch_rank, log
 from .._runtime.shutdown import Step, at_exit
+from . import findings
+from .methods import Family, family_of
 from .wording import counted, duration, percent, printable, size
 
 FORMAT = "mpicache-stats"
@@ -129,6 +131,7 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
         (document["seconds"].get(method, {}).get(transport, 0), each["count"], each["bytes"], method, transport)
         for method, transports in document["calls"].items()
         for transport, each in transports.items()
+        if family_of(method) is not Family.STAGE
     ]
     yield (
         f"{counted(sum(call[1] for call in calls), 'call')} in {duration(document['duration'])}, "
@@ -147,6 +150,8 @@ def _summary(document: dict[str, Any]) -> Iterator[str]:
         most = max(fallbacks, key=lambda each: each["count"])
         total = counted(sum(each["count"] for each in fallbacks), "fallback")
         yield printable(f"{total}, most often {most['method']} ({most['transport']}): {most['reason']}")
+    for fact, remedy in findings.find([document]):
+        yield f"{fact} {remedy}"
 
 
 def _first_set(variables: tuple[str, ...]) -> str:

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpicache
-from mpicache._diagnostics import counters
+from mpicache._diagnostics import counters, staging
 from mpicache._diagnostics.statistics import Recorder
 from mpicache._memory import figures, history
 from mpicache._params import PARAMETERS
@@ -92,6 +92,108 @@ def test_the_stored_reason_for_no_allowed_transport_is_known(tmp_path):
     reason = "no transport in coll_mpicache_transport can carry this call, so it is staged"
     fallback = {"method": "Bcast", "transport": "shared", "reason": reason, "count": 2}
     assert advice(report(write(tmp_path, {"fallbacks": [fallback]}))) == {"MPICACHE_MCA_coll_mpicache_transport": "all"}
+
+
+def findings(folder, *changes, **common):
+    """The text of "What would help" for a job of 10 s that needs no change of parameter."""
+    healthy = {"duration": 10, "fallbacks": [], "refusals": [], "calls": {}, "seconds": {}}
+    text = report(write(folder, *changes or [{}, {}], **healthy | common), page=folder / "page.html")
+    found = " ".join(text.partition("What would help")[2].partition("\n\n")[0].split())
+    assert found.replace("* ", "") in Page(folder / "page.html").text
+    return "" if found == "The figures call for no change." else found
+
+
+def traffic(device=0, host=0, pickled=0, used_gpu=True, **more):
+    sizes = {"device_bytes": device, "host_bytes": host, "pickled_bytes": pickled}
+    return {"traffic": sizes, "used_gpu": used_gpu, **more}
+
+
+def calls(method, transport, count, nbytes, seconds=0):
+    tallies = {method: {transport: {"count": count, "bytes": nbytes}}}
+    return {"calls": tallies, "seconds": {method: {transport: seconds}} if seconds else {}}
+
+
+def pickled(method, count, nbytes, seconds, pickling):
+    return {**calls(method, "native", count, nbytes, seconds), "pickling_seconds": {method: pickling}}
+
+
+def staged(reason, count=100, nbytes=100 * MIB, seconds=1, method="Isend"):
+    fallback = {"method": method, "transport": "direct", "reason": reason, "count": count}
+    return {**calls(method, "staged", count, nbytes, seconds), "fallbacks": [fallback]}
+
+
+@pytest.mark.parametrize(
+    ("figures", "expected"),
+    [
+        (traffic(host=50 * MIB), "The job used a GPU but passed no device array to mpicache, and 100 MiB as host arr"),
+        (traffic(512, pickled=50 * MIB), "only 1 KiB of device arrays to mpicache, and 100 MiB as pickles. If that"),
+        (traffic(host=8, libraries=["pylops-mpi"]), "(PYLOPS_MPI_CUDA_AWARE=1). Start the program with mpicache run"),
+        (traffic(libraries=["mpi4jax", "from a later release"]), "to mpicache. mpi4jax calls MPI from C"),
+        (pickled("bcast", 100, 4000 * MIB, 5, 4), "with 7.81 GiB, took 50% of the run (5 s a rank)"),
+        (pickled("gather", 100, 4000 * MIB, 5, 4), "use Gatherv for gather."),
+        (pickled("allreduce", 1_000_000, 0, 5, 5), "use Allreduce for allreduce."),
+        (staged(staging.NOT_SET_UP), "200 of 200 sends and receives of device arrays, with 200 MiB, were staged"),
+        (staged(staging.NOT_AWAITED, 5000, 5000), "came for it in time. Post the receives first"),
+        (staged(staging.SENT_BY_MPI, method="Irecv", seconds=0), "Send a device array."),
+    ],
+)
+def test_a_finding_has_its_figures_and_its_remedy(tmp_path, figures, expected):
+    assert expected in findings(tmp_path, **figures)
+
+
+QUIET = {
+    "no GPU": traffic(host=900 * MIB, used_gpu=False, libraries=["pylops-mpi", "mpi4jax"]),
+    "only scalars": traffic(host=8000),
+    "little for so long a run": traffic(host=20 * MIB, duration=3600),
+    "device arrays too": traffic(20 * MIB, 900 * MIB, libraries=["pylops-mpi"]),
+    "little of either": traffic(8, 4 * MIB),
+    "an older file": calls("Allreduce", "native", 100, 900 * MIB, 9),
+    "an idle worker": pickled("recv", 1000, MIB, 9, 0.01),
+    "an older file's lowercase calls": calls("bcast", "native", 100, 0, 9),
+    "a short job": {**pickled("bcast", 1, 90 * MIB, 0.05, 0.05), "duration": 0.06},
+    "several nodes": staged("the other rank is on another node"),
+    "few messages": staged(staging.NOT_AWAITED, 20, MIB),
+    "staging that took no time": staged(staging.NOT_AWAITED, seconds=0.01),
+    "files": calls("File.Write_at", "staged", 100, 9000 * MIB, 9),
+    "windows": calls("Win.Put", "staged", 100_000, 9000 * MIB),
+}
+
+
+@pytest.mark.parametrize("job", QUIET)
+def test_a_healthy_job_has_no_finding(tmp_path, job):
+    assert not findings(tmp_path, **QUIET[job])
+
+
+def test_a_finding_names_the_ranks_that_it_is_about(tmp_path):
+    assert not findings(tmp_path, traffic(host=900 * MIB))
+    assert not findings(tmp_path, traffic(host=900 * MIB), traffic(900 * MIB))
+    assert "Rank 1 used a GPU" in findings(tmp_path, traffic(host=MIB, used_gpu=False), traffic(host=900 * MIB))
+
+
+def test_a_receiver_is_not_blamed_for_what_its_sender_staged(tmp_path):
+    receiver = staged(staging.SENT_BY_MPI, method="Irecv")
+    assert "Post the receives first" in findings(tmp_path, staged(staging.NOT_AWAITED), receiver)
+    assert not findings(tmp_path, staged("the other rank is on another node"), receiver)
+
+
+def test_staged_messages_are_listed_apart_from_other_fallbacks(tmp_path):
+    text = report(write(tmp_path, staged(staging.IRREGULAR, 3, 300), staged("new", 2, 200)), page=tmp_path / "p.html")
+    assert "5 of 5 sends and receives of device arrays, with 500 B, went through the host." in text
+    assert "Isend 3 (1) rank 0 its datatype is irregular\n Isend 2 - rank 1 new\n (1) Use a vector" in text
+    assert "Fallbacks\n No others." in text
+    assert "(1) Use a vector" in Page(tmp_path / "p.html").text
+
+
+def test_files_windows_and_local_calls_have_a_table_of_their_own(tmp_path):
+    ranks = [
+        calls("File.Write_at", "staged", 2, 8 * MIB, 2),
+        calls("Win.Put", "native", 3, 3),
+        calls("Op.Reduce_local", "direct", 1, 8),
+    ]
+    text = report(write(tmp_path, *ranks, fallbacks=[]))
+    assert "Calls\n None." in text and "Staged messages" not in text
+    assert "File.Write_at device staged 2 8 MiB 2 s 4 MiB/s\n Op.Reduce_local device direct 1 8 B - -\n" in text
+    assert "Win.Put host native 3 3 B - -\n" in text
 
 
 def test_plain_stats_are_numbered_by_name(tmp_path):
@@ -241,6 +343,15 @@ ODD_VALUES = [0, 0, 1, 1 << 79, 5e-324, 1e23, -1, float("nan"), None, True, "", 
 @given(st.lists(st.tuples(st.integers(0, 999), st.sampled_from(ODD_VALUES)), min_size=1, max_size=3))
 def test_any_values_give_a_report_or_an_error(tmp_path_factory, changes):
     folder, document = tmp_path_factory.getbasetemp() / "odd", json.loads(TEXT)
+    document |= traffic(host=90 * MIB, libraries=["Heat"], pickling_seconds={"bcast": 1})
+    for more in (
+        staged(staging.COMPETING),
+        calls("bcast", "native", 9, 900 * MIB, 1),
+        calls("File.Read", "staged", 1, 9, 1),
+    ):
+        document["fallbacks"] += more.get("fallbacks", [])
+        for key in "calls", "seconds":
+            document[key] |= more[key]
     folder.mkdir(exist_ok=True)
     found = list(slots(document))
     for index, value in changes:

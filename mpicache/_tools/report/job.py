@@ -1,10 +1,13 @@
 """The files of one job, out of all that were named."""
 
+import dataclasses
+import functools
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._diagnostics.findings import Figures
 from ..._diagnostics.statistics import FILE_PREFIX
 from ..._diagnostics.wording import counted, name_ranks, name_spans
 from .load import Rank, ReportError, load
@@ -29,6 +32,12 @@ class Job:
     @property
     def duration(self) -> float:
         return max(rank.duration for rank in self.ranks)
+
+    @functools.cached_property
+    def figures(self) -> list[Figures]:
+        """The ranks as their files have them, less what is long and says nothing about calls."""
+        short = (dataclasses.replace(rank, buckets={}, history={}, parameters={}) for rank in self.ranks)
+        return [*map(dataclasses.asdict, short)]
 
 
 def find(paths: list[Path]) -> Job:

@@ -83,6 +83,15 @@ class Refusal:
 
 
 @dataclass
+class Traffic:
+    """The bytes that a rank communicated, by where they were."""
+
+    device_bytes: int
+    host_bytes: int
+    pickled_bytes: int
+
+
+@dataclass
 class Rank:
     """One rank's statistics. The annotations are the file's schema, in which a field with a default is optional."""
 
@@ -94,7 +103,11 @@ class Rank:
     history: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)
     waited_seconds: float | None = None
+    pickling_seconds: dict[str, float] = field(default_factory=dict)
     last_calls: list[str] = field(default_factory=list)
+    traffic: Traffic | None = None
+    used_gpu: bool | None = None
+    libraries: list[str] = field(default_factory=list)
     format: str = ""
     rank: int = 0
     size: int | None = None

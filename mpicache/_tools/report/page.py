@@ -30,6 +30,8 @@ def _section(section: Section) -> Iterator[Markup]:
     yield tag("h2", section.title)
     if section.text:
         yield tag("p", section.text)
+    for finding in section.findings:
+        yield tag("p", tag("strong", finding.fact), " ", finding.remedy, class_="note")
     for change in section.changes:
         yield tag("p", change.why)
         yield tag("pre", change.command, class_="command")
@@ -37,6 +39,8 @@ def _section(section: Section) -> Iterator[Markup]:
         yield _table(section.columns, section.rows[:_OPEN_ROWS])
     if more := section.rows[_OPEN_ROWS:]:
         yield tag("details", tag("summary", counted(len(more), "more row")), _table(section.columns, more))
+    for remark in section.remarks:
+        yield tag("p", remark)
     yield from section.charts
     for title, lines in section.listings.items():
         yield tag("details", tag("summary", title), tag("pre", *(tag("div", line) for line in lines)))

@@ -5,9 +5,13 @@ The terminal and the page show the same sections. Text is escaped only where it 
 
 import dataclasses
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..._diagnostics import findings, staging
+from ..._diagnostics.findings import Finding
+from ..._diagnostics.methods import Family, family_of
 from ..._diagnostics.wording import counted, duration, name_ranks, percent, size
 from ..._memory.cache import OVERSIZE
 from ..._params import PARAMETERS, Settings
@@ -18,6 +22,8 @@ from .markup import Markup
 
 _MOST_LINES = 4
 _MOST_LISTINGS = 16
+_APART = (Family.FILE, Family.WINDOW, Family.LOCAL)
+_SHORTEST = 1e-9
 
 
 class Share(NamedTuple):
@@ -42,6 +48,9 @@ class Section:
     """The heads of its table. One that starts with > is of figures, which align right."""
     rows: list[Row] = field(default_factory=list)
     """The rows of its table, the most important first."""
+    remarks: list[str] = field(default_factory=list)
+    """Lines below its table."""
+    findings: list[Finding] = field(default_factory=list)
     changes: list[advice.Change] = field(default_factory=list)
     charts: list[Markup] = field(default_factory=list)
     listings: dict[str, list[str]] = field(default_factory=dict)
@@ -59,15 +68,15 @@ def build(job: Job) -> Report:
     headline = counted(job.size, "rank")
     if hosts := {rank.host for rank in job.ranks if rank.host}:
         headline += f" on {counted(len(hosts), 'host')}, {duration(job.duration)}"
-    parts = (_advice, _waiting, _calls, _memory, _buckets, _fallbacks, _last_calls, _parameters)
+    calls = (_advice, _waiting, _calls, _staged_messages, _other_calls)
+    parts = (*calls, _memory, _buckets, _fallbacks, _last_calls, _parameters)
     return Report(headline, job.notes, [section for part in parts if (section := part(job))])
 
 
 def _advice(job: Job) -> Section:
-    changes = advice.changes(job)
-    return Section(
-        "What would help", "" if changes else "The figures call for no change of parameter.", changes=changes
-    )
+    found, changes = findings.find(job.figures), advice.changes(job)
+    text = "" if found or changes else "The figures call for no change."
+    return Section("What would help", text, findings=found, changes=changes)
 
 
 def _waiting(job: Job) -> Section:
@@ -76,26 +85,56 @@ def _waiting(job: Job) -> Section:
     return Section("Waiting", verdict, charts=[charts.waiting_times(waits, set(late))] if len(waits) > 1 else [])
 
 
-def _calls(job: Job) -> Section:
-    counts, volumes, timed = (Counter[tuple[str, str]]() for _ in range(3))
-    seconds: dict[tuple[str, str], float] = defaultdict(float)
+@dataclass
+class _Sum:
+    """The calls of one method on one transport, on all ranks."""
+
+    count: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    timed_count: int = 0
+    timed_bytes: int = 0
+
+
+def _sums(job: Job, wanted: Callable[[Family], bool]) -> dict[tuple[str, str], _Sum]:
+    """By method and transport, those that took longest first."""
+    sums: dict[tuple[str, str], _Sum] = defaultdict(_Sum)
     for rank in job.ranks:
         for method, transports in rank.calls.items():
             for transport, calls in transports.items():
-                key = method, transport
-                counts[key] += calls.count
-                volumes[key] += calls.bytes
-                if time := rank.seconds.get(method, {}).get(transport):
-                    seconds[key] += time
-                    timed[key] += calls.count
-    total = sum(seconds.values())
+                if calls.count and wanted(family_of(method)):
+                    each = sums[method, transport]
+                    each.count += calls.count
+                    each.bytes += calls.bytes
+                    if time := rank.seconds.get(method, {}).get(transport):
+                        each.seconds += time
+                        each.timed_count += calls.count
+                        each.timed_bytes += calls.bytes
+    return dict(sorted(sums.items(), key=lambda item: (-item[1].seconds, -item[1].bytes, item[0])))
+
+
+def _calls(job: Job) -> Section:
+    sums = _sums(job, lambda family: family not in _APART)
+    total = sum(each.seconds for each in sums.values())
     rows: list[Row] = []
-    for key in sorted(+counts, key=lambda key: (-seconds[key], -volumes[key], key)):
-        time = seconds[key]
-        times: Row = [duration(time / timed[key]), duration(time), Share(time / total)] if timed[key] else ["-"] * 3
-        rows.append([*key, f"{counts[key]:,}", size(volumes[key] / counts[key]), *times])
+    for key, each in sums.items():
+        time = each.seconds
+        times: Row = [duration(time / each.timed_count), duration(time), Share(time / total)] if time else ["-"] * 3
+        rows.append([*key, f"{each.count:,}", size(each.bytes / each.count), *times])
     columns = ["method", "transport", ">calls", ">mean size", ">mean time", ">time", ">share"]
     return Section("Calls", "Summed over the ranks." if rows else "None.", columns, rows)
+
+
+def _other_calls(job: Job) -> Section | None:
+    rows: list[Row] = []
+    for (method, transport), each in _sums(job, lambda family: family in _APART).items():
+        # A file may hold a time that is too short to divide by.
+        rate = f"{size(each.timed_bytes / each.seconds)}/s" if each.seconds >= _SHORTEST else "-"
+        figures = [f"{each.count:,}", size(each.bytes), duration(each.seconds) if each.seconds else "-", rate]
+        rows.append([method, "host" if transport == "native" else "device", transport, *figures])
+    columns = ["method", "arrays", "transport", ">calls", ">total size", ">time", ">rate of a rank"]
+    text = "Summed over the ranks. Staging is the normal path for device arrays here."
+    return Section("Files, windows and local calls", text, columns, rows) if rows else None
 
 
 def _memory(job: Job) -> Section:
@@ -151,15 +190,39 @@ def _total(buckets: list[Bucket]) -> Bucket:
     return Bucket(**{**sums, "block_bytes": max(bucket.block_bytes for bucket in buckets)})
 
 
+def _staged_messages(job: Job) -> Section | None:
+    if not (rows := _reasons(job, of_messages=True)):
+        return None
+    total, staged, nbytes = findings.device_messages(job.figures)
+    text = f"{staged:,} of {total:,} sends and receives of device arrays, with {size(nbytes)}, went through the host."
+    known = [staging.REMEDIES[reason] for row in rows if (reason := str(row[-1])) in staging.REMEDIES]
+    remedies = {remedy: number for number, remedy in enumerate(dict.fromkeys(known), 1)}
+    marks = {reason: f"({remedies[remedy]})" for reason, remedy in staging.REMEDIES.items() if remedy in remedies}
+    return Section(
+        "Staged messages",
+        text,
+        ["method", ">count", "remedy", "where", "reason"],
+        [[method, count, marks.get(str(reason), "-"), where, reason] for method, _, count, where, reason in rows],
+        remarks=[f"({number}) {remedy}" for remedy, number in remedies.items()],
+    )
+
+
 def _fallbacks(job: Job) -> Section:
+    rows = _reasons(job, of_messages=False)
+    none = "No others." if any(rank.fallbacks for rank in job.ranks) else "None."
+    return Section("Fallbacks", "" if rows else none, ["method", "transport", ">count", "where", "reason"], rows)
+
+
+def _reasons(job: Job, of_messages: bool) -> list[Row]:
+    """The method, transport, count, ranks and reason of the staged messages, or of all other fallbacks."""
     counts = Counter[tuple[str, str, str]]()
     ranks: dict[tuple[str, str, str], list[int]] = defaultdict(list)
     for rank in job.ranks:
         for each in rank.fallbacks:
-            counts[key := (each.method, each.transport, each.reason)] += each.count
-            ranks[key].append(rank.rank)
-    rows: list[Row] = [[*key[:2], f"{count:,}", name_ranks(ranks[key]), key[2]] for key, count in counts.most_common()]
-    return Section("Fallbacks", "" if rows else "None.", ["method", "transport", ">count", "where", "reason"], rows)
+            if findings.is_of_message(each.method, each.transport) == of_messages:
+                counts[key := (each.method, each.transport, each.reason)] += each.count
+                ranks[key].append(rank.rank)
+    return [[*key[:2], f"{count:,}", name_ranks(ranks[key]), key[2]] for key, count in counts.most_common()]
 
 
 def _last_calls(job: Job) -> Section | None:

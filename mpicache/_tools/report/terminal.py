@@ -1,6 +1,8 @@
 """A report as lines of text."""
 
+import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 from ..._diagnostics.wording import counted, printable
 from .sections import Report, Section
@@ -8,6 +10,8 @@ from .sections import Report, Section
 _MOST_ROWS = 12
 # A longer cell pushes its own row out of line, and not all the others.
 _WIDEST = 48
+_WIDTH = 118
+_WHOLE: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
 
 
 def lines(report: Report) -> Iterator[str]:
@@ -18,11 +22,16 @@ def lines(report: Report) -> Iterator[str]:
         yield section.title
         if section.text:
             yield f"  {section.text}"
+        for finding in section.findings:
+            yield from textwrap.wrap(finding.fact, _WIDTH, initial_indent="  * ", subsequent_indent="    ", **_WHOLE)
+            yield from textwrap.wrap(finding.remedy, _WIDTH, initial_indent="    ", subsequent_indent="    ", **_WHOLE)
         for change in section.changes:
             yield f"  # {change.why}"
             yield f"  {change.command}"
         if section.rows:
             yield from _table(section)
+        for remark in section.remarks:
+            yield f"  {remark}"
 
 
 def _table(section: Section) -> Iterator[str]:
