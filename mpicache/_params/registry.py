@@ -223,6 +223,13 @@ class Settings:
         "any",
         "The layout that mpicache tune measured. A job with another layout gets a warning.",
     )
+    tell_libraries: bool = _base(
+        kinds.BOOLEAN,
+        "true",
+        "mpicache run tells the libraries that ask that MPI takes GPU arrays, where that is true. "
+        "With false it changes nothing in them, in Get_info or in the environment.",
+        steers=True,
+    )
     verbose: int = _base(
         kinds.whole(0),
         "0",

@@ -15,6 +15,7 @@ from typing import Any
 
 from .._errors import Error
 from .._runtime.log import is_launched
+from .switches import Switches
 
 USAGE = "mpicache run SCRIPT [ARGS...] | mpicache run -m MODULE [ARGS...] | mpicache run -c COMMAND [ARGS...]"
 
@@ -28,7 +29,8 @@ def main(words: list[str]) -> int:
         raise Error(f"cannot run {words[0]}: give it to the interpreter, as in python {words[0]} -m mpicache run")
     if not words[0].startswith("-") and not os.path.exists(words[0]):
         raise Error(f"cannot run {words[0]}: there is no such file")
-    sys.meta_path.insert(0, _SwapOnImport())
+    switches = Switches()
+    sys.meta_path[:0] = _SwapOnImport(switches), switches
     try:
         _execute(words)
     except SystemExit as exit:
@@ -63,6 +65,9 @@ class _SwapOnImport:
     """An import hook that wraps the predefined communicators when the program imports mpi4py.MPI. Until then the
     program may set mpi4py.rc, or the variables that NumPy reads as it loads."""
 
+    def __init__(self, switches: Switches) -> None:
+        self._switches = switches
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if name != "mpi4py.MPI":
             return None
@@ -78,8 +83,10 @@ class _SwapOnImport:
                 sys.modules["mpi4py"].rc(threads=True, thread_level="multiple")
                 # If a C library has started MPI, some ranks may never import this module.
                 in_step = not _mpi_is_running(module.__file__)
+                self._switches.before_mpi_loads(module.__file__)
                 load(module)
                 importlib.import_module("mpicache._mpi.patches").take_over(in_step)
+                self._switches.after_take_over(module, in_step)
 
             loader.exec_module = load_and_swap
         return spec
