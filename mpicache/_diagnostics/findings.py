@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import staging
-from .libraries import LIBRARIES
+from .libraries import LIBRARIES, Library
 from .methods import ON_BUFFERS, Family, family_of
 from .wording import counted, duration, name_ranks, percent, size
 
@@ -83,18 +83,20 @@ def _host_arrays(ranks: Sequence[Figures]) -> Finding | None:
     passed = f"only {size(device)} of device arrays" if device else "no device array"
     ways = [f"{size(nbytes)} as {way}" for nbytes, way in ((host, "host arrays"), (pickled, "pickles")) if nbytes]
     fact = f"{who} used a GPU but passed {passed} to mpicache" + f", and {' and '.join(ways)}" * bool(ways) + "."
-    remedies = [
-        f"{each.name} calls MPI from C, where mpicache can neither see nor speed up its calls."
-        if each.bypasses
-        else f"{each.name} copies its arrays to the host unless its switch is on ({each.switch}). "
-        "Start the program with mpicache run, which sets it unless you have turned it off."
-        for each in known
-    ]
     general = (
         "If that data comes from the GPU, pass the device arrays themselves, with no copy to the host. "
         "If a library makes the calls, turn on its switch for CUDA-aware MPI, and start the program with mpicache run."
     )
-    return Finding(fact, " ".join(remedies) or general)
+    return Finding(fact, " ".join(map(_remedy_for, known)) or general)
+
+
+def _remedy_for(library: Library) -> str:
+    if library.bypasses:
+        return f"{library.name} calls MPI from C, where mpicache can neither see nor speed up its calls."
+    cause = f"{library.name} copies its arrays to the host unless its switch is on ({library.switch})."
+    if library.asks_in is None:
+        return f"{cause} Set that, and start the program with mpicache run."
+    return f"{cause} Start the program with mpicache run, which sets it unless you have turned it off."
 
 
 def _lowercase_calls(ranks: Sequence[Figures]) -> Finding | None:

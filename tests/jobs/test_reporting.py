@@ -210,6 +210,8 @@ def test_a_lowercase_call_counts_once_at_each_end(job):
                 comm.gather(make(n))
             with counts("allreduce", way, 1, n, 300):
                 comm.allreduce(make(n))
+        with counts("allreduce", "native", 1, 4):
+            comm.allreduce(np.float32(1))
         loop = [[0.5] * 10_000]
         loop.append(loop)
         with counts("allgather", "native", 1, 160_000):
@@ -374,6 +376,7 @@ def test_the_reasons_that_have_remedies_are_those_that_messages_give(job):
         given = {why(0, 0, 0), why(1, 1, 0), why(0, 1, 0), why(0, 1, 1), transfers.IRREGULAR}
         given |= {*channels._REASONS.values()}
         given |= {f"for COMM_WORLD, {each}" for each in given} | {s.PROBED, s.TOO_FAR_AHEAD, s.FEW_THREADS}
+        places.gpu()
         comm.Recv(host(64 << 20)) if rank else comm.Send(device(64 << 20), 1)
         wrap(comm).Sendrecv(device(8), other, 0, device(8))
         given |= {each["reason"] for each in mpicache.stats()["fallbacks"]}

@@ -128,6 +128,7 @@ def staged(reason, count=100, nbytes=100 * MIB, seconds=1, method="Isend"):
         (traffic(host=50 * MIB), "The job used a GPU but passed no device array to mpicache, and 100 MiB as host arr"),
         (traffic(512, pickled=50 * MIB), "only 1 KiB of device arrays to mpicache, and 100 MiB as pickles. If that"),
         (traffic(host=8, libraries=["pylops-mpi"]), "(PYLOPS_MPI_CUDA_AWARE=1). Start the program with mpicache run"),
+        (traffic(libraries=["quatrex"]), "Set that, and start the program with mpicache run."),
         (traffic(libraries=["mpi4jax", "from a later release"]), "to mpicache. mpi4jax calls MPI from C"),
         (pickled("bcast", 100, 4000 * MIB, 5, 4), "with 7.81 GiB, took 50% of the run (5 s a rank)"),
         (pickled("gather", 100, 4000 * MIB, 5, 4), "use Gatherv for gather."),

@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
-from numpy import ndarray
+from numpy import generic, ndarray
 
 from ..._calls import on_device
 from ..._calls.adapters import ADAPTERS
@@ -57,7 +57,9 @@ def weigh(obj: Any, is_received: bool) -> Weight:
             total += times * len(part)
         elif issubclass(kind, ndarray):
             total += times * ndarray.nbytes.__get__(part)
-        elif issubclass(kind, _array_types()):
+        elif issubclass(kind, generic):
+            total += times * part.nbytes
+        elif kind not in _CONTAINERS and issubclass(kind, _array_types()):
             nbytes, _, is_on_device = _weigh_array(part)
             total, has_device_array = total + times * nbytes, has_device_array or is_on_device
         elif is_received or issubclass(kind, _CONTAINERS) or not _pickles_itself(kind):
