@@ -34,13 +34,13 @@ def main(argv: list[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     # These import NumPy, which must be left to the program of `run`.
-    from . import bench, info, report, tune
+    from . import bench, info, report, selftest, tune
 
     parser = argparse.ArgumentParser(prog="mpicache", description="GPU arrays for mpi4py, on any MPI build.")
     parser.add_argument("--version", action="version", version=f"mpicache {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help=run.__doc__, description=run.__doc__, usage=run.USAGE)
-    for name, tool in (("info", info), ("bench", bench), ("tune", tune), ("report", report)):
+    for name, tool in (("info", info), ("selftest", selftest), ("bench", bench), ("tune", tune), ("report", report)):
         command = commands.add_parser(name, help=tool.__doc__, description=tool.__doc__, allow_abbrev=False)
         tool.add_arguments(command)
         command.set_defaults(run=tool.run)
