@@ -19,9 +19,11 @@ UNWRITTEN = -1
 _PERIOD = 1021
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def _tape(dtype: str, length: int) -> Values:
-    return np.resize((np.arange(_PERIOD) ** 3 * 7 + np.arange(_PERIOD) * 389) % _PERIOD + 1, length).astype(dtype)
+    # The powers of 10 are all the numbers from 1 to 1020, in no regular order.
+    period = [pow(10, exponent, _PERIOD) for exponent in range(_PERIOD - 1)]
+    return np.resize(np.array([*period, _PERIOD], dtype), length)
 
 
 class Pattern:
@@ -32,7 +34,7 @@ class Pattern:
 
     def of(self, rank: int, count: int, start: int = 0) -> Values:
         first = (self._seed * 101 + rank * 37 + start) % _PERIOD
-        return _tape(self.dtype, max(1 << 18, 1 << count.bit_length()) + _PERIOD)[first : first + count]
+        return _tape(self.dtype, max(1 << 18, 1 << (count - 1).bit_length()) + _PERIOD)[first : first + count]
 
     def combined(self, op: np.ufunc, ranks: Iterable[int], count: int, start: int = 0) -> Values:
         """NumPy's reduction. One period is enough, which keeps it quick on many ranks."""

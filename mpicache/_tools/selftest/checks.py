@@ -24,8 +24,12 @@ _ABOVE_THRESHOLDS = 2_500_004
 _MOST_TO_COMBINE = 16 << 20
 
 
-def in_order() -> Iterator[Check]:
+def in_order() -> list[Check]:
     """Those that need least of the machine come first, as none can follow one that is stuck."""
+    return sorted(_all(), key=lambda check: check.compiled or check.transport not in ("staged", "native"))
+
+
+def _all() -> Iterator[Check]:
     for transport in sorted(TRANSPORTS, key=lambda name: (name != "staged", name == "nccl")):
         for compiled in (False, True):
             yield from (Check(transport, COLLECTIVES, each, compiled) for each in _MEMORIES.get(transport, (HOST, GPU)))
@@ -149,14 +153,14 @@ def placing(check: Check) -> arrays.Put:
 
 def calls(check: Check, layout: Layout, settings: Settings) -> list[Collective] | list[Ring]:
     """The same list on all ranks."""
+    # Below MPI.THREAD_MULTIPLE a request goes to the MPI library, or is refused.
     if check.traffic == MESSAGES:
-        return list(messages.rings(strided_too=check.transport != "aware"))
+        return [each for each in messages.rings(check.transport != "aware") if each.blocking or layout.threads]
     found = list(collectives.at_sizes(SMALL, MEDIUM, _ABOVE_THRESHOLDS if check.transport == CHOSEN else LARGE))
     if (check.transport, check.memory) == ("staged", GPU) and settings.gpu_combine_threshold <= _MOST_TO_COMBINE:
         found.append(Collective("Allreduce", settings.gpu_combine_threshold + MEDIUM))
     if check.transport in _KINDS:
         found = [each for each in found if each.method in {kind.name for kind in _KINDS[check.transport]}]
-    # Below MPI.THREAD_MULTIPLE a request goes to the MPI library, or is refused.
     return [each for each in found if each.blocking or layout.threads]
 
 

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from . import arrays
 from .results import Link
-from .steps import Counted, Fault, Steps
+from .steps import Counted, Fault, Severity, Steps
 from .survey import Member
 
 Pair = tuple[int, int]
@@ -22,9 +22,10 @@ _QUICK = 5e-4  # Seconds. In a message that takes less, latency hides the rate, 
 _TRIPS = 3
 
 
-def measure(steps: Steps, comm: Any, members: list[Member], own_gpu: bool, all_links: bool) -> list[Link]:
-    """Collective. Rank 0 gets the links. Raises a Fault if a message arrives wrong."""
-    pairs, mine = _pairs(members, own_gpu, all_links), []
+def measure(steps: Steps, comm: Any, members: list[Member], pairs: list[Pair]) -> tuple[list[Link], Fault | None]:
+    """Collective. Rank 0 gets the links that could be measured, and all ranks the first fault."""
+    mine: list[Link] = []
+    first = None
 
     def take_part(round_: list[Pair]) -> None:
         for pair in round_:
@@ -35,11 +36,16 @@ def measure(steps: Steps, comm: Any, members: list[Member], own_gpu: bool, all_l
     for round_ in _rounds(pairs):
         others = f", and {len(round_) - 1} more pairs" * (len(round_) > 1)
         name = f"messages between ranks {round_[0][0]} and {round_[0][1]}{others}"
-        steps.run(name, functools.partial(take_part, round_))
-    return sorted(itertools.chain.from_iterable(steps.world.gather(mine) or ()))
+        try:
+            steps.run(name, functools.partial(take_part, round_))
+        except Fault as fault:
+            if fault.severity is Severity.RAISED:
+                raise
+            first = first or fault
+    return sorted(itertools.chain.from_iterable(steps.world.gather(mine) or ())), first
 
 
-def _pairs(members: list[Member], own_gpu: bool, all_links: bool) -> list[Pair]:
+def pairs(members: list[Member], own_gpu: bool, all_links: bool) -> list[Pair]:
     """Each GPU's first rank stands for it, and is also paired with its second.
 
     Among many GPUs, one is paired with those of its node, and with the one in its place on the next node.
@@ -47,18 +53,18 @@ def _pairs(members: list[Member], own_gpu: bool, all_links: bool) -> list[Pair]:
     sharing: dict[tuple[int, object], list[int]] = {}
     for rank, member in enumerate(members):
         sharing.setdefault((member.node, rank if own_gpu else member.gpu), []).append(rank)
-    pairs = {(ranks[0], ranks[1]) for ranks in sharing.values() if len(ranks) > 1}
+    found = {(ranks[0], ranks[1]) for ranks in sharing.values() if len(ranks) > 1}
     firsts = [ranks[0] for ranks in sharing.values()]
     if all_links or len(firsts) <= _MOST_GPUS_IN_ALL_PAIRS:
-        return sorted({*pairs, *itertools.combinations(firsts, 2)})
+        return sorted({*found, *itertools.combinations(firsts, 2)})
     by_node: dict[int, list[int]] = {}
     for rank in firsts:
         by_node.setdefault(members[rank].node, []).append(rank)
     nodes = list(by_node.values())
     for node, following in zip(nodes, [*nodes[1:], nodes[0]], strict=True):
-        pairs.update(itertools.combinations(node, 2))
-        pairs.update((min(each), max(each)) for each in zip(node, following, strict=False) if each[0] != each[1])
-    return sorted(pairs)
+        found.update(itertools.combinations(node, 2))
+        found.update((min(each), max(each)) for each in zip(node, following, strict=False) if each[0] != each[1])
+    return sorted(found)
 
 
 def _rounds(pairs: list[Pair]) -> list[list[Pair]]:
@@ -94,14 +100,16 @@ def _measure(comm: Any, plain: MPI.Intracomm, pair: Pair, members: list[Member])
             trips.append(("staged" in taken, seconds, taken))
         _, seconds, taken = min(trips, key=lambda trip: trip[:2])
         try:
-            arrays.compare(target, pattern.of(peer, count), f"the message from rank {peer}")
+            arrays.compare(target, pattern.of(peer, count), f"the message from rank {peer} to {comm.rank}")
         except Fault as fault:
-            wrong = fault
-        is_enough = bool(wrong) or (leads and seconds > _QUICK)
-        if plain.sendrecv(is_enough, peer, source=peer) or is_enough:
+            wrong = str(fault)
+        verdicts = [(wrong, leads and seconds > _QUICK)]
+        verdicts.append(plain.sendrecv(verdicts[0], peer, source=peer))
+        # The rank whose own message was right raises too, so that no rate is shown.
+        if wrong := next(filter(None, (text for text, _ in verdicts)), None):
+            raise Fault(Severity.WRONG, wrong)
+        if any(is_enough for _, is_enough in verdicts):
             break
-    if wrong:
-        raise wrong
     return Link(pair, _kind(members[pair[0]], members[pair[1]], taken), nbytes / seconds, nbytes)
 
 

@@ -39,9 +39,13 @@ class Ring(NamedTuple):
             plain.Barrier()
             comm.Sendrecv(send, right, recvbuf=recv, source=left)
         else:
-            request = comm.Irecv(recv, left)
+            receiving = comm.Irecv(recv, left)
             plain.Barrier()
-            MPI.Request.Waitall([request, comm.Isend(send, right)])
+            sending = comm.Isend(send, right)
+            receiving.Wait()
+            # So would a small one that is waited for while its receiver has no core.
+            plain.Barrier()
+            sending.Wait()
         image[received] = pattern.of(left, given)[sent]
         compare(target, image)
 

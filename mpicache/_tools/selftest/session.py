@@ -56,11 +56,11 @@ class _Session:
     def __init__(self, watchdog: Watchdog, steps: Steps, layout: survey.Layout, report: Report) -> None:
         self._watchdog, self._steps, self._layout, self._report = watchdog, steps, layout, report
         self._world = steps.world
-        self._node = self._world.Split(layout.node[0].node, self._world.rank)
+        self._node = MPI.Intracomm(self._world.Split(layout.node[0].node, self._world.rank))
         self._seeds = itertools.count()
 
     def run(self) -> None:
-        report, start, everything = self._report, time.monotonic(), list(checks.in_order())
+        report, start, everything = self._report, time.monotonic(), checks.in_order()
         mine = [checks.why_not(check, self._layout, report.settings) for check in everything]
         for check, reasons in zip(everything, zip(*self._world.allgather(mine), strict=True), strict=True):
             report.results[check] = (
@@ -76,7 +76,7 @@ class _Session:
                 result = self._check(check)
             except Fault as fault:
                 result = Result(Status.FAILED, str(fault))
-                can_go_on = fault.severity < Severity.RAISED or check.memory != GPU or self._gpus_work()
+                can_go_on = check.memory != GPU or self._gpus_work()
             report.results[check] = result
             job.say(f"[{number:2}/{len(due)}, {time.monotonic() - start:3.0f} s] {check!s:<42} {result.status.value}")
             if not can_go_on:
@@ -85,7 +85,7 @@ class _Session:
     def _gpus_work(self) -> bool:
         """After some errors CUDA fails every call, and the later checks would be blamed for it."""
         try:
-            self._steps.run("a copy to the GPU after an error", arrays.try_gpu)
+            self._steps.run("a copy to the GPU after a failure", arrays.try_gpu)
         except Fault:
             return False
         return True
@@ -106,7 +106,10 @@ class _Session:
                 return Result(Status.NOT_APPLICABLE, reasons[0])
             if ours and check.traffic == LINKS:
                 members = self._layout.members
-                report.links = links.measure(self._steps, ours.comm, members, settings.own_gpu, report.all_links)
+                pairs = links.pairs(members, settings.own_gpu, report.all_links)
+                report.links, fault = links.measure(self._steps, ours.comm, members, pairs)
+                if fault:
+                    raise fault
             else:
                 for call in checks.calls(check, self._layout, settings):
                     self._make(call, check, None if reason else ours, plain)
@@ -115,11 +118,10 @@ class _Session:
     @contextlib.contextmanager
     def _communicator(self, plain: MPI.Intracomm, settings: Settings | None) -> Iterator[Mpicache | None]:
         """A communicator with these parameters. Ranks that have none only keep in step."""
-        made: list[Mpicache] = []
-        self._steps.run("set-up", lambda: settings and made.append(Mpicache("mpicache", plain.Dup(), settings)))
-        free = functools.partial(self._steps.run, "Free", lambda: made and made[0].close())
+        ours = self._steps.run("set-up", lambda: Mpicache("mpicache", plain.Dup(), settings) if settings else None)
+        free = functools.partial(self._steps.run, "Free", ours.close if ours else lambda: None)
         try:
-            yield made[0] if made else None
+            yield ours
         except Fault as fault:
             # After an error the ranks may be out of step on it.
             if fault.severity < Severity.RAISED:

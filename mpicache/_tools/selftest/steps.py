@@ -4,6 +4,7 @@ import enum
 import sys
 from collections import Counter
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from mpi4py import MPI
@@ -12,6 +13,7 @@ from ..._diagnostics import counters, wording
 from ..._errors import Error, error_text
 from .watchdog import Watchdog
 
+_T = TypeVar("_T")
 _RANKS_THAT_LOG = 16
 _MOST_REASONS = 2
 
@@ -40,12 +42,12 @@ class Steps:
         self._watchdog = watchdog
         self.world = MPI.Intracomm(MPI.COMM_WORLD).Dup()
 
-    def run(self, name: str, work: Callable[[], object], is_start_up: bool = False) -> None:
-        """Collective. All ranks raise the worst Fault that any has had."""
+    def run(self, name: str, work: Callable[[], _T], is_start_up: bool = False) -> _T:
+        """Collective. Returns what `work` does. All ranks raise the worst Fault that any has had."""
         self._watchdog.step(name, is_start_up)
         severity, text = 0, ""
         try:
-            work()
+            result = work()
         except Fault as fault:
             severity, text = fault.severity, str(fault)
         except Exception as error:
@@ -61,6 +63,7 @@ class Steps:
             ranks = [rank for rank, each in enumerate(texts) if each is not None]
             others = f" (also {wording.name_ranks(ranks[1:])})" * (len(ranks) > 1)
             raise Fault(Severity(worst[0]), wording.printable(f"{name}, on rank {ranks[0]}{others}: {texts[ranks[0]]}"))
+        return result
 
 
 class Counted:

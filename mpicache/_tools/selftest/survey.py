@@ -93,9 +93,9 @@ def layout(steps: Steps, settings: Settings) -> Layout:
     )
     context = probe.planner.context
     probe.close()
-    topology, found = context.topology, []
-    steps.run("starting CUDA", lambda: found.append(_member(topology.leader, len(topology.members), settings)), True)
-    members: list[Member] = steps.world.allgather(found[0])
+    topology = context.topology
+    mine = steps.run("starting CUDA", lambda: _member(topology.leader, len(topology.members), settings), True)
+    members: list[Member] = steps.world.allgather(mine)
     gpus = len({member.gpu for member in members if member.gpu})
     declared = [f"coll_mpicache_{key}" for key in ("node_size", "own_gpu") if getattr(settings, key)]
     words = f"{topology} with {wording.counted(gpus, 'GPU') if gpus else 'no GPU'}"
