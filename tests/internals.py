@@ -224,6 +224,20 @@ def set_up(comm, **changes):
     return mpicache.wrap(comm)
 
 
+def set_up_files(patch, **changes):
+    """Give files, windows and packing `settings(**changes)` and a cache of their own, which is returned."""
+    given = settings(**changes)
+    local = _get("_transports.context:Local")(given, _get("_memory.pools:Pools")(given))
+    _set(patch, "_mpi.screened.files:process_defaults", lambda: local)
+    _set(patch, "_mpi.screened.windows:process_defaults", lambda: local)
+    _set(patch, "_mpi.screened.local:process_defaults", lambda: local)
+    return local.pools
+
+
+def pretend_cuda_support(patch, reported):
+    _set(patch, "_transports.aware.detection:reports_support", lambda: reported)
+
+
 def is_set_up(comm):
     engine = _get("_mpi.engines:find")(comm)
     return bool(engine and engine.planner)

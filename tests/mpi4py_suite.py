@@ -67,7 +67,7 @@ for backend in backends if arguments.types else ():
     backend.TypeMap = {code: datatype for code, datatype in backend.TypeMap.items() if code in arguments.types}
 
 if arguments.backends == "fake" or {"--cupy", "--numba"} & set(rest):
-    rest += ["-x", "testReduceLocal", "-e", "test_p2p_buf_part"]  # CONTRIBUTING.md says why.
+    rest += ["-e", "test_p2p_buf_part"]  # CONTRIBUTING.md says why.
 
 sys.argv = [f"{arguments.folder}/main.py", "--no-builddir", *rest]
 try:

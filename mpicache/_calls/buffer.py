@@ -14,6 +14,12 @@ from .strided.layouts import if_few_axes
 _at = MPI.buffer.fromaddress
 
 
+class ForLibrary(list[Any]):
+    """A buffer spec that is meant for the MPI library as it is, even if it names device memory."""
+
+    __slots__ = ()
+
+
 class Part(NamedTuple):
     """One block of a buffer: `length` elements, `offset` bytes into it."""
 
@@ -89,7 +95,7 @@ class Buffer:
     def spec(self) -> list[Any]:
         """A buffer spec for mpi4py, which can take it only if the buffer is on the host."""
         # Open MPI's Reduce_init refuses two buffers at one address, even empty ones.
-        return [_at(self.address or (0 if self.nbytes else id(self)), 0), self.count, self.element.datatype]
+        return ForLibrary((_at(self.address or (0 if self.nbytes else id(self)), 0), self.count, self.element.datatype))
 
     def packed_at(self, address: int) -> "Buffer":
         """A host buffer that holds the same data with no gaps."""
@@ -126,9 +132,9 @@ class Blocks(Buffer):
         base, counts = _at(self.address, 0), [part.length for part in self._parts]
         if self._typed:
             offsets, datatypes = [part.offset for part in self._parts], [part.element.datatype for part in self._parts]
-            return [base, counts, offsets, datatypes]
+            return ForLibrary((base, counts, offsets, datatypes))
         extent = self.element.extent or 1
-        return [base, counts, [part.offset // extent for part in self._parts], self.element.datatype]
+        return ForLibrary((base, counts, [part.offset // extent for part in self._parts], self.element.datatype))
 
     def packed_at(self, address: int) -> Buffer:
         offsets = itertools.accumulate((part.nbytes for part in self._parts), initial=0)

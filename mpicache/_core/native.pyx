@@ -79,6 +79,7 @@ include "channel.pxi"
 include "guards.pxi"
 include "messages.pxi"
 include "shortcuts.pxi"
+include "screens.pxi"
 include "allocator.pxi"
 
 globals().update({name: int(value) for kind in (Flag, Route, Mode, Reason) for name, value in kind.__members__.items()})

@@ -292,6 +292,10 @@ class Device(ABC):
         """Whether a kernel can use this address."""
         return bool(self.identify(address))
 
+    def is_managed(self, address: int, /) -> bool:
+        """Whether this is managed memory, which the host can touch too."""
+        return False
+
     def exportable(self, address: int, /) -> bool:
         """On a GPU, whether this is memory of the kind that `export` takes."""
         raise NotImplementedError

@@ -33,7 +33,7 @@ ON_BUFFERS = {
     "imrecv": "Message.Irecv",
 }
 """Each lowercase method, with the method that does the same for arrays."""
-_CLASSES = {"File": Family.FILE, "Win": Family.WINDOW, "Datatype": Family.LOCAL, "Op": Family.LOCAL}
+_CLASSES = {"File": Family.FILE, "Win": Family.WINDOW, **dict.fromkeys(("Datatype", "Op", "buffer"), Family.LOCAL)}
 _STAGES = (" within a node", " between nodes")
 
 

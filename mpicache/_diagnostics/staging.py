@@ -9,6 +9,7 @@ TURNED_OFF = "coll_mpicache_direct_messages is off"
 RULED_OUT = "coll_mpicache_transport or coll_mpicache_control_plane rules it out"
 LACKING = "a rank lacks the compiled module or a GPU"
 INTERCOMMUNICATOR = "it is on an intercommunicator"
+NOT_WRAPPED = "the communicator is not wrapped, or the method was called through mpi4py's class"
 NOT_EXPORTED = "the array's memory is of a kind that cannot be shared"
 NOT_AWAITED = "no receive into device memory came for it in time"
 OTHER_RECEIVE = "the receiver is waiting with a host array, a probe, a plain communicator or too small a buffer"
@@ -35,6 +36,7 @@ REMEDIES = {
     f"for COMM_WORLD, {LACKING}": _INSTALL,
     RULED_OUT: "Allow direct in coll_mpicache_transport, and leave coll_mpicache_control_plane at auto.",
     INTERCOMMUNICATOR: "Within one job, send on an intracommunicator, such as the one that Merge returns.",
+    NOT_WRAPPED: "If all its ranks have mpicache, call the methods of mpicache.wrap(comm).",
     NOT_EXPORTED: "Make the arrays in ordinary device memory: not managed, pinned or from cudaMallocAsync.",
     NOT_AWAITED: _POST_FIRST,
     OVERTAKEN: _POST_FIRST,

@@ -60,7 +60,7 @@ def create(engine: Engine, call: Call, info: MPI.Info) -> MPI.Prequest | Restart
             shot.close()
             raise
         else:
-            return _Native(shot, request, call) if shot.has_an_end or names_stream else request
+            return InLibrary(shot, request, call) if shot.has_an_end or names_stream else request
     comm = _duplicate(engine, call.label)
     return (
         _Planned(local, comm, call) if planned else _Replayed(comm, lambda keep: polling.post(local, comm, call, keep))
@@ -117,7 +117,7 @@ def _room_for_another(engine: Engine, call: Call) -> bool:
     return not reason
 
 
-class _Native:
+class InLibrary:
     """The library's persistent request, on bounce buffers."""
 
     runs_tasks, is_recorded = True, False

@@ -15,7 +15,7 @@ from .lowercase import objects
 from .many import Many
 from .point_to_point import PointToPoint
 
-_C = TypeVar("_C", bound=MPI.Comm)
+_C = TypeVar("_C", bound=MPI.Comm | MPI.File | MPI.Win)
 
 # A communicator that only ever gets nonblocking calls has no later chance to be set up. But set-up takes several
 # times as long as making one, and one of the library's limited context ids, so only the first few get it at birth.
@@ -106,9 +106,12 @@ def wrap(comm: _C) -> _C:
     """Return a communicator for the same ranks and context as `comm` that takes device arrays.
 
     Collective over `comm`. The two share one MPI handle: free one of them, not both.
+    A file or a window is returned as it is, since all of them take device arrays once this function is imported.
     """
+    if isinstance(comm, MPI.File | MPI.Win):
+        return comm
     if not isinstance(comm, MPI.Comm):
-        raise TypeError(f"wrap takes an mpi4py communicator, not {type(comm).__name__}")
+        raise TypeError(f"wrap takes an mpi4py communicator, file or window, not {type(comm).__name__}")
     wrapped = wrapper(comm)
     if wrapped and isinstance(wrapped, Intracomm):
         wrapped._open_engine().set_up("wrap")

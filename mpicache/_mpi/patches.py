@@ -1,7 +1,8 @@
 """Every change that mpicache makes to mpi4py, for the places that a subclass cannot reach.
 
 A replacement must leave all other uses as they were. Each is written beside the code that it serves. Those of the
-sends, receives and probes are in guards.py, as they must be in place before our own methods are made from them.
+sends, receives and probes are in guards.py, as they must be in place before our own methods are made from them. The
+modules of screened/ list the functions on buffers that they serve, and those of hooks/ what they time.
 """
 
 import functools
@@ -16,6 +17,7 @@ from .._runtime.patching import patch
 from .._runtime.shutdown import Step, at_exit
 from . import classes, engines, point_to_point, requests, takeover, waits
 from .lowercase import commctx, operands
+from .screened import files, local, plain, windows
 
 
 def install() -> None:
@@ -53,6 +55,10 @@ def install() -> None:
     # A program may bind these to names, so they cannot be patched later, as the rest are.
     patch(MPI.Request, waits.on_list, *waits.ON_LISTS)
 
+    # mpi4py hands the library the address of a device array, and a file then gets zeros without an error.
+    for functions in files, windows, local:
+        functions.install()
+
     threads.when_missing.append(_patch_waits_to_poll)
     completion.when_used.append(_patch_every_wait)
     at_exit(Step.FINALIZERS, _patch_waits_to_poll)
@@ -85,7 +91,7 @@ def take_over(in_step: bool) -> None:
     """
     abort.strict = True
     vars(MPI).update(classes.PREDEFINED, Init=takeover.init, Init_thread=takeover.init_thread)
-    patch(MPI, takeover.attaching, "Attach_buffer")
+    plain.install()
     # mpi4py pickles a copy of a predefined communicator by the name of the original, which is now taken.
     patch(MPI.Intracomm, takeover.reducing_copies, "__reduce__")
     # This is how Fortran and C code hands a communicator over.

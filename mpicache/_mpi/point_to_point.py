@@ -14,7 +14,7 @@ from .._calls.specs import for_mpi4py, is_misread
 from .._calls.strided.spec import Strided
 from .._core import native as core
 from .._diagnostics.counters import Tally, count_call, count_fallback, tally
-from .._diagnostics.staging import PROBED
+from .._diagnostics.staging import NOT_WRAPPED, PROBED
 from .._engine import messages
 from .._engine.channels import messages as in_channel
 from .._engine.channels.messages import End
@@ -28,7 +28,10 @@ from .base import Base
 
 _ANY_SOURCE, _ANY_TAG, _PROC_NULL = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL
 _NATIVE = {name: tally(name, "native") for name in ("Recv", "Sendrecv", "Sendrecv_replace", "Isendrecv_replace")}
-_recv = MPI.Comm.Recv
+# Bound now: `mpicache run` later makes these hand device arrays to us.
+_recv, _isend, _irecv = MPI.Comm.Recv, MPI.Comm.Isend, MPI.Comm.Irecv
+_sendrecv, _sendrecv_replace = MPI.Comm.Sendrecv, MPI.Comm.Sendrecv_replace
+_isendrecv, _isendrecv_replace = MPI.Comm.Isendrecv, MPI.Comm.Isendrecv_replace
 _private_self = functools.cache(world.private_self)
 _ON_DEVICE = object()
 _Post = Callable[[Any], MPI.Request]
@@ -36,6 +39,9 @@ _Post = Callable[[Any], MPI.Request]
 
 def _exchange_for(comm: Base, message: Message, send: End | None, recv: End | None, keep: object) -> tuple[Any, Local]:
     """The call's exchange on the communicator's channel, or None, and the parameters and caches."""
+    if type(comm) is MPI.Comm:
+        count_fallback(message.label, "direct", NOT_WRAPPED, trouble=False)
+        return None, process_defaults()
     engine = engines.find(comm) if comm else None
     local = engine.local if engine else process_defaults()
     is_set_up = bool(engine and engine.planner)
@@ -195,6 +201,38 @@ def _partitioned(label: str, receives: bool) -> Callable[..., Any]:
     return init
 
 
+def _exchange(
+    comm: Base,
+    message: Message,
+    sendbuf: Any,
+    dest: int,
+    sendtag: int,
+    recvbuf: Any,
+    source: int,
+    recvtag: int,
+    status: Any,
+) -> None:
+    def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
+        _sendrecv(comm, send, dest, sendtag, recv, source, recvtag, status)
+
+    send, recv = _end(sendbuf, dest, sendtag, False), _end(recvbuf, source, recvtag, True)
+    _run(comm, message, send, recv, (array_of(sendbuf), array_of(recvbuf)), post, status)
+
+
+def _start_exchange(
+    comm: Base, message: Message, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
+) -> MPI.Request:
+    return _start(
+        comm,
+        message,
+        _end(sendbuf, dest, sendtag, False),
+        _end(recvbuf, source, recvtag, True),
+        lambda spec: _isend(comm, spec, dest, sendtag),
+        lambda spec: _irecv(comm, spec, source, recvtag),
+        (array_of(sendbuf), array_of(recvbuf)),
+    )
+
+
 class PointToPoint(Base):
     """The messages on buffers. The sends, and the receives that return a request, are generated."""
 
@@ -224,9 +262,9 @@ class PointToPoint(Base):
         """Send and receive a message."""
         spec = _ON_DEVICE if on_device(recvbuf) else _for_library(_NATIVE["Sendrecv"], sendbuf, dest, False)
         if spec is not _ON_DEVICE:
-            MPI.Comm.Sendrecv(self, spec, dest, sendtag, _on_host(recvbuf, source, True), source, recvtag, status)
+            _sendrecv(self, spec, dest, sendtag, _on_host(recvbuf, source, True), source, recvtag, status)
         else:
-            self._exchange(kinds.SENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+            _exchange(self, kinds.SENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
 
     def Sendrecv_replace(
         self,
@@ -239,10 +277,10 @@ class PointToPoint(Base):
     ) -> None:
         """Send and receive a message in one buffer."""
         if _replaced_by_us(buf):
-            self._exchange(kinds.SENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag, status)
+            _exchange(self, kinds.SENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag, status)
         else:
             spec = _for_replacing("Sendrecv_replace", buf, dest, source)
-            MPI.Comm.Sendrecv_replace(self, spec, dest, sendtag, source, recvtag, status)
+            _sendrecv_replace(self, spec, dest, sendtag, source, recvtag, status)
 
     def Isendrecv(
         self,
@@ -256,57 +294,23 @@ class PointToPoint(Base):
         """Nonblocking send and receive."""
         sendbuf = without_host_jax(sendbuf)
         if _needs_us(recvbuf) or (dest != _PROC_NULL and _needs_us(sendbuf)):
-            return self._start_exchange(kinds.ISENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag)
+            return _start_exchange(self, kinds.ISENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag)
         count_call("Isendrecv", "native", likely_size(sendbuf) or 0)
-        return MPI.Comm.Isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
+        return _isendrecv(self, sendbuf, dest, sendtag, recvbuf, source, recvtag)
 
     def Isendrecv_replace(
         self, buf: Any, dest: int, sendtag: int = 0, source: int = _ANY_SOURCE, recvtag: int = _ANY_TAG
     ) -> MPI.Request:
         """Nonblocking send and receive in one buffer."""
         if _replaced_by_us(buf):
-            return self._start_exchange(kinds.ISENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag)
+            return _start_exchange(self, kinds.ISENDRECV_REPLACE, buf, dest, sendtag, buf, source, recvtag)
         if type(buf) is Strided and threads.possible():
             # Intel MPI delivers garbage for a datatype with gaps.
             view, copy = describe(buf, True), bytearray(buf.origin.nbytes)
             copy_parts(_private_self(), describe(copy, True), view)
-            return self._start_exchange(kinds.ISENDRECV_REPLACE, copy, dest, sendtag, buf, source, recvtag)
+            return _start_exchange(self, kinds.ISENDRECV_REPLACE, copy, dest, sendtag, buf, source, recvtag)
         spec = _for_replacing("Isendrecv_replace", buf, dest, source)
-        return MPI.Comm.Isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
-
-    def Attach_buffer(self, buf: Any) -> None:
-        """Attach a buffer for sending in buffered mode."""
-        super().Attach_buffer(attachable(buf))
-
-    def _exchange(
-        self,
-        message: Message,
-        sendbuf: Any,
-        dest: int,
-        sendtag: int,
-        recvbuf: Any,
-        source: int,
-        recvtag: int,
-        status: Any,
-    ) -> None:
-        def post(send: Any, recv: Any, status: MPI.Status | None) -> None:
-            MPI.Comm.Sendrecv(self, send, dest, sendtag, recv, source, recvtag, status)
-
-        send, recv = _end(sendbuf, dest, sendtag, False), _end(recvbuf, source, recvtag, True)
-        _run(self, message, send, recv, (array_of(sendbuf), array_of(recvbuf)), post, status)
-
-    def _start_exchange(
-        self, message: Message, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
-    ) -> MPI.Request:
-        return _start(
-            self,
-            message,
-            _end(sendbuf, dest, sendtag, False),
-            _end(recvbuf, source, recvtag, True),
-            lambda spec: MPI.Comm.Isend(self, spec, dest, sendtag),
-            lambda spec: MPI.Comm.Irecv(self, spec, source, recvtag),
-            (array_of(sendbuf), array_of(recvbuf)),
-        )
+        return _isendrecv_replace(self, spec, dest, sendtag, source, recvtag)
 
 
 for _message in kinds.ONE_WAY:

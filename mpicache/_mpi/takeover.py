@@ -9,7 +9,6 @@ from mpi4py import MPI
 
 from .._runtime import threads
 from .classes import PREDEFINED, wrap, wrapper
-from .point_to_point import attachable
 
 _init_thread = MPI.Init_thread
 _LEVEL_VARIABLE = "MPI4PY_RC_THREAD_LEVEL"  # mpi4py puts it before mpi4py.rc.
@@ -41,10 +40,6 @@ def init_thread(required: int = MPI.THREAD_MULTIPLE) -> int:
     provided = _init_thread(getattr(MPI, f"THREAD_{level}", MPI.THREAD_MULTIPLE))
     set_up()
     return provided
-
-
-def attaching(native: Callable[[Any], None]) -> Callable[[Any], None]:
-    return functools.wraps(native)(lambda buf: native(attachable(buf)))
 
 
 def wrapping(make: Callable[..., Any], kind: type) -> Callable[..., Any]:

@@ -190,6 +190,12 @@ class Settings:
         "Bytes of other ranks' arrays that a rank keeps mapped between calls, per communicator. Each keeps the whole "
         "allocation that it lies in.",
     )
+    file_buffer_size: int = _coll(
+        kinds.size(4096),
+        "32M",
+        "The most of a device array that a collective or nonblocking call of MPI.File passes to the MPI library. "
+        "The rest goes before it, by independent calls of a quarter of this size.",
+    )
     sync_device: bool = _coll(
         kinds.BOOLEAN,
         "true",

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from mpi4py import MPI
 
-from .._calls import Buffer
+from .._calls import Buffer, elements
+from .._device import Device
 from .._diagnostics.counters import count_fallback
 from .._errors import OutOfMemoryError, UnsupportedError, error_text
 from . import selections
@@ -22,11 +23,13 @@ class BounceBuffer:
 
     __slots__ = ("_block", "_buffer", "_cache", "_heap", "_selection", "_table", "host")
 
-    def __init__(self, local: Local, label: str, buffer: Buffer, keep_layout: bool) -> None:
-        self._buffer = buffer
-        self._selection: selections.Selection | None = None
+    def __init__(
+        self, local: Local, label: str, buffer: Buffer, keep_layout: bool, selection: selections.Selection | None = None
+    ) -> None:
+        """With a `selection` the buffer gives only its origin and the number of its bytes."""
+        self._buffer, self._selection = buffer, selection
         self._table = self._block = address = 0
-        size, lead, table_size = buffer.nbytes, 0, 0
+        size, lead, table_size = buffer.nbytes, 0, selection.table_size if selection else 0
         if size and not (type(buffer) is Buffer and buffer.element.plain):
             if keep_layout and not buffer.address:
                 raise UnsupportedError("a reduction cannot take device memory at MPI.BOTTOM: pass the array itself")
@@ -56,6 +59,10 @@ class BounceBuffer:
             else buffer.packed_at(address)
         )
 
+    @property
+    def device(self) -> Device:
+        return self._buffer.device
+
     def download(self) -> None:
         """Queue the copy from the device."""
         buffer = self._buffer
@@ -79,6 +86,29 @@ class BounceBuffer:
         if self._block:
             self._cache.free_or_drop(self._block)
             self._block = 0
+
+
+class Piece(BounceBuffer):
+    """A packed host copy of some of a buffer's bytes, from number `start` on."""
+
+    __slots__ = ("start",)
+    start: int
+
+
+class Pieces:
+    """A device buffer that passes through the host a piece at a time. It may be cut inside an element."""
+
+    def __init__(self, local: Local, label: str, buffer: Buffer) -> None:
+        self._local, self._label, self._buffer = local, label, buffer
+        self._selection = None if buffer.plain else selections.of(buffer, keep_layout=False)
+
+    def cut(self, start: int, stop: int) -> Piece:
+        whole, selection = self._buffer, self._selection and self._selection.cut(start, stop)
+        address = whole.address if selection else whole.address + start
+        part = Buffer(address, stop - start, stop - start, elements.of_datatype(MPI.BYTE), whole.device)
+        piece = Piece(self._local, self._label, part, False, selection)
+        piece.start = start
+        return piece
 
 
 class Staging:

@@ -30,6 +30,9 @@ class Selection(Protocol):
     def copy(self, buffer: Buffer, host: int, table: int, nbytes: int, upload: bool) -> None:
         """Queue the copy of the first `nbytes`. `table` is 0 if `host` is not pinned, and so of no use to a kernel."""
 
+    def cut(self, start: int, stop: int) -> "Selection":
+        """For a packed host copy of these of its bytes. It may select more behind them."""
+
 
 def of(buffer: Buffer, keep_layout: bool) -> Selection:
     """For a buffer that is not empty. The host copy is packed, unless `keep_layout`."""
@@ -41,7 +44,9 @@ def of(buffer: Buffer, keep_layout: bool) -> Selection:
         # A launch takes few layouts, but any number of runs.
         if len(regular) <= FEW_COPIES or any(layout.axes for layout in regular):
             return _ByLayouts(regular, keep_layout)
-    return _ByRuns(parts, keep_layout)
+    pieces = [runs.repeated(part.element.runs, part.length, part.element.extent) for part in parts]
+    placed = [np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]
+    return _ByRuns(runs.joined(placed), keep_layout)
 
 
 def _suits_kernel(run_count: int, nbytes: int) -> bool:
@@ -64,6 +69,13 @@ class _ByLayouts:
     @property
     def lowest(self) -> int:
         return min(layout.extent()[0] for layout, _, _ in self._pairs)
+
+    def cut(self, start: int, stop: int) -> Selection:
+        rest = []
+        for on_device, on_host, size in self._pairs:
+            if start - size < on_host.address < stop:
+                rest += layouts.tail(on_device, max(0, start - on_host.address))
+        return _ByLayouts(rest, keep_layout=False)
 
     def copy(self, buffer: Buffer, host: int, table: int, nbytes: int, upload: bool) -> None:
         stream, copies = buffer.device.stream, []
@@ -90,11 +102,8 @@ class _ByLayouts:
 class _ByRuns:
     """The bytes of any types, as rows of device offset, host offset and length."""
 
-    def __init__(self, parts: list[Part], keep_layout: bool) -> None:
-        pieces = [runs.repeated(part.element.runs, part.length, part.element.extent) for part in parts]
-        starts, lengths = runs.joined(
-            [np.add(piece, (part.offset, 0)) for piece, part in zip(pieces, parts, strict=True)]
-        ).T
+    def __init__(self, selected: runs.Runs, keep_layout: bool) -> None:
+        starts, lengths = selected.T
         by_kernel = _suits_kernel(len(starts), int(lengths.sum()))
         if by_kernel and lengths.max() > _WARPS_SHARE:
             shares = -(-lengths // _WARPS_SHARE)
@@ -103,6 +112,13 @@ class _ByRuns:
             lengths = np.minimum(np.repeat(lengths, shares) - skipped, _WARPS_SHARE)
         self._rows = np.stack([starts, starts if keep_layout else np.cumsum(lengths) - lengths, lengths], axis=1)
         self.lowest, self.table_size = int(starts.min()), self._rows.nbytes * by_kernel
+
+    def cut(self, start: int, stop: int) -> Selection:
+        first, end = np.searchsorted(self._rows[:, 1], [start + 1, stop])
+        on_device, on_host, lengths = self._rows[first - 1 : end].T
+        skipped = np.maximum(start - on_host, 0)
+        kept = np.minimum(lengths, stop - on_host) - skipped
+        return _ByRuns(np.stack([on_device + skipped, kept], axis=1), keep_layout=False)
 
     def copy(self, buffer: Buffer, host: int, table: int, nbytes: int, upload: bool) -> None:
         stream, rows = buffer.device.stream, self._rows + np.array([buffer.address, host, 0])

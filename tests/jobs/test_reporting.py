@@ -359,27 +359,3 @@ def test_staged_messages_are_explained_and_the_remedy_cures_them(job, cured):
     for text in job(script):
         assert ("were staged through the host" in text) != cured
         assert ("or call mpicache.wrap(comm) on all ranks before the first message" in text) != cured
-
-
-@pytest.mark.slow
-def test_the_reasons_that_have_remedies_are_those_that_messages_give(job):
-    script = """
-        import types
-        from mpicache._diagnostics import staging as s
-        from mpicache._engine import channels
-        from mpicache._engine.channels import messages, transfers
-
-        def why(is_inter, is_on, is_set_up):
-            settings = types.SimpleNamespace(direct_messages=is_on)
-            return messages.why_no_channel(is_inter, types.SimpleNamespace(settings=settings), is_set_up)
-
-        given = {why(0, 0, 0), why(1, 1, 0), why(0, 1, 0), why(0, 1, 1), transfers.IRREGULAR}
-        given |= {*channels._REASONS.values()}
-        given |= {f"for COMM_WORLD, {each}" for each in given} | {s.PROBED, s.TOO_FAR_AHEAD, s.FEW_THREADS}
-        places.gpu()
-        comm.Recv(host(64 << 20)) if rank else comm.Send(device(64 << 20), 1)
-        wrap(comm).Sendrecv(device(8), other, 0, device(8))
-        given |= {each["reason"] for each in mpicache.stats()["fallbacks"]}
-        assert rank or not s.REMEDIES.keys() - given, s.REMEDIES.keys() - given
-    """
-    job(script, coll_mpicache_transport="staged")

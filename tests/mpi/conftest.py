@@ -76,6 +76,13 @@ def make_comm(request):
         assert not _left_in(comm.pools)
 
 
+@pytest.fixture
+def staging(monkeypatch):
+    """The cache of files, windows and packing, in which nothing may be left. Files take pieces of 4 KiB."""
+    yield (pools := internals.set_up_files(monkeypatch, file_buffer_size=4096))
+    assert not _left_in(pools)
+
+
 def _left_in(pools):
     """The bytes that emptying does not free. The thread that ends a message lets go of its block a moment later."""
     deadline = time.monotonic() + 10

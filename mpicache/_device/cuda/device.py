@@ -22,6 +22,7 @@ from .stream import CudaEvent, CudaIpcEvent, CudaStream, Launcher
 _T = TypeVar("_T")
 _ATTRIBUTE = driver.CUpointer_attribute
 _BUFFER_ID = _ATTRIBUTE.CU_POINTER_ATTRIBUTE_BUFFER_ID
+_MANAGED = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_IS_MANAGED
 _EXPORTABLE = _ATTRIBUTE.CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE
 _SET_READ_MOSTLY, _UNSET_READ_MOSTLY = 1, 2
 _IPC_HANDLE_SIZE = 64
@@ -176,6 +177,10 @@ class Cuda(Device):
     def identify(self, address: int) -> int:
         status, identity = driver.cuPointerGetAttribute(_BUFFER_ID, address)
         return 0 if status else int(identity) + 1
+
+    def is_managed(self, address: int) -> bool:
+        status, managed = driver.cuPointerGetAttribute(_MANAGED, address)
+        return bool(managed and not status)
 
     def exportable(self, address: int) -> bool:
         status, capable = driver.cuPointerGetAttribute(_EXPORTABLE, address)

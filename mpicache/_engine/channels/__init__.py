@@ -18,6 +18,7 @@ from ..._core import native
 from ..._device import Device
 from ..._device.cuda.driver import beside_captures
 from ..._device.host import shared_memory
+from ..._diagnostics import staging
 from ..._diagnostics.counters import count_fallback, tally
 from ..._errors import UnsupportedError, error_text
 from ..._memory.registration import RegistrationCache
@@ -36,14 +37,14 @@ _PROGRAM_TAGS, _PRIVATE_TAGS = (5, 64, 0), (6, 128, 7)
 COLLECTIVE_TAG, FIRST_PARCEL_TAG = _PRIVATE_TAGS[2], 256
 _LEAST_HIGHEST_TAG = 32767
 _REASONS = {
-    "NOT_EXPORTED": "the array's memory is of a kind that cannot be shared",
+    "NOT_EXPORTED": staging.NOT_EXPORTED,
     "NO_KERNEL": "the kernel for messages cannot be loaded",
     "NO_THREAD": "this rank has no thread to move it on, as it is ending or can start none",
-    "NOT_AWAITED": "no receive into device memory came for it in time",
-    "OTHER_RECEIVE": "the receiver is waiting with a host array, a probe, a plain communicator or too small a buffer",
-    "OVERTAKEN": "a later message to the same rank had to go through MPI before this one's receive was posted",
-    "COMPETING": "a receive or a probe that MPI handles could match the same message",
-    "SENT_BY_MPI": "the sender has sent it from the host, or has staged it",
+    "NOT_AWAITED": staging.NOT_AWAITED,
+    "OTHER_RECEIVE": staging.OTHER_RECEIVE,
+    "OVERTAKEN": staging.OVERTAKEN,
+    "COMPETING": staging.COMPETING,
+    "SENT_BY_MPI": staging.SENT_BY_MPI,
     "NOT_COPIED": "it could not be copied between the two arrays",
     "CLOSING": "the communicator was freed, or a process was ending",
 }
@@ -143,7 +144,7 @@ class Channels(Sharing):
         """Collective. The address of the node's segment, or 0, and whether its ranks have to share cores."""
         settings, control, members = self.context.settings, self.context.control, self.context.topology.members
         if "direct" not in settings.transport or settings.control_plane != "auto":
-            self._why_apart = "coll_mpicache_transport or coll_mpicache_control_plane rules it out"
+            self._why_apart = staging.RULED_OUT
             return 0, True
 
         def tell(value: Any) -> list[Any]:

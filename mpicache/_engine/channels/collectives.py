@@ -16,13 +16,14 @@ from ..._core import native
 from ..._device.cuda.driver import beside_captures
 from ..._diagnostics.counters import count_fallback
 from ..._diagnostics.flight_recorder import note
+from ..._diagnostics.staging import IRREGULAR
 from ..._errors import error_text
 from ..._transports.bounce import Staging
 from .. import producers
 from ..slots.stand_ins import copy_parts
 from ..task import Task
 from . import COLLECTIVE_TAG, Channels, counted
-from .transfers import IRREGULAR, Followed, Snapshot, Transfer, exchange_of, is_regular, may_be_donated
+from .transfers import Followed, Snapshot, Transfer, exchange_of, is_regular, may_be_donated
 
 
 def run(channels: Channels, call: Call, keep: Sequence[object]) -> str:

@@ -8,6 +8,7 @@ from mpi4py import MPI
 from ..._calls.buffer import Buffer
 from ..._calls.kinds import Message
 from ..._core import native
+from ..._diagnostics import staging
 from ..._diagnostics.counters import count_fallback
 from ..._errors import error_text
 from ..._transports import aware
@@ -15,12 +16,8 @@ from ..._transports.context import Local
 from .. import messages, producers
 from ..task import Task
 from . import counted
-from .transfers import IRREGULAR, Snapshot, Transfer, exchange_of, is_regular, may_be_donated
+from .transfers import Snapshot, Transfer, exchange_of, is_regular, may_be_donated
 
-_NOT_SET_UP = (
-    "the communicator is not set up, and a message may not wait for that. "
-    "Any blocking collective on buffers, or mpicache.wrap(comm), sets it up"
-)
 _BYTES_BEFORE_WARNING = 64 << 20
 _COPIED_BY_STAGING = 64 << 10  # A snapshot needs this rank's turn on a shared GPU, and staging does not.
 _early_bytes = 0
@@ -56,7 +53,7 @@ def prepare(
     if any(not channel.is_local(end.peer) and aware.suits_message(local.settings, end.buffer) for end in on_gpus):
         return None
     if not all(is_regular(end.buffer) for end in on_gpus):
-        count_fallback(message.label, "direct", IRREGULAR, trouble=False)
+        count_fallback(message.label, "direct", staging.IRREGULAR, trouble=False)
         return None
     exchange = _exchange(channel, message, send, recv, keep)
     arrays = keep if isinstance(keep, tuple) else [keep]
@@ -138,17 +135,15 @@ def _is_valid(channel: Any, end: End, receives: bool) -> bool:
 def _note_missing(comm: MPI.Comm, local: Local, is_set_up: bool, label: str, nbytes: int) -> None:
     global _early_bytes
     reason, persists = why_no_channel(comm.is_inter, local, is_set_up), False
-    if reason is _NOT_SET_UP:
+    if reason is staging.NOT_SET_UP:
         _early_bytes += nbytes
         persists = _early_bytes >= _BYTES_BEFORE_WARNING
-    count_fallback(
-        label, "direct", f"{reason}{'. Many have gone through the host by now' * persists}", trouble=persists
-    )
+    count_fallback(label, "direct", staging.STILL_NOT_SET_UP if persists else reason, trouble=persists)
 
 
 def why_no_channel(is_inter: bool, local: Local, is_set_up: bool) -> str:
     if not local.settings.direct_messages:
-        return "coll_mpicache_direct_messages is off"
+        return staging.TURNED_OFF
     if is_inter:
-        return "it is on an intercommunicator"
-    return "a rank lacks the compiled module or a GPU" if is_set_up or not native else _NOT_SET_UP
+        return staging.INTERCOMMUNICATOR
+    return staging.LACKING if is_set_up or not native else staging.NOT_SET_UP

@@ -17,7 +17,6 @@ from ..._transports.context import Local
 from ..task import Task
 
 _MOST_ITEMS = (1 << 31) - 1
-IRREGULAR = "its datatype is irregular"
 
 
 class Transfer(NamedTuple):

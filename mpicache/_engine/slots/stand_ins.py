@@ -5,7 +5,7 @@ import threading
 
 from mpi4py import MPI
 
-from ..._calls.buffer import Buffer
+from ..._calls.buffer import Buffer, ForLibrary
 from ..._calls.call import Call
 from ..._transports.bounce import Staging
 from ..._transports.context import Context
@@ -54,7 +54,7 @@ def copy_parts(private: MPI.Intracomm, target: Buffer, source: Buffer) -> None:
     me = private.rank
     for to, origin in zip(target.parts(), source.parts(), strict=True):
         if origin.nbytes:
-            outgoing = [_at(source.address + origin.offset, 0), origin.length, origin.element.datatype]
-            incoming = [_at(target.address + to.offset, 0), to.length, to.element.datatype]
+            outgoing = ForLibrary((_at(source.address + origin.offset, 0), origin.length, origin.element.datatype))
+            incoming = ForLibrary((_at(target.address + to.offset, 0), to.length, to.element.datatype))
             with _one_at_a_time:
                 private.Sendrecv(outgoing, me, _TAG, incoming, me, _TAG)

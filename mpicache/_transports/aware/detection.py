@@ -29,7 +29,7 @@ class _Component(ctypes.Structure):
 @functools.cache
 def unsupported() -> str | None:
     """Why the running library cannot take device memory. One that cannot say counts as unable: a trial may crash."""
-    if not _reports_support(ctypes.CDLL(MPI.__file__)):
+    if not reports_support():
         return "the MPI library reports no CUDA support"
     layer = open_mpi_layer()
     # Open MPI answers for its own code, whatever the library under it can do.
@@ -44,6 +44,11 @@ def unsupported() -> str | None:
         return None
     remedy = "let every rank see all of its machine's GPUs" + (f", or set {switch}" if switch else "")
     return f"the MPI library maps peers' memory, but their GPUs may be hidden: {remedy}"
+
+
+def reports_support() -> bool:
+    """Whether the running library says that it has CUDA support, whatever may speak against using it."""
+    return _reports_support(ctypes.CDLL(MPI.__file__))
 
 
 def _some_gpus_are_hidden() -> bool:

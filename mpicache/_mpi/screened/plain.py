@@ -1,0 +1,84 @@
+"""Device arrays on communicators that are not wrapped, under `mpicache run`.
+
+Their other ranks may be plain processes. So each call is the library's own, with no set-up and no encoding of values,
+on bounce buffers.
+"""
+
+import contextlib
+import functools
+from typing import Any, NoReturn
+
+from mpi4py import MPI
+
+from ..._calls import kinds
+from ..._calls.arguments import BUILDERS
+from ..._calls.arrays import array_of
+from ..._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, Method
+from ..._diagnostics.counters import count_call, count_fallback
+from ..._diagnostics.staging import NOT_WRAPPED
+from ..._engine import persistent, polling, producers
+from ..._errors import UnsupportedError
+from ..._runtime import threads
+from ..._transports.aware import detection
+from ..._transports.context import process_defaults
+from ..._transports.staged import single_shot
+from .. import requests
+from ..point_to_point import PointToPoint
+from .screen import Function, screen
+
+
+def _collective(method: Method, native: Function, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
+    label, form, local = method.label, method.form, process_defaults()
+    if form is not BLOCKING and not threads.possible():
+        raise UnsupportedError(threads.why_not(f"{label} on a device array"))
+    info = MPI.INFO_NULL
+    if form is PERSISTENT:
+        info = keywords.pop("info", info)
+        if arguments and isinstance(arguments[-1], MPI.Info):
+            arguments, info = arguments[:-1], arguments[-1]
+    # As a blocking call that only the library can combine, it reaches the library with nothing changed.
+    call = BUILDERS[method.kind](comm, *arguments, **keywords).named(label)
+    call.reduction = None
+    count_fallback(label, "direct", NOT_WRAPPED, trouble=False)
+    if form is BLOCKING:
+        producers.wait_for(call.send, call.recv, local.settings.sync_device)
+        single_shot.run(local, comm, call)
+        count_call(label, single_shot.transport(call), call.nbytes)
+        return None
+    call.retain()
+    keep = [*map(array_of, (*arguments, *keywords.values()))]
+    if form is NONBLOCKING:
+        return requests.started(polling.post(local, comm, call, keep), keep)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback((shot := single_shot.SingleShot(local, comm, call)).close)
+        source = persistent.InLibrary(shot, shot.post(PERSISTENT, info), call)
+        cleanup.pop_all()
+    return requests.restartable(source, keep)
+
+
+def _message(ours: Function, native: Function, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
+    return ours(MPI.Comm(comm), *arguments, **keywords)
+
+
+def _partitioned(ours: Function, native: Function, comm: MPI.Comm, buf: Any, *arguments: Any, **keywords: Any) -> Any:
+    return (native if detection.reports_support() else ours)(comm, buf, *arguments, **keywords)
+
+
+def _refuse_for_pickle(native: Function, *_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"the buffer of {native.__name__} is for the pickle, so it cannot be a device array. "
+        "Leave it out, or use the method whose name starts with a capital."
+    )
+
+
+def install() -> None:
+    for method in (Method(kind, form) for kind in kinds.KINDS for form in (BLOCKING, NONBLOCKING, PERSISTENT)):
+        owner = next(cls for cls in (MPI.Comm, MPI.Intracomm, MPI.Topocomm) if method.label in vars(cls))
+        screen(owner, method.label, functools.partial(_collective, method))
+    two_way = kinds.SENDRECV, kinds.SENDRECV_REPLACE, kinds.ISENDRECV, kinds.ISENDRECV_REPLACE
+    for message in *kinds.ONE_WAY, kinds.RECV, *two_way:
+        screen(MPI.Comm, message.label, functools.partial(_message, getattr(PointToPoint, message.label)))
+    for name in "Psend_init", "Precv_init":
+        screen(MPI.Comm, name, functools.partial(_partitioned, getattr(PointToPoint, name)))
+    for name in "recv", "irecv", "sendrecv":
+        screen(MPI.Comm, name, _refuse_for_pickle)

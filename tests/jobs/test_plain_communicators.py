@@ -1,0 +1,168 @@
+"""Under `mpicache run`, no function of mpi4py's loses device data, whichever object it is called on."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import internals
+
+RUN = ("-m", "mpicache", "run")
+TOUCH_NO_DATA = ["MPI.Get_address", "buffer.__new__", "buffer.frombuffer", "Win.Detach"]
+GET_HOST_MEMORY_INSTEAD = ["MPI.Attach_buffer", "Comm.Attach_buffer", "Session.Attach_buffer"]
+REFUSED = {
+    **dict.fromkeys(("Comm.Psend_init", "Comm.Precv_init"), "Use a Send_init or Recv_init"),
+    **dict.fromkeys(("Comm.recv", "Comm.irecv", "Comm.sendrecv"), "Leave it out"),
+    **dict.fromkeys(("Comm.Iagree", "Pickle.loads", "Pickle.loads_oob"), "pass a copy on the host"),
+    **dict.fromkeys(("Win.Create", "Win.Attach"), "Make the window over host memory"),
+}
+
+
+@pytest.mark.parametrize("compiled", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_every_function_on_buffers_is_served_or_refused_with_the_fix(launch, compiled):
+    walk = Path(__file__).with_name("api_walk.py")
+    without = (
+        internals.without_the_compiled_module() + "import runpy; runpy.run_module('mpicache', run_name='__main__')"
+    )
+    start = RUN if compiled else ("-c", without, "run")
+    results = json.loads(launch(*start, walk, *TOUCH_NO_DATA, *GET_HOST_MEMORY_INSTEAD, ranks=1).stdout)
+    assert len(results) > 130 and REFUSED.keys() <= results.keys()
+    for name, outcomes in results.items():
+        if name in REFUSED:
+            assert all(REFUSED[name] in outcome for outcome in outcomes), (name, outcomes)
+        else:
+            # The library may lack the persistent collectives, and its own collective file requests.
+            assert "served" in outcomes or (outcomes == ["missing"] and name.startswith("File.I")), (name, outcomes)
+            assert set(outcomes) <= {"served", "missing"}, (name, outcomes)
+
+
+# The same calls on a rank with mpicache and device arrays, and on one with neither.
+CALLS = """
+import sys, numpy as np
+from mpi4py import MPI
+from mpi4py.util import pkl5
+
+if "mpicache" in sys.modules:
+    import places
+    put, get = places.gpu().put, places.gpu().get
+else:
+    put = get = np.array
+
+
+def exchange(comm):
+    other = 0 if comm.is_inter else 1 - comm.rank
+    mine = 1 + ("mpicache" in sys.modules)
+    theirs = 3 - mine
+    for n in 3, 100_000:
+        # A wrapped communicator would encode the values of the first two.
+        for op, dtype, both in (MPI.MAX, "f8", 2), (MPI.SUM, "u1", 3), (MPI.SUM, "f4", 3):
+            source, targets = put(np.full(n, mine, dtype)), [put(np.zeros(n, dtype)) for _ in range(2)]
+            comm.Allreduce(source, targets[0], op)
+            comm.Iallreduce(source, targets[1], op=op).Wait()
+            assert all((get(target) == (theirs if comm.is_inter else both)).all() for target in targets)
+        source, targets = put(np.full(n, mine)), [put(np.zeros(n, int)) for _ in range(3)]
+        comm.Sendrecv(source, other, recvbuf=targets[0], status=(status := MPI.Status()))
+        MPI.Request.Waitall([comm.Irecv(targets[1]), MPI.Comm.Isend(comm, source, other)])
+        requests = [comm.Recv_init(targets[2], other), comm.Send_init(source, other)]
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+        for request in requests:
+            request.Free()
+        comm.Sendrecv(source, MPI.PROC_NULL, 0, targets[0], MPI.PROC_NULL)
+        assert all((get(target) == theirs).all() for target in targets) and status.count == 8 * n
+    print("exchanged", flush=True)
+"""
+
+
+def test_copies_and_subclasses_meet_a_rank_that_has_no_mpicache(launch, tmp_path):
+    (tmp_path / "both.py").write_text(f"""{CALLS}
+class Own(MPI.Intracomm):
+    pass
+for kind in MPI.Intracomm, pkl5.Intracomm, Own:
+    exchange(kind(MPI.COMM_WORLD))
+    exchange(child := kind(MPI.COMM_WORLD).Dup())
+    child.Free()
+""")
+    # Rank 0 starts MPI by itself, or `run` would set the world up, which needs all ranks.
+    (tmp_path / "start.py").write_text("""
+import ctypes, importlib.util, os, runpy, sys
+if os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("PMI_RANK")) == "0":
+    library = ctypes.CDLL(importlib.util.find_spec("mpi4py.MPI").origin, ctypes.RTLD_GLOBAL)
+    library.MPI_Init_thread(None, None, 3, ctypes.byref(ctypes.c_int()))
+    sys.argv[1:] = "run", "both.py"
+    with open("both.py") as file:
+        sys.argv[2:] = "-c", file.read() + "MPI.Finalize()"
+    runpy.run_module("mpicache", run_name="__main__")
+runpy.run_path("both.py")
+""")
+    assert launch("start.py", ranks=2).stdout.count("exchanged") == 12
+
+
+def test_a_spawned_program_without_mpicache_gets_device_data(launch, tmp_path):
+    (tmp_path / "both.py").write_text(f"""{CALLS}
+link = MPI.Comm.Get_parent() or MPI.COMM_WORLD.Spawn({sys.executable!r}, [__file__], 1)
+exchange(link)
+exchange(merged := link.Merge())
+merged.Free()
+link.Disconnect()
+""")
+    assert launch(*RUN, tmp_path / "both.py", ranks=1).stdout.count("exchanged") == 4
+
+
+def test_the_reason_for_staging_is_counted_and_a_wrapped_communicator_keeps_its_order(launch):
+    script = """
+import numpy as np, mpicache, places
+from mpi4py import MPI
+gpu, world = places.gpu(), MPI.COMM_WORLD
+plain, other = MPI.Intracomm(world), 1 - world.rank
+for senders in (world, plain, world), (plain, world, plain):
+    targets = [gpu.put(np.zeros(50_000)) for _ in senders]
+    receivers = senders if world.rank else [world] * 3
+    requests = [comm.Irecv(target, other) for comm, target in zip(receivers, targets)]
+    requests += [comm.Isend(gpu.put(np.full(50_000, at + 1.0)), other) for at, comm in enumerate(senders)]
+    MPI.Request.Waitall(requests)
+    assert [gpu.get(target)[-1] for target in targets] == [1, 2, 3]
+world.Sendrecv(targets[0], MPI.PROC_NULL, 0, np.zeros(1), MPI.PROC_NULL)
+print(any("not wrapped" in each["reason"] for each in mpicache.stats()["fallbacks"]))
+"""
+    assert launch(*RUN, "-c", script, ranks=2).stdout.split() == ["True", "True"]
+
+
+def test_requests_at_a_low_thread_level_are_refused_with_the_fix(launch, monkeypatch):
+    monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "funneled")
+    script = """
+import numpy as np, mpicache, places
+from mpi4py import MPI
+gpu, plain = places.gpu(), MPI.Intracomm(MPI.COMM_SELF)
+file, window = MPI.File.Open(plain, "file", MPI.MODE_CREATE | MPI.MODE_RDWR), MPI.Win.Allocate(32)
+array = gpu.put(np.ones(4))
+plain.Bcast(array), file.Write(array), window.Lock(0), window.Put(array, 0)
+for call in plain.Ibcast, plain.Irecv, file.Iwrite, lambda array: window.Rget(array, 0):
+    try:
+        call(array)
+    except mpicache.UnsupportedError as error:
+        print(error)
+window.Unlock(0), window.Free(), file.Close()
+"""
+    assert launch(*RUN, "-c", script, ranks=1).stdout.count("MPI runs at THREAD_FUNNELED") == 4
+
+
+def test_a_file_takes_device_arrays_without_run_and_from_a_finalizer(launch, tmp_path):
+    script = """
+import numpy as np, places
+from mpi4py import MPI
+from mpicache import comm
+class Checkpoint:
+    def __init__(self):
+        self.file = MPI.File.Open(comm, "file", MPI.MODE_CREATE | MPI.MODE_WRONLY)
+        self.arrays = places.gpu().put(np.full(4, 7, "u1")), np.full(4, 8, "u1"), MPI.buffer(b"\\t")
+        self.file.Write(self.arrays[0])
+    def __del__(self):
+        for array in self.arrays:
+            self.file.Write(array)
+        self.file.Close()
+checkpoint = Checkpoint()
+"""
+    assert not launch("-c", script, ranks=1).stderr
+    assert list((tmp_path / "file").read_bytes()) == [7] * 8 + [8] * 4 + [9]
