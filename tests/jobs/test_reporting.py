@@ -110,9 +110,15 @@ def counts(method, transports, count, nbytes, slack=0):
     "The block has these calls and no others, and they are timed."
     before = figures()
     yield
-    gains = {key: gain for key, now in figures().items() if (gain := now - before.get(key, 0))[:2].any()}
+    # A message that mpi4py's own test has found complete is counted by the thread that ended it, a moment later.
+    for _ in range(5000):
+        gains = {key: now - before.get(key, 0) for key, now in figures().items()}
+        calls, moved, seconds = sum((gain for key, gain in gains.items() if key[0] == method), np.zeros(3))
+        if calls >= count:
+            break
+        time.sleep(1e-3)
+    gains = {key: gain for key, gain in gains.items() if gain[:2].any()}
     assert all(key[0] == method and key[1] in transports.split() for key in gains), (method, gains)
-    calls, moved, seconds = sum(gains.values(), np.zeros(3))
     assert calls == count and nbytes <= moved <= nbytes + slack and (seconds or not count), (method, gains)
 """
 
