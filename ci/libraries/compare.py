@@ -1,4 +1,4 @@
-"""Prints the table's rows for one library, and fails if its results differ. It takes: gpu|cpu NAME PLAIN_FILE RUN_FILE."""
+"""Prints one library's rows of the table, and fails if its results differ. It takes: gpu|cpu NAME PLAIN RUN."""
 
 import pickle
 import sys

@@ -1,14 +1,14 @@
 """Heat's resplit, a step of DataParallel and QR, timed. Then small operations that make its other kinds of call."""
 
-import cases
 import heat as ht
 import numpy as np
+import record
 import torch
 
-ht.use_device("gpu" if cases.ON_GPU else "cpu")
+ht.use_device("gpu" if record.ON_GPU else "cpu")
 comm, device = ht.MPI_WORLD, ht.get_device().torch_device
-SIDE, WIDTH, ROWS = (4096, 2048, 1 << 16) if cases.ON_GPU else (64, 32, 1 << 10)
-synchronize = torch.cuda.synchronize if cases.ON_GPU else lambda: None
+SIDE, WIDTH, ROWS = (4096, 2048, 1 << 16) if record.ON_GPU else (64, 32, 1 << 10)
+synchronize = torch.cuda.synchronize if record.ON_GPU else lambda: None
 
 
 def random(*shape, split=0, dtype="f8"):
@@ -17,8 +17,8 @@ def random(*shape, split=0, dtype="f8"):
 
 def resplit():
     matrix = random(SIDE, SIDE, dtype="f4")
-    result, seconds = cases.timed(lambda: ht.resplit(matrix, 1), synchronize, 9)
-    cases.record("resplit", result.numpy(), 0, seconds)
+    result, seconds = record.timed(lambda: ht.resplit(matrix, 1), synchronize, 9)
+    record.case("resplit", result.numpy(), 0, seconds)
 
 
 def data_parallel():
@@ -34,16 +34,16 @@ def data_parallel():
         (parallel(batch) - batch).square().sum(1).mean().backward()
         optimizer.step()
 
-    _, seconds = cases.timed(step, synchronize, 9)
+    _, seconds = record.timed(step, synchronize, 9)
     # The parameters themselves move too little to show a wrong gradient.
     change = torch.nn.utils.parameters_to_vector(network.parameters()).detach() - before
-    cases.record("DataParallel step", change.cpu().numpy(), 1e-3, seconds)
+    record.case("DataParallel step", change.cpu().numpy(), 1e-3, seconds)
 
 
 def qr():
     matrix = random(ROWS, 128)
-    (q, r), seconds = cases.timed(lambda: ht.linalg.qr(matrix), synchronize, 9)
-    cases.record("QR", np.vstack([q.numpy(), r.numpy() / ROWS**0.5]), 1e-9, seconds)
+    (q, r), seconds = record.timed(lambda: ht.linalg.qr(matrix), synchronize, 9)
+    record.case("QR", np.vstack([q.numpy(), r.numpy() / ROWS**0.5]), 1e-9, seconds)
 
 
 def small_operations():
@@ -74,9 +74,9 @@ def small_operations():
     }
     results = [operation().numpy().ravel() for operation in operations.values()]
     scaled = [each / np.abs(each).max() for each in (each.astype(complex) for each in results)]
-    cases.record(f"{len(operations)} small operations", np.concatenate(scaled), 1e-6)
+    record.case(f"{len(operations)} small operations", np.concatenate(scaled), 1e-6)
 
 
 for case in resplit, data_parallel, qr, small_operations:
     case()
-cases.save(ht.core.communication.GPU_AWARE_MPI)
+record.save(ht.core.communication.GPU_AWARE_MPI)

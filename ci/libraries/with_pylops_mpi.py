@@ -2,18 +2,18 @@
 
 import importlib
 
-import cases
 import numpy as np
 import pylops
 import pylops_mpi
+import record
 from mpi4py import MPI
 from pylops_mpi.utils import deps
 
-xp = importlib.import_module("cupy" if cases.ON_GPU else "numpy")
-SIZE = 1 << 21 if cases.ON_GPU else 1 << 12
-if cases.ON_GPU:
+xp = importlib.import_module("cupy" if record.ON_GPU else "numpy")
+SIZE = 1 << 21 if record.ON_GPU else 1 << 12
+if record.ON_GPU:
     xp.cuda.Device(MPI.COMM_WORLD.rank % xp.cuda.runtime.getDeviceCount()).use()
-synchronize = xp.cuda.runtime.deviceSynchronize if cases.ON_GPU else lambda: None
+synchronize = xp.cuda.runtime.deviceSynchronize if record.ON_GPU else lambda: None
 
 
 def model(values):
@@ -25,7 +25,7 @@ def model(values):
 weights = np.random.default_rng(MPI.COMM_WORLD.rank).uniform(0.5, 1.5, SIZE)
 operator = pylops_mpi.MPIVStack([pylops.Diagonal(xp.asarray(weights))])
 data, start = operator @ model(np.sin(np.arange(SIZE) / 100)), model(np.zeros(SIZE))
-solution, seconds = cases.timed(lambda: pylops_mpi.cgls(operator, data, start, niter=4, tol=0)[0], synchronize, 3)
+solution, seconds = record.timed(lambda: pylops_mpi.cgls(operator, data, start, niter=4, tol=0)[0], synchronize, 3)
 values = solution.local_array
-cases.record("CGLS on a VStack", values.get() if cases.ON_GPU else values, 1e-10, seconds)
-cases.save(deps.cuda_aware_mpi_enabled)
+record.case("CGLS on a VStack", values.get() if record.ON_GPU else values, 1e-10, seconds)
+record.save(deps.cuda_aware_mpi_enabled)

@@ -12,7 +12,7 @@ ON_GPU = {"gpu": True, "cpu": False}[sys.argv[1]]
 _cases = {}
 
 
-def record(name, result, tolerance, seconds=None):
+def case(name, result, tolerance, seconds=None):
     """Rank 0 keeps a NumPy array for compare.py, which allows `tolerance` times its largest magnitude as an error."""
     if MPI.COMM_WORLD.rank == 0:
         _cases[name] = {"result": result, "tolerance": tolerance, "seconds": seconds}
