@@ -21,6 +21,7 @@ import places
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 WRITES = [name for name in vars(MPI.File) if name.startswith(("Write", "Iwrite")) and not name.endswith("_end")]
+IS_OPEN_MPI = MPI.get_vendor()[0] == "Open MPI"
 _numbers = itertools.count()
 
 pytestmark = pytest.mark.usefixtures("staging")
@@ -101,7 +102,8 @@ def memory_layout(kind, n):
 def round_trip(opened, name, place, kind, n, has_view):
     length, spec_of = memory_layout(kind, n)
     source, target = place.put(oracle.values(RANK, length, "f8")), place.put(np.full(length, -1.0))
-    with opened() as (file, path):
+    # Behind the end of a file, MPICH fills the gaps of a view with whatever its buffer holds.
+    with opened(b"M" * 40_000 * SIZE) as (file, path):
         shares = "shared" in name or "ordered" in name
         if has_view and not shares:
             interleave(file)
@@ -139,16 +141,15 @@ def test_a_collective_meets_ranks_with_host_arrays_and_other_sizes(opened, gpu, 
     )
 
 
-# The nonblocking and split reads of Open MPI never end there.
-@pytest.mark.parametrize("name", ["Read_at", "Read_at_all", "Read"])
+# Open MPI's nonblocking and split reads never end there, and collective ones may fill the rest.
+@pytest.mark.parametrize("name", ["Read_at", "Read"])
 @pytest.mark.parametrize("nbytes", [0, 1000, 5001, 15000])
 def test_a_read_past_the_end_leaves_the_rest_of_the_array_alone(opened, gpu, name, nbytes):
     content = oracle.values(0, nbytes, "u1").tobytes()
     with opened(content) as (file, _):
-        expected = access(file, name, 0, np.zeros(16000, "u1"))
         count = access(file, name, 0, array := gpu.put(np.full(16000, 77, "u1")))
     assert gpu.get(array).tobytes() == content + b"M" * (16000 - nbytes)
-    assert count == expected or (name != "Read_at" and name != "Read")
+    assert count == nbytes
 
 
 @pytest.mark.parametrize("name", ["Write_at", "Write_at_all", "Iwrite_at"])
@@ -166,7 +167,8 @@ def test_a_write_waits_for_the_kernel_that_fills_its_array(opened, gpu):
     assert_array_equal(np.fromfile(path), np.full(2000 * SIZE, 7.0))
 
 
-@pytest.mark.parametrize("kind", ["plain", "view", "subarray"])
+# MPICH crashes on a derived type there.
+@pytest.mark.parametrize("kind", ["plain", *["view", "subarray"] * IS_OPEN_MPI])
 def test_a_portable_representation_converts_the_items(opened, gpu, kind):
     length, spec_of = memory_layout(kind, 1500)
     results = []
