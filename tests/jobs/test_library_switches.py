@@ -247,6 +247,9 @@ assert not lacks_cuda or internals.unit("aware detection").unsupported()
 @pytest.mark.skipif(not importlib.util.find_spec("pylops_mpi"), reason="needs pylops-mpi")
 def test_pylops_mpi_passes_device_arrays_with_nothing_set(launch):
     script = f"""{START}
+# PyLops imports these two if it finds them, which takes most of the time.
+import importlib.util
+importlib.util.find_spec = lambda name, find=importlib.util.find_spec: None if name in ("jax", "torch") else find(name)
 import numpy as np, places
 from mpi4py import MPI
 from pylops_mpi.utils import _mpi as calls
