@@ -25,6 +25,8 @@ class Library:
     """Those of the environment by which a user gives the answer."""
     complaint: str | None = None
     """The start of the warning that the module gives as it loads, if it hears no."""
+    steers: bool = False
+    """Whether ranks that have different answers make different calls."""
 
 
 LIBRARIES = (
@@ -35,6 +37,7 @@ LIBRARIES = (
         asks_in="pylops_mpi.utils.deps",
         flag="cuda_aware_mpi_enabled",
         variables=("PYLOPS_MPI_CUDA_AWARE",),
+        steers=True,
     ),
     Library(
         "FBPIC",
@@ -78,6 +81,9 @@ LIBRARIES = (
     Library("Devito", "devito", bypasses=True),
     Library("GPAW", "gpaw", bypasses=True),
 )
+
+may_be_told: set[str] = set()
+"""The names of the libraries for which this rank agrees to a yes. `mpicache run` fills it, and set-up compares it."""
 
 
 def imported() -> list[Library]:

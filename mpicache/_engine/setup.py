@@ -12,6 +12,7 @@ from .._control.mpi_plane import MpiControlPlane
 from .._control.plan_cache import PlanCache
 from .._control.plane import ControlPlane
 from .._core import native
+from .._diagnostics import libraries
 from .._errors import ParameterError
 from .._memory import pools
 from .._runtime import threads, world
@@ -32,6 +33,7 @@ class _Facts(NamedTuple):
     gpus_possible: bool
     threads: bool
     compiled: bool
+    may_be_told: tuple[str, ...]
 
 
 def start(comm: MPI.Comm, monitor: Monitor, label: str, local: Local | None = None) -> tuple[Planner, Channels | None]:
@@ -57,6 +59,7 @@ def _planner(control: ControlPlane, local: Local | None) -> Planner:
             _device.gpus_possible(),
             threads.possible(),
             bool(native),
+            tuple(sorted(libraries.may_be_told)),
         )
         everyone = control.collect(mine)
         _repeat_warnings(control.rank, everyone)
@@ -79,6 +82,7 @@ def _planner(control: ControlPlane, local: Local | None) -> Planner:
         gpus_possible=all(facts.gpus_possible for facts in everyone.values()),
         threads=all(facts.threads for facts in everyone.values()),
         compiled=all(facts.compiled for facts in everyone.values()),
+        may_be_told=frozenset(mine.may_be_told).intersection(*(facts.may_be_told for facts in everyone.values())),
         set_up=_planner,
     )
     return Planner(context)

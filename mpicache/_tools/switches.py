@@ -56,6 +56,7 @@ class Switches:
     def before_mpi_loads(self, extension: str | None) -> None:
         self._extension = extension
         _shield_open_mpi(extension)
+        _vote()
 
     def after_take_over(self, mpi: ModuleType, in_step: bool) -> None:
         patch(mpi.Comm, self._naming_gpu_kinds, "Get_info")
@@ -67,6 +68,7 @@ class Switches:
         @functools.wraps(init)
         def start(*arguments: Any, **keywords: Any) -> Any:
             _shield_open_mpi(self._extension)
+            _vote()
             provided = init(*arguments, **keywords)
             self._started()
             return provided
@@ -103,7 +105,10 @@ class Switches:
         return not why_not
 
     def _why_not(self, library: Library) -> str | None:
-        return "it calls MPI from C" if library.bypasses else _set_by_user(library) or self._why_untrue()
+        why_not = "it calls MPI from C" if library.bypasses else _set_by_user(library) or self._why_untrue()
+        if not why_not and library.steers and library.name not in self._world.may_be_told:
+            return "some rank has it turned off, cannot use a GPU, or does not run under mpicache run"
+        return why_not
 
     def _why_untrue(self) -> str | None:
         if not _is_on():
@@ -159,6 +164,14 @@ def _is_on() -> bool:
     except ParameterError:
         # Set-up raises it on all ranks. The default holds until then.
         return True
+
+
+def _vote() -> None:
+    """Say what holds on this rank alone, before set-up tells the others."""
+    libraries.may_be_told.clear()
+    for library in LIBRARIES:
+        if library.steers and all(os.environ.get(name, "1") == "1" for name in library.variables):
+            libraries.may_be_told.update([] if _why_no_gpu_here() else [library.name])
 
 
 def _set_by_user(library: Library) -> str | None:

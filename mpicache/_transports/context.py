@@ -52,6 +52,8 @@ class Context(Local):
     """Every rank may call MPI from a thread of ours."""
     compiled: bool
     """Every rank has the compiled module."""
+    may_be_told: frozenset[str]
+    """The libraries that every rank agrees to tell that MPI takes GPU arrays."""
     set_up: Callable[[ControlPlane, Local], SubEngine]
 
     @property

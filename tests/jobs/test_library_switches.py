@@ -128,6 +128,13 @@ def test_a_users_setting_wins(ask, monkeypatch):
     assert "pylops-mpi is not told that MPI takes GPU arrays: PYLOPS_MPI_CUDA_AWARE=0 is set" in log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("value", ["0", "1"])
+def test_ranks_of_pylops_mpi_agree_if_only_one_has_its_variable(ask, value):
+    told, _ = ask(f"if rank: os.environ['PYLOPS_MPI_CUDA_AWARE'] = '{value}'", ranks=2)
+    assert told == (ALL if value == "1" else ALL - {"pylops-mpi"})
+
+
 def test_the_parameter_turns_it_all_off(ask):
     told, log = ask(mpicache_tell_libraries="false")
     assert not told and log.count("mpicache_tell_libraries is false") == len(ALL)
