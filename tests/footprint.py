@@ -68,6 +68,9 @@ def resources(gpu, comms):
         mpicache.empty_cache()
         for each in pools:
             each.empty()
+    for comm in comms:
+        internals.forget_plans(comm)
+    gc.collect()
     for each in gc.get_objects():
         if type(each) is type(opened_mappings) and each.cache_info().maxsize:
             each.cache_clear()

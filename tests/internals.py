@@ -315,6 +315,14 @@ def start_afresh(comm):
         planner.transports["nccl"] = type(nccl)(planner.context)
 
 
+def forget_plans(comm):
+    """On all ranks. Unlike `start_afresh`, it closes no mapping and frees no scratch."""
+    caches = [_planner(comm).context.plans]
+    for cache in caches:
+        cache._plans, cache._weight = {}, 0
+        caches += cache.children
+
+
 def remembered_calls(comm):
     return sum(key[0] == _engine(comm).serial for key in _get("_engine.call_cache:_entries"))
 
