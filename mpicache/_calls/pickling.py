@@ -67,7 +67,7 @@ def _hook(usual: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PICKLERS:
             frame = frame.f_back
         if frame and frame.f_code in _actions and adapter.reduces(array) and adapter.on_device(array):
-            return _actions[frame.f_code](adapter, array)
+            return _actions[frame.f_code](adapter, array) or usual(array, protocol)
         # Code of the user's is in between. It may be a pickler, or run after the object was sent, so we only wait.
         while frame and frame.f_code not in _actions:
             frame = frame.f_back
@@ -133,6 +133,12 @@ def converts(adapter: Adapter, array: Any) -> Any:
     adapter.synchronize(array)
     ticket = _is_large(adapter, array) and _local.ticket_for and _local.ticket_for(adapter, array)
     return adapter.reduce_to(array, ticket) if ticket else adapter.reduce(array)
+
+
+@_acting
+def waits(adapter: Adapter, array: Any) -> None:
+    """Decorates a function whose pickles are to be mpi4py's own, made once the GPU has filled their arrays."""
+    adapter.synchronize(array)
 
 
 def _is_large(adapter: Adapter, array: Any) -> bool:

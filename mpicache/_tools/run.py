@@ -8,6 +8,7 @@ import importlib.util
 import inspect
 import os
 import pkgutil
+import re
 import signal
 import sys
 from types import ModuleType
@@ -25,6 +26,10 @@ def main(words: list[str]) -> int:
         words = [words[0][:2], words[0][2:], *words[1:]]
     if not words or words in (["-m"], ["-c"]):
         raise Error(f"there is nothing to run. Usage: {USAGE}")
+    if words[0] in ("-n", "-np", "mpirun", "mpiexec") and not os.path.exists(words[0]):
+        raise Error(f"cannot run {words[0]}: the launcher comes first, as in mpirun -n 4 mpicache run SCRIPT")
+    if re.fullmatch(r"python[\d.]*", words[0]) and not os.path.exists(words[0]):
+        raise Error(f"cannot run {words[0]}: leave it out, as in mpicache run SCRIPT")
     if words[0].startswith("-") and words[0] not in ("-m", "-c"):
         raise Error(f"cannot run {words[0]}: give it to the interpreter, as in python {words[0]} -m mpicache run")
     if not words[0].startswith("-") and not os.path.exists(words[0]):

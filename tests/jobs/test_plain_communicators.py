@@ -129,6 +129,50 @@ print(any("not wrapped" in each["reason"] for each in mpicache.stats()["fallback
     assert launch(*RUN, "-c", script, ranks=2).stdout.split() == ["True", "True"]
 
 
+def test_lowercase_calls_wait_for_the_kernels_of_their_arrays(launch):
+    script = """
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util import pkl5
+import places
+gpu, other = places.gpu(), 1 - MPI.COMM_WORLD.rank
+for comm in MPI.Intracomm(MPI.COMM_WORLD), pkl5.Intracomm(MPI.COMM_WORLD):
+    for call in (
+        comm.bcast,
+        lambda x: comm.sendrecv(sendobj=x, dest=other),
+        lambda x: comm.alltoall([x, x])[other],
+        lambda x: comm.allgather([*range(5000), {"x": x}])[other][-1]["x"],
+        lambda x: comm.allreduce([x])[other],
+        lambda x: (request := comm.isend(x, other), comm.recv(), request.wait())[1],
+    ):
+        gpu.fill_slowly(array := gpu.put(np.zeros(9)), np.full(9, 7.0))
+        print(gpu.get(call(array)).min(), flush=True)
+"""
+    assert launch(*RUN, "-c", script, ranks=2).stdout.count("7.0") == 24
+
+
+def test_timed_files_count_what_they_move(launch):
+    script = """
+import numpy as np, mpicache, places
+from mpi4py import MPI
+file = MPI.File.Open(mpicache.comm, "file", MPI.MODE_CREATE | MPI.MODE_RDWR)
+file.Write_at(0, bytes(100), None)
+file.Read_at(0, np.zeros(99)), file.Read_at(0, buf=places.gpu().put(np.zeros(99)), status=MPI.Status())
+file.Iwrite(bytes(5)).Wait()
+file.Close()
+stats = mpicache.stats()
+for name, each in stats["calls"].items():
+    for transport, tally in each.items():
+        print(name, transport, *tally.values(), stats["seconds"][name][transport] > 0)
+"""
+    assert sorted(launch("-c", script, ranks=1, mpicache_stats_summary=1).stdout.splitlines()) == [
+        "File.Iwrite native 1 5 True",
+        "File.Read_at native 1 100 True",
+        "File.Read_at staged 1 100 True",
+        "File.Write_at native 1 100 True",
+    ]
+
+
 def test_requests_at_a_low_thread_level_are_refused_with_the_fix(launch, monkeypatch):
     monkeypatch.setenv("MPI4PY_RC_THREAD_LEVEL", "funneled")
     script = """

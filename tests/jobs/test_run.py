@@ -79,6 +79,11 @@ def test_nothing_to_run_is_one_line(launch, arguments):
     assert re.fullmatch("Error: (there is nothing to run|cannot run (missing.py|--fast)).*\n", result.stderr)
 
 
+@pytest.mark.parametrize(("word", "fix"), [("-n", "the launcher comes first"), ("python3", "leave it out")])
+def test_a_launch_line_in_the_wrong_order_gets_its_fix(launch, word, fix):
+    assert f"cannot run {word}: {fix}" in launch(*RUN, word, "a.py", check=False).stderr
+
+
 def test_a_file_compiled_by_another_python_is_named(launch, tmp_path):
     (tmp_path / "old.pyc").write_bytes(bytes(32))
     assert "old.pyc: it was not compiled by" in launch(*RUN, "old.pyc", check=False).stderr

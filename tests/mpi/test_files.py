@@ -128,7 +128,8 @@ def test_every_form_gives_what_it_gives_on_the_host(opened, gpu, name):
             content, values, figures = round_trip(opened, name, gpu, kind, n, has_view)
         assert (content, values) == expected[:2], (kind, n)
         # Libraries leave the count of some nonblocking calls at 0.
-        assert figures == expected[2] or (name.startswith("I") and figures[1::2] == expected[2][1::2]), (kind, n)
+        is_uncounted = n and name.startswith("I") and not all(expected[2][::2])
+        assert figures[1::2] == expected[2][1::2] if is_uncounted else figures == expected[2], (kind, n)
         assert not n or {(f"File.{name}", "staged"), (f"File.{reading(name)}", "staged")} <= set(seen.calls)
 
 
@@ -183,6 +184,13 @@ def test_a_portable_representation_converts_the_items(opened, gpu, kind):
             file.Read_at(1500 * RANK, spec_of(target))
         results.append((path.read_bytes(), place.get(target).tobytes()))
     assert results[0] == results[1]
+
+
+def test_a_request_has_its_count_after_a_blocking_call(opened, gpu):
+    with opened() as (file, _):
+        for name in ["Iwrite_at", "Iread_at"] * 3:
+            file.Write_at(8000 * RANK, np.ones(1000))
+            assert access(file, name, 8000 * RANK, gpu.put(np.ones(100))) == 800
 
 
 def test_an_atomic_write_is_not_cut(opened, gpu):

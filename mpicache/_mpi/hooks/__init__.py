@@ -1,7 +1,7 @@
 """What a parameter can put around the methods of a communicator: the consistency check, timing and NVTX ranges.
 
 A hook costs as much as a small call, so only the programs that ask for one get it. The other modules here are
-the hooks for timing. They also replace the methods of mpi4py's requests and matched messages.
+the hooks for timing. They also replace the methods of mpi4py's requests, matched messages and files.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from .. import signatures
 from ..base import Base
 from ..classes import CONSTRUCTORS, Cartcomm, Intercomm, Intracomm, Topocomm
 from ..many import FUSED
-from . import collectives, messages, objects, requests
+from . import collectives, files, messages, objects, requests
 
 _Method = Callable[..., Any]
 _Hook = Callable[[str, _Method], _Method]
@@ -46,6 +46,7 @@ def install(settings: Settings) -> None:
         setattr(cls, name, method)
     if clocks.running:
         _device.note_mpi_started()
+        files.install()
         messages.install()
         objects.install()
         requests.install()

@@ -16,6 +16,7 @@ from ..._calls import kinds, on_device, pickling
 from ..._calls.arguments import peer_count
 from ..._calls.kinds import Kind, Pattern
 from ..._calls.pickling import HoldsDeviceArray, wait_for_arrays_in, watched
+from ..._core import native as core
 from ..._diagnostics.counters import count_fallback
 from ..._diagnostics.flight_recorder import OUTCOME, note
 from ..._engine.polling import PolledTask
@@ -24,6 +25,7 @@ from ..._runtime import threads
 from ..._runtime.shutdown import outlive_python
 from ..._transports import library
 from ..base import Base
+from ..finalizers import names_are_gone
 from . import commctx, counting, large_pickle, operands, parcels
 from .large_pickle import LargePickle
 from .operands import Undone
@@ -213,6 +215,26 @@ def _operand(comm: MPI.Comm, kind: Kind, obj: Any, root: int) -> tuple[Any, list
     return (Undone((large.header,)), large.post()) if large else (obj, [])
 
 
+def waiting(native: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of mpi4py's that pickles its first argument, with a wait for the kernels of any device array in that."""
+    is_gone = names_are_gone
+
+    @functools.wraps(native)
+    @pickling.waits
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not is_gone():
+            if len(modules) != _modules_seen:
+                _look_for_libraries()
+            for obj in (arguments[:1] or keywords.values()) if watched else ():
+                if is_tracked(obj):
+                    wait_for_arrays_in(obj)
+        return native(self, *arguments, **keywords)
+
+    if not core:
+        return method
+    return functools.wraps(native)(core.shortcut("object_message", core.Shortcut(native.__name__, native, method)))
+
+
 def _refuse_device_buffer(name: str, buf: Any) -> None:
     if on_device(buf):
         raise UnsupportedError(
@@ -265,12 +287,12 @@ class Objects(Base):
             return _sendrecv(self, sendobj, dest, sendtag, recvbuf, source, recvtag, status)
         except HoldsDeviceArray:
             pass
-        request = _send_again(self, "sendrecv", MPI.Comm.isend, sendobj, dest, sendtag)
+        request = _send_again(self, "sendrecv", _isend, sendobj, dest, sendtag)
         received = _recv(self, recvbuf, source, recvtag, status)
         request.Wait()
         return received
 
 
-_recv, _irecv, _sendrecv = MPI.Comm.recv, MPI.Comm.irecv, MPI.Comm.sendrecv
+_recv, _irecv, _isend, _sendrecv = MPI.Comm.recv, MPI.Comm.irecv, MPI.Comm.isend, MPI.Comm.sendrecv
 scan, exscan = map(_reduction, (kinds.SCAN, kinds.EXSCAN))
 neighbor_allgather, neighbor_alltoall = map(_collective, (kinds.NEIGHBOR_ALLGATHER, kinds.NEIGHBOR_ALLTOALL))

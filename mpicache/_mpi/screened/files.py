@@ -7,7 +7,6 @@ mpi4py. So all of a large array but its last piece goes first, in segments, by b
 import contextlib
 import functools
 import inspect
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from mpi4py import MPI
 
 from ..._calls import describe, on_device
 from ..._calls.arrays import array_of
-from ..._diagnostics.counters import clocks, count_call, count_fallback, tally
+from ..._diagnostics.counters import count_call, count_fallback, tally
 from ..._engine import producers
 from ..._engine.polling import PolledTask
 from ..._errors import UnsupportedError
@@ -61,6 +60,14 @@ class Method(NamedTuple):
         return not (self.gives_request or self.name.endswith("_begin"))
 
 
+_ENDS = [name for name in vars(MPI.File) if name.endswith("_end")]
+METHODS = [
+    Method(name)
+    for name in vars(MPI.File)
+    if name.startswith(("Read", "Write", "Iread", "Iwrite")) and name not in _ENDS
+]
+
+
 class _View(NamedTuple):
     """What cutting an access needs to know of a file's view."""
 
@@ -88,6 +95,7 @@ class Access:
     def __init__(self, method: Method, file: MPI.File, offset: int | None, spec: Any) -> None:
         self._method, self._file, self._offset, self._local = method, file, offset, process_defaults()
         self._array, self._buffer = array_of(spec), describe(spec, method.reads)
+        self.nbytes = self._buffer.nbytes
         self._moved = 0
         """By the calls before the last."""
         self._last: BounceBuffer | None = None
@@ -119,7 +127,11 @@ class Access:
             self._last.synchronize()
         if status is not None and self._moved:
             status.Set_elements(MPI.BYTE, self._moved + status.Get_elements(MPI.BYTE))
-        count_call(self._method.label, "staged", self._buffer.nbytes)
+
+    def finish_request(self, status: MPI.Status) -> None:
+        # Open MPI leaves this field of a file's request unset, and a cancelled request would lose its count.
+        status.Set_cancelled(False)
+        self.finish(status)
 
     def close(self) -> None:
         if last := self._last:
@@ -253,20 +265,20 @@ def _serve(method: Method, signature: inspect.Signature, native: Function, /, *a
         raise TypeError(f"status must be an MPI.Status or None, not {type(status).__name__}")
     if method.gives_request and not threads.possible():
         raise UnsupportedError(threads.why_not(f"{method.label} on a device array"))
-    begun = clocks.running and time.perf_counter()
     access, request = Access(method, file, given.get("offset"), given["buf"]), None
+    nbytes = access.nbytes
     if method.gives_request:
-        task = PolledTask([access.start(native)], access.finish, access.close)
+        task = PolledTask([access.start(native)], access.finish_request, access.close)
         request = requests.started(task.watch(access), None)
     elif method.blocks:
-        access.start(native, status)
+        access.start(native, status := MPI.Status() if status is None else status)
         with contextlib.closing(access):
             access.finish(status)
+        nbytes = max(0, status.Get_elements(MPI.BYTE))
     else:
         access.start(native)
         _begun[file.handle] = access
-    if begun:
-        tally(method.label, "staged").seconds += time.perf_counter() - begun
+    count_call(method.label, "staged", nbytes)
     return request
 
 
@@ -288,10 +300,9 @@ def _close(native: Function, self: MPI.File) -> None:
 
 
 def install() -> None:
-    for name, native in list(vars(MPI.File).items()):
-        if name.endswith("_end"):
-            screen(MPI.File, name, _end, pending=_begun)
-        elif name.startswith(("Read", "Write", "Iread", "Iwrite")):
-            serve = functools.partial(_serve, method := Method(name), inspect.signature(native))
-            screen(MPI.File, name, serve, tally(method.label, "native"))
+    for method in METHODS:
+        serve = functools.partial(_serve, method, inspect.signature(getattr(MPI.File, method.name)))
+        screen(MPI.File, method.name, serve, tally(method.label, "native"))
+    for name in _ENDS:
+        screen(MPI.File, name, _end, pending=_begun)
     screen(MPI.File, "Close", _close, pending=_begun)

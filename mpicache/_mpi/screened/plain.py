@@ -19,12 +19,16 @@ from ..._diagnostics.staging import NOT_WRAPPED
 from ..._engine import persistent, polling, producers
 from ..._errors import UnsupportedError
 from ..._runtime import threads
+from ..._runtime.patching import patch
 from ..._transports.aware import detection
 from ..._transports.context import process_defaults
 from ..._transports.staged import single_shot
 from .. import requests
+from ..lowercase import objects
 from ..point_to_point import PointToPoint
 from .screen import Function, screen
+
+_SENDS_OF_OBJECTS = ("send", "ssend", "bsend", "isend", "issend", "ibsend", "sendrecv")
 
 
 def _collective(method: Method, native: Function, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
@@ -71,14 +75,21 @@ def _refuse_for_pickle(native: Function, *_: Any, **__: Any) -> NoReturn:
     )
 
 
+def _owner_of(name: str) -> type:
+    return next(cls for cls in (MPI.Comm, MPI.Intracomm, MPI.Topocomm) if name in vars(cls))
+
+
 def install() -> None:
     for method in (Method(kind, form) for kind in kinds.KINDS for form in (BLOCKING, NONBLOCKING, PERSISTENT)):
-        owner = next(cls for cls in (MPI.Comm, MPI.Intracomm, MPI.Topocomm) if method.label in vars(cls))
-        screen(owner, method.label, functools.partial(_collective, method))
+        screen(_owner_of(method.label), method.label, functools.partial(_collective, method))
     two_way = kinds.SENDRECV, kinds.SENDRECV_REPLACE, kinds.ISENDRECV, kinds.ISENDRECV_REPLACE
     for message in *kinds.ONE_WAY, kinds.RECV, *two_way:
         screen(MPI.Comm, message.label, functools.partial(_message, getattr(PointToPoint, message.label)))
     for name in "Psend_init", "Precv_init":
         screen(MPI.Comm, name, functools.partial(_partitioned, getattr(PointToPoint, name)))
+    for name in *_SENDS_OF_OBJECTS, *(kind.name.lower() for kind in kinds.KINDS if kind.on_objects):
+        patch(_owner_of(name), objects.waiting, name)
+    # pkl5 pickles by this one.
+    patch(MPI.Pickle, objects.waiting, "dumps_oob")
     for name in "recv", "irecv", "sendrecv":
         screen(MPI.Comm, name, _refuse_for_pickle)

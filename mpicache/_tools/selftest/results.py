@@ -31,7 +31,7 @@ class Check(NamedTuple):
             return "links between GPUs"
         if self.transport == CHOSEN:
             return f"{self.memory} {self.traffic}, {CHOSEN}"
-        ways = ("MPI plane", "slots") if self.traffic == COLLECTIVES else ("no channel", "channel")
+        ways = ("by MPI", "slots") if self.traffic == COLLECTIVES else ("no channel", "channel")
         return f"{self.transport}: {self.memory} {self.traffic}, {ways[self.compiled]}"
 
 
