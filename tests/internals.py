@@ -52,6 +52,7 @@ _STEPS = {
     "read another process": "_control.shared_plane:_read",
     "write to another process": "_control.shared_plane:_write",
     "wait long for peers": "_control.monitor:Monitor._wait_long",
+    "watch a request": "_engine.polling:_Poller.add",
     "make bounce buffers": "_transports.bounce:Staging.__init__",
     "make a table of strided copies": "_device.boxes:table",
     "pack a bucket": "_transports.packed_list:Packed.read",

@@ -61,7 +61,7 @@ cdef Element element_of_datatype(datatype):
         if latest_elements[index] and latest_datatypes[index] == handle:
             return <Element>latest_elements[index]
     element = datatypes.get(handle)
-    if element is None and datatype and not names_are_gone and datatype.is_predefined:
+    if element is None and datatype and may_use_names() and datatype.is_predefined:
         element = find_element(datatype)
     if element is not None:
         element = datatypes.setdefault(handle, element)

@@ -40,10 +40,17 @@ def before_each_call(action):
     at_shutdown = action
 
 
-cdef inline int enter_call() except -1:
-    global calls_in_progress, names_are_gone
+cdef inline bint may_use_names() except -1:
+    """Whether our Python code can still run. In a finalizer this makes it ready to."""
+    global names_are_gone
     if at_shutdown is not None:
         names_are_gone = at_shutdown()
+    return not names_are_gone
+
+
+cdef inline int enter_call() except -1:
+    global calls_in_progress
+    may_use_names()
     calls_in_progress += 1
     return 0
 

@@ -39,19 +39,23 @@ cdef inline bint is_host_data(array) noexcept:
 
 
 cdef int64_t host_size(spec) except -2:
-    """The bytes that a spec of host data names, which mpi4py has accepted."""
-    cdef int64_t nbytes = message_size(spec)
-    if nbytes >= 0:
-        return nbytes
+    """The bytes that a spec of host data names, which mpi4py has accepted. A finalizer may be the caller, so it looks
+    no type up."""
     array = array_in(spec)
-    if array is not spec and len(spec) > 2 and type(spec[1]) is int:
-        datatype = spec[len(spec) - 1]
-        if type(datatype) is Datatype_type and datatype:
-            return max(0, natural(spec[1])) * <int64_t>datatype.size
     kind = type(array)
-    if kind is cnp.ndarray or kind is memoryview:
-        return array.nbytes
-    return len(array) * array.itemsize if kind is Array_type else len(array) if kind is bytes or kind is bytearray else 0
+    cdef int64_t itemsize = 1, count = -1
+    if kind is cnp.ndarray or kind is memoryview or kind is Array_type:
+        itemsize = array.itemsize
+    elif not (kind is bytes or kind is bytearray):
+        return 0
+    if array is not spec and len(spec) > 1:
+        count = natural(spec[1][0] if type(spec[1]) is tuple and spec[1] else spec[1])
+        datatype = spec[len(spec) - 1]
+        if count >= 0 and type(datatype) is Datatype_type and datatype:
+            itemsize = datatype.size
+    if count >= 0:
+        return count * itemsize
+    return array.nbytes if kind is cnp.ndarray or kind is memoryview else len(array) * itemsize
 
 
 cdef object screened(Screen screen, PyObject **given, Py_ssize_t count, PyObject *names):
@@ -63,7 +67,7 @@ cdef object screened(Screen screen, PyObject **given, Py_ssize_t count, PyObject
         if not (is_host_data(array_in(spec)) or type(spec) is screen.checked_type):
             return vectorcall(screen.fallback, given, count, names)
     result = vectorcall(screen.native, given, count, names)
-    if screen.counter is not None and not names_are_gone:
+    if screen.counter is not None:
         screen.counter.count += 1
         screen.counter.bytes += host_size(argument(given, count, names, screen.at[0], screen.names[0]))
     return result

@@ -23,6 +23,9 @@ _REDUCTIONS = {kind.label(form) for kind in KINDS if kind.reduces for form in Fo
 _Method = Callable[..., Any]
 _namespaces: list[dict[str, Any]] = []
 
+restorers: list[Callable[[], None]] = []
+"""From the exit on, the function that makes imports work again."""
+
 
 def names_are_gone(namespaces: list[dict[str, Any]] = _namespaces) -> bool:
     """Whether Python has begun to clear our modules or the builtins. A caller keeps this function in its closure."""
@@ -38,7 +41,7 @@ def prepare(compiled: Sequence[Any], *classes: type) -> None:
     sys.excepthook = sys.__excepthook__
     _namespaces.extend(vars(each) for name, each in sys.modules.copy().items() if name.startswith("mpicache.") and each)
     _namespaces.append(vars(builtins))
-    restore = _keep_imports()
+    restorers[:] = [restore := _keep_imports()]
     for cls in {base for each in classes for base in each.__mro__ if base.__module__.startswith(__package__)}:
         theirs = next(base for base in cls.__mro__ if base.__module__ == "mpi4py.MPI")
         for name, value in list(vars(cls).items()):

@@ -193,7 +193,7 @@ class Settings:
     file_buffer_size: int = _coll(
         kinds.size(4096),
         "32M",
-        "The most of a device array that a collective or nonblocking call of MPI.File passes to the MPI library. "
+        "The most of a device array that a blocking or split collective of MPI.File passes to the MPI library. "
         "The rest goes before it, by independent calls of a quarter of this size.",
     )
     sync_device: bool = _coll(

@@ -45,7 +45,8 @@ class Switches:
             return None
         self._searching.add(name)
         try:
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in sys.meta_path)), None)
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._searching.discard(name)
         if spec and spec.loader:

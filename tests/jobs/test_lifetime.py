@@ -280,3 +280,22 @@ def test_without_a_gpu_scopes_do_nothing_and_device_memory_is_refused(launch):
     result = launch("-c", textwrap.dedent(script), check=False)
     assert result.stdout == "numpy\n"
     assert "needs a GPU" in result.stderr and 'memory="host"' in result.stderr
+
+
+@pytest.mark.parametrize("owner", ["sys.modules[__name__]", "np"])
+def test_a_finalizer_may_be_the_first_to_name_a_datatype(launch, owner):
+    script = f"""
+import os, sys, numpy as np
+from mpi4py import MPI
+from mpicache import comm
+class Last:
+    def __init__(self):
+        self.comm, self.write = comm, os.write
+        self.source, self.target = [np.full(1, 55, "i2"), MPI.SHORT], [np.zeros(1, "i2"), MPI.SHORT]
+    def __del__(self):
+        self.comm.Sendrecv(self.source, 0, 0, self.target)
+        self.write(1, self.target[0].data[:1].tobytes()[:1])
+{owner}.last = Last()
+"""
+    result = launch("-c", script, ranks=1)
+    assert (result.stdout, result.stderr) == ("7", "")

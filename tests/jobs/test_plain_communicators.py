@@ -181,8 +181,8 @@ from mpi4py import MPI
 gpu, plain = places.gpu(), MPI.Intracomm(MPI.COMM_SELF)
 file, window = MPI.File.Open(plain, "file", MPI.MODE_CREATE | MPI.MODE_RDWR), MPI.Win.Allocate(32)
 array = gpu.put(np.ones(4))
-plain.Bcast(array), file.Write(array), window.Lock(0), window.Put(array, 0)
-for call in plain.Ibcast, plain.Irecv, file.Iwrite, lambda array: window.Rget(array, 0):
+plain.Bcast(array), file.Iwrite(array).Wait(), window.Lock(0), window.Put(array, 0)
+for call in plain.Ibcast, plain.Irecv, file.Iwrite_all, lambda array: window.Rget(array, 0):
     try:
         call(array)
     except mpicache.UnsupportedError as error:
@@ -192,21 +192,66 @@ window.Unlock(0), window.Free(), file.Close()
     assert launch(*RUN, "-c", script, ranks=1).stdout.count("MPI runs at THREAD_FUNNELED") == 4
 
 
-def test_a_file_takes_device_arrays_without_run_and_from_a_finalizer(launch, tmp_path):
-    script = """
+FINALIZER = """
 import numpy as np, places
 from mpi4py import MPI
 from mpicache import comm
 class Checkpoint:
     def __init__(self):
         self.file = MPI.File.Open(comm, "file", MPI.MODE_CREATE | MPI.MODE_WRONLY)
-        self.arrays = places.gpu().put(np.full(4, 7, "u1")), np.full(4, 8, "u1"), MPI.buffer(b"\\t")
-        self.file.Write(self.arrays[0])
+        self.specs = [np.full(2, 8, "u1"), MPI.UINT8_T], MPI.buffer(b"\\t"), places.gpu().put(np.full(4, 7, "u1"))
     def __del__(self):
-        for array in self.arrays:
-            self.file.Write(array)
-        self.file.Close()
+        try:
+            for spec in self.specs:
+                self.file.Write(spec)
+        finally:
+            self.file.Close()
 checkpoint = Checkpoint()
 """
-    assert not launch("-c", script, ranks=1).stderr
-    assert list((tmp_path / "file").read_bytes()) == [7] * 8 + [8] * 4 + [9]
+
+
+def test_a_file_takes_device_arrays_without_run_and_from_a_finalizer(launch, tmp_path):
+    assert not launch("-c", FINALIZER, ranks=1).stderr
+    assert list((tmp_path / "file").read_bytes()) == [8, 8, 9, 7, 7, 7, 7]
+
+
+def test_the_very_last_finalizers_write_host_data_and_no_zeros_for_a_device_array(launch, tmp_path):
+    assert "Bad address" not in launch("-c", FINALIZER + "np.kept = checkpoint", ranks=1).stderr
+    assert list((tmp_path / "file").read_bytes()) in ([8, 8, 9], [8, 8, 9, 7, 7, 7, 7])
+
+
+@pytest.mark.slow
+def test_timing_fails_no_call_that_has_succeeded(launch):
+    script = """
+import sys, numpy as np
+from mpi4py import MPI
+world = MPI.COMM_WORLD
+class Unhashable(type):
+    __hash__ = None
+class Holder:
+    def __init__(self):
+        self.part = Unhashable("Part", (), {})()
+    def __reduce__(self):
+        return Holder, ()
+class Ignored:
+    __cuda_array_interface__ = property(lambda self: 1 / 0)
+class OldFinder:
+    def find_module(self, name, path=None):
+        return None
+world.bcast(Holder())
+world.Gather(np.zeros(1), np.zeros(2) if world.rank else Ignored(), root=1)
+request = world.Irecv(np.zeros(1))
+world.Send(np.zeros(1), 1 - world.rank)
+MPI.Request.Waitall([request], ())
+nested = []
+for _ in range(300):
+    nested = [nested, *[0.5] * 9000]
+world.bcast(nested)
+sys.meta_path.append(OldFinder())
+try:
+    import numba_mpi
+except ImportError:
+    pass
+print("done")
+"""
+    assert launch(*RUN, "-c", script, ranks=2, mpicache_stats_summary=1).stdout.count("done") == 2

@@ -75,7 +75,7 @@ def test_a_machine_with_no_gpu(selftest):
     assert all(row(printed, name)[:2] == ["ok", "ok"] for name in ("native", "staged", "shared"))
     assert row(printed, "direct")[0] == "ok"
     assert "it needs several nodes" in row(printed, "twolevel")[0]
-    assert re.search(r"^\[ 1/\d+, +\d+ s\] staged: host collectives, MPI plane +ok$", printed, re.MULTILINE)
+    assert re.search(r"^\[ 1/\d+, +\d+ s\] staged: host collectives, by MPI +ok$", printed, re.MULTILINE)
     assert re.search(r"paste.*\nmpicache +0\.(.|\n)*\nMPI .*mpi4py(.|\n)*coll_mpicache_shared_threshold=2M", printed)
     assert printed.endswith("on 1 node of 2 ranks with no GPU. No GPU was used.\n")
 
@@ -150,7 +150,7 @@ def test_a_link_that_corrupts_data(selftest):
 def test_wrong_results_on_one_rank(selftest):
     machine = ON_THE_HOST.format("lambda: None")
     printed = selftest(machine, ranks=2, passes=False, coll_mpicache_transport="^direct")
-    assert re.search(r"shared: host collectives, MPI plane: Allreduce .* wrong values .* where NumPy has", printed)
+    assert re.search(r"shared: host collectives, by MPI: Allreduce .* wrong values .* where NumPy has", printed)
     assert advised(printed) == {TRANSPORT: "^shared,direct"}
     selftest(machine, ranks=2, **advised(printed))
 
@@ -159,7 +159,7 @@ def test_wrong_results_on_one_rank(selftest):
 def test_a_stuck_rank_and_the_checks_that_could_not_follow(selftest):
     machine = ON_THE_HOST.format("hang")
     printed = selftest(machine, "--timeout", "3", ranks=2, passes=False)
-    assert "shared: host collectives, MPI plane: stuck for 3 s in Allreduce" in printed
+    assert "shared: host collectives, by MPI: stuck for 3 s in Allreduce" in printed
     assert row(printed, "direct")[0] == "not run"
     # direct has the same fault.
     assert advised(printed) == {TRANSPORT: "^shared,direct"}

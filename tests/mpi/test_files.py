@@ -142,8 +142,8 @@ def test_a_collective_meets_ranks_with_host_arrays_and_other_sizes(opened, gpu, 
     )
 
 
-# Open MPI's nonblocking and split reads never end there, and collective ones may fill the rest.
-@pytest.mark.parametrize("name", ["Read_at", "Read"])
+# Open MPI's split reads never end there, and collective ones may fill the rest.
+@pytest.mark.parametrize("name", ["Read_at", "Read", "Iread_at", "Iread_all"])
 @pytest.mark.parametrize("nbytes", [0, 1000, 5001, 15000])
 def test_a_read_past_the_end_leaves_the_rest_of_the_array_alone(opened, gpu, name, nbytes):
     content = oracle.values(0, nbytes, "u1").tobytes()
@@ -193,6 +193,15 @@ def test_a_request_has_its_count_after_a_blocking_call(opened, gpu):
             assert access(file, name, 8000 * RANK, gpu.put(np.ones(100))) == 800
 
 
+@pytest.mark.parametrize("name", ["Iwrite_at", "Iwrite_shared", *["Iwrite_at_all"] * IS_OPEN_MPI])
+def test_no_request_of_open_mpis_is_left_for_a_thread_to_test(opened, gpu, monkeypatch, name):
+    watched = internals.spy(monkeypatch, "watch a request")
+    arrays = [gpu.put(np.ones(2000)) for _ in range(8)]
+    with opened() as (file, _):
+        MPI.Request.Waitall([getattr(file, name)(*[16000 * RANK] * ("_at" in name), array) for array in arrays])
+    assert not watched
+
+
 def test_an_atomic_write_is_not_cut(opened, gpu):
     with opened() as (file, path), cases.counted() as seen:
         file.Set_atomicity(True)
@@ -201,7 +210,8 @@ def test_an_atomic_write_is_not_cut(opened, gpu):
     assert_array_equal(np.fromfile(path), np.full(2000 * SIZE, 7.0))
 
 
-def test_a_rank_whose_copy_fails_leaves_no_other_in_the_collective(opened, gpu, monkeypatch):
+@pytest.mark.parametrize("name", ["Write_at_all", "Write_at_all_begin", "Iwrite_at_all"])
+def test_a_rank_whose_copy_fails_leaves_no_other_in_the_collective(opened, gpu, monkeypatch, name):
     def fail(*_):
         raise RuntimeError("the copy failed")
 
@@ -209,7 +219,7 @@ def test_a_rank_whose_copy_fails_leaves_no_other_in_the_collective(opened, gpu, 
     if not RANK:
         monkeypatch.setattr(gpu.device.stream, "copy", fail)
     with opened() as (file, _), contextlib.nullcontext() if RANK else pytest.raises(RuntimeError, match="copy failed"):
-        file.Write_at_all(16000 * RANK, array)
+        access(file, name, 16000 * RANK, array)
 
 
 def test_bad_calls_raise_as_on_the_host(opened, gpu):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -207,6 +208,17 @@ def test_no_process_and_bad_arguments(window, gpu):
             call()
     window.Fence(MPI.MODE_NOSUCCEED)
     assert (gpu.get(array) == 7).all()
+
+
+@pytest.mark.skipif(bool(getattr(MPI, "BFLOAT16_T", None)), reason="the library has the type")
+def test_a_half_type_that_the_library_lacks_is_not_summed_as_bytes(window, gpu):
+    array = gpu.put(np.ones(4, ml_dtypes.bfloat16))
+    window.Fence()
+    for call in window.Accumulate, window.Raccumulate, lambda *rest: window.Get_accumulate(array, *rest):
+        with pytest.raises(mpicache.UnsupportedError, match="no bfloat16: convert to float32"):
+            call(array, RIGHT)
+    window.Fence(MPI.MODE_NOSUCCEED)
+    assert_array_equal(content(window), held_by(RANK))
 
 
 def test_a_window_over_device_memory_is_refused_with_the_fix(gpu, monkeypatch):

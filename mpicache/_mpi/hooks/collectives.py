@@ -1,5 +1,6 @@
 """Timing the collectives on buffers, and noting where their arrays are, which `direct` and `shared` do not show."""
 
+import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -48,7 +49,9 @@ def located(name: str, inner: _Method) -> _Method:
     def collective(self: MPI.Comm, *arguments: Any, **keywords: Any) -> Any:
         result = inner(self, *arguments, **keywords)
         specs = _buffers(arguments, keywords)
-        places.add(any(map(on_device, specs)), max(map(_size, specs), default=0))
+        # A buffer that this rank ignores may be anything, and the call has succeeded.
+        with contextlib.suppress(Exception):
+            places.add(any(map(on_device, specs)), max(map(_size, specs), default=0))
         return result
 
     return collective

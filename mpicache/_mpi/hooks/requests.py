@@ -173,7 +173,8 @@ def _complete(
         followed.spend(seconds / len(active))
     for position, (index, received) in enumerate(_ENDED[name](result, len(requests))):
         if each := active.get(index):
-            status = NO_STATUS if statuses is None else statuses if key == "status" else statuses[position]
+            given = () if statuses is None else [statuses] if key == "status" else statuses[position : position + 1]
+            status = given[0] if given else NO_STATUS
             each.is_active = False
             each.spend(0.0, each.end(status, received, before[each.tallies]))
             if not each.is_persistent:

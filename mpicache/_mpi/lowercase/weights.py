@@ -23,6 +23,7 @@ _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 _MOST_PARTS = 1024
 _MOST_ITEMS = 256
 _SAMPLE = 32
+_LARGEST = 1 << 40  # Samples of nested lists multiply.
 
 
 class Weight(NamedTuple):
@@ -41,6 +42,14 @@ def weigh(obj: Any, is_received: bool) -> Weight:
 
     An object that pickles itself may leave parts out, so it is looked into only where it has been received.
     """
+    try:
+        return _weigh(obj, is_received)
+    except Exception:
+        # An estimate must not fail a call that has succeeded.
+        return NOTHING
+
+
+def _weigh(obj: Any, is_received: bool) -> Weight:
     if type(obj) in _NUMBERS:
         return NOTHING if obj is None else Weight(_NUMBER_SIZE, 1, False)
     total, objects, has_device_array = 0.0, 0.0, False
@@ -70,7 +79,7 @@ def weigh(obj: Any, is_received: bool) -> Weight:
             else:
                 parts += zip(items, itertools.repeat(times * each))
         seen.add(id(part))
-    return Weight(int(total), int(objects), has_device_array)
+    return Weight(int(min(total, _LARGEST)), int(min(objects, _LARGEST)), has_device_array)
 
 
 def _sample(items: Any) -> tuple[Collection[Any], float]:
@@ -91,7 +100,7 @@ def _weigh_array(array: Any) -> Weight:
     try:
         return Weight(int(array.nbytes), 1, on_device(array))
     except Exception:
-        # A sparse tensor has no size of its own, and an estimate must not fail a call that has succeeded.
+        # A sparse tensor has no size of its own.
         return NOTHING
 
 

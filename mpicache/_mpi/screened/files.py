@@ -1,7 +1,7 @@
 """MPI.File on device arrays, through bounce buffers.
 
-Every call ends in the library's own form of it. In a collective the other ranks make that once, and may be plain
-mpi4py. So all of a large array but its last piece goes first, in segments, by blocking independent calls.
+The other ranks of a collective make the library's call once, and may be plain mpi4py. So all of a large array but its
+last piece goes first, in segments, by blocking independent calls.
 """
 
 import contextlib
@@ -27,7 +27,9 @@ from .screen import Function, screen
 _SEGMENTS_IN_BUFFER = 4
 _LONGEST_PIECE = 1 << 30  # It is counted in bytes, and MPI 3 counts in 32 bits.
 _NOTHING = [None, 0, MPI.BYTE]
-_INDEPENDENT = {name: getattr(MPI.File, name) for name in ("Read", "Write", "Read_at", "Write_at")}
+_INDEPENDENT = {
+    name: getattr(MPI.File, name) for verb in ("Read", "Write") for name in (verb, f"{verb}_at", f"{verb}_shared")
+}
 
 
 class Method(NamedTuple):
@@ -90,7 +92,7 @@ class _View(NamedTuple):
 
 
 class Access:
-    """One read or write of a device array. `start` makes the program's call, and `finish` follows its end."""
+    """One read or write of a device array. `start` makes the last call, and `finish` follows its end."""
 
     def __init__(self, method: Method, file: MPI.File, offset: int | None, spec: Any) -> None:
         self._method, self._file, self._offset, self._local = method, file, offset, process_defaults()
@@ -102,6 +104,14 @@ class Access:
         self.spec: Any = _NOTHING
         """What the last call was given."""
 
+    def run(self, native: Function, status: MPI.Status) -> int:
+        """A blocking call. Returns the bytes that it moved."""
+        self.start(native, status)
+        with contextlib.closing(self):
+            self.finish(status)
+        count_call(self._method.label, "staged", nbytes := max(0, status.Get_elements(MPI.BYTE)))
+        return nbytes
+
     def start(self, native: Function, *rest: Any) -> Any:
         method, buffer = self._method, self._buffer
         producers.wait_for(buffer, None, self._local.settings.sync_device)
@@ -111,9 +121,11 @@ class Access:
         except Exception:
             self.close()
             # The other ranks are waiting for this one.
-            if method.is_collective and method.blocks:
+            if method.is_collective and not method.gives_request:
                 with contextlib.suppress(MPI.Exception):
                     native(self._file, *_position(offset), _NOTHING)
+                    if not method.blocks:
+                        getattr(MPI.File, method.name.replace("_begin", "_end"))(self._file, _NOTHING)
             raise
         try:
             return native(self._file, *_position(offset), self.spec, *rest)
@@ -128,11 +140,6 @@ class Access:
         if status is not None and self._moved:
             status.Set_elements(MPI.BYTE, self._moved + status.Get_elements(MPI.BYTE))
 
-    def finish_request(self, status: MPI.Status) -> None:
-        # Open MPI leaves this field of a file's request unset, and a cancelled request would lose its count.
-        status.Set_cancelled(False)
-        self.finish(status)
-
     def close(self) -> None:
         if last := self._last:
             self._last = None
@@ -145,7 +152,7 @@ class Access:
             self.spec = buffer.spec()
             return self._offset
         segment = room // _SEGMENTS_IN_BUFFER
-        last = room if method.is_collective or not method.blocks else segment
+        last = room if method.is_collective and not method.gives_request else segment
         view = None if buffer.plain and buffer.nbytes <= last else _View.of(self._file)
         if view and buffer.nbytes > last and not self._stays_whole(view):
             segment, last = (max(1, min(size, _LONGEST_PIECE) // view.unit) * view.unit for size in (segment, last))
@@ -263,23 +270,42 @@ def _serve(method: Method, signature: inspect.Signature, native: Function, /, *a
     file, status = given["self"], given.get("status")
     if not (status is None or isinstance(status, MPI.Status)):
         raise TypeError(f"status must be an MPI.Status or None, not {type(status).__name__}")
-    if method.gives_request and not threads.possible():
-        raise UnsupportedError(threads.why_not(f"{method.label} on a device array"))
-    access, request = Access(method, file, given.get("offset"), given["buf"]), None
-    nbytes = access.nbytes
+    offset, spec = given.get("offset"), given["buf"]
     if method.gives_request:
-        task = PolledTask([access.start(native)], access.finish_request, access.close)
-        request = requests.started(task.watch(access), None)
-    elif method.blocks:
-        access.start(native, status := MPI.Status() if status is None else status)
-        with contextlib.closing(access):
-            access.finish(status)
-        nbytes = max(0, status.Get_elements(MPI.BYTE))
+        return _request(method, native, file, offset, spec)
+    access = Access(method, file, offset, spec)
+    if method.blocks:
+        access.run(native, MPI.Status() if status is None else status)
     else:
         access.start(native)
         _begun[file.handle] = access
-    count_call(method.label, "staged", nbytes)
-    return request
+        count_call(method.label, "staged", access.nbytes)
+    return None
+
+
+def _request(method: Method, native: Function, file: MPI.File, offset: int | None, spec: Any) -> MPI.Request:
+    """The data moves now, by independent calls: Open MPI crashes if a thread tests a file's request while another
+    starts one. A collective then joins the other ranks with nothing left to move, which Open MPI completes at once."""
+    if method.is_collective and not threads.possible():
+        raise UnsupportedError(threads.why_not(f"{method.label} on a device array"))
+    access = Access(method, file, offset, spec)
+
+    def report(status: MPI.Status) -> None:
+        # Open MPI leaves this field of a file's request unset, and a cancelled request would lose its count.
+        status.Set_cancelled(False)
+        status.Set_elements(MPI.BYTE, nbytes)
+
+    def join_others() -> list[MPI.Request]:
+        return [native(file, *_position(offset), _NOTHING)] if method.is_collective else []
+
+    try:
+        nbytes = access.run(_INDEPENDENT[method.name[1:].capitalize().removesuffix("_all")], MPI.Status())
+    except Exception:
+        with contextlib.suppress(MPI.Exception):
+            # The program has no request to wait for before it closes the file.
+            MPI.Request.Waitall(join_others())
+        raise
+    return requests.started(PolledTask(join_others(), report).watch(None), None)
 
 
 def _end(native: Function, self: MPI.File, buf: Any, status: MPI.Status | None = None) -> None:

@@ -18,6 +18,7 @@ from ..._diagnostics.staging import IRREGULAR
 from ..._engine import producers
 from ..._errors import UnsupportedError, error_text
 from ..._runtime import world
+from ..._transports import library
 from ..._transports.bounce import Staging
 from ..._transports.context import process_defaults
 from ..point_to_point import attachable
@@ -104,6 +105,7 @@ def _reduce_local(native: Function, self: MPI.Op, inbuf: Any, inoutbuf: Any) -> 
             target.device.stream.synchronize()
             count_call(label, "direct", call.nbytes)
             return
+    library.check_own_arithmetic(label, target, self)
     with _staged(label, source, target) as staging:
         assert staging.send and staging.recv
         native(self, staging.send.spec(), staging.recv.spec())

@@ -13,13 +13,14 @@ from mpi4py import MPI
 from ..._calls import kinds
 from ..._calls.arguments import BUILDERS
 from ..._calls.arrays import array_of
-from ..._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, Method
+from ..._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, Form, Message, Method
 from ..._diagnostics.counters import count_call, count_fallback
 from ..._diagnostics.staging import NOT_WRAPPED
 from ..._engine import persistent, polling, producers
 from ..._errors import UnsupportedError
 from ..._runtime import threads
 from ..._runtime.patching import patch
+from ..._transports import library
 from ..._transports.aware import detection
 from ..._transports.context import process_defaults
 from ..._transports.staged import single_shot
@@ -31,8 +32,17 @@ from .screen import Function, screen
 _SENDS_OF_OBJECTS = ("send", "ssend", "bsend", "isend", "issend", "ibsend", "sendrecv")
 
 
+def _is_for_library(label: str, form: Form) -> bool:
+    """Whether a request goes as it is to a library with CUDA support, as no thread could finish its staging."""
+    if is_so := form is not BLOCKING and not threads.possible() and detection.reports_support():
+        count_call(label, "aware", 0)
+    return is_so
+
+
 def _collective(method: Method, native: Function, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
     label, form, local = method.label, method.form, process_defaults()
+    if _is_for_library(label, form):
+        return native(comm, *arguments, **keywords)
     if form is not BLOCKING and not threads.possible():
         raise UnsupportedError(threads.why_not(f"{label} on a device array"))
     info = MPI.INFO_NULL
@@ -43,6 +53,8 @@ def _collective(method: Method, native: Function, comm: MPI.Comm, /, *arguments:
     # As a blocking call that only the library can combine, it reaches the library with nothing changed.
     call = BUILDERS[method.kind](comm, *arguments, **keywords).named(label)
     call.reduction = None
+    if call.op is not None:
+        library.check_own_arithmetic(label, call.first, call.op)
     count_fallback(label, "direct", NOT_WRAPPED, trouble=False)
     if form is BLOCKING:
         producers.wait_for(call.send, call.recv, local.settings.sync_device)
@@ -60,8 +72,10 @@ def _collective(method: Method, native: Function, comm: MPI.Comm, /, *arguments:
     return requests.restartable(source, keep)
 
 
-def _message(ours: Function, native: Function, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
-    return ours(MPI.Comm(comm), *arguments, **keywords)
+def _message(message: Message, native: Function, comm: MPI.Comm, /, *arguments: Any, **keywords: Any) -> Any:
+    if _is_for_library(message.label, message.form):
+        return native(comm, *arguments, **keywords)
+    return getattr(PointToPoint, message.label)(MPI.Comm(comm), *arguments, **keywords)
 
 
 def _partitioned(ours: Function, native: Function, comm: MPI.Comm, buf: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -84,7 +98,7 @@ def install() -> None:
         screen(_owner_of(method.label), method.label, functools.partial(_collective, method))
     two_way = kinds.SENDRECV, kinds.SENDRECV_REPLACE, kinds.ISENDRECV, kinds.ISENDRECV_REPLACE
     for message in *kinds.ONE_WAY, kinds.RECV, *two_way:
-        screen(MPI.Comm, message.label, functools.partial(_message, getattr(PointToPoint, message.label)))
+        screen(MPI.Comm, message.label, functools.partial(_message, message))
     for name in "Psend_init", "Precv_init":
         screen(MPI.Comm, name, functools.partial(_partitioned, getattr(PointToPoint, name)))
     for name in *_SENDS_OF_OBJECTS, *(kind.name.lower() for kind in kinds.KINDS if kind.on_objects):

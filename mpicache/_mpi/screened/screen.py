@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -9,8 +10,9 @@ from ..._calls import likely_size, on_device
 from ..._calls.buffer import ForLibrary
 from ..._core import native as core
 from ..._diagnostics.counters import Tally
+from ..._errors import UnsupportedError
 from ..._runtime.patching import patch
-from ..finalizers import names_are_gone
+from ..finalizers import names_are_gone, restorers
 
 Function = Callable[..., Any]
 
@@ -32,12 +34,18 @@ def screen(owner: Any, name: str, serve: Function, counter: Tally | None = None,
 def _screened(native: Function, serve: Function, counter: Tally | None, pending: Sized) -> Any:
     places = [(at, name) for at, name in enumerate(inspect.signature(native).parameters) if name in _BUFFERS]
     # A finalizer may run when this module's names are gone.
-    is_gone = names_are_gone
+    is_finalizing, is_gone, restore = sys.is_finalizing, names_are_gone, restorers
+    attribute, kind, sequences, refusal = getattr, type, (list, tuple), UnsupportedError
 
     @functools.wraps(native)
     def function(*arguments: Any, **keywords: Any) -> Any:
-        if is_gone():
+        if is_finalizing() and is_gone():
+            for each in (*arguments, *keywords.values()):
+                if attribute(each[0] if kind(each) in sequences and each else each, "__cuda_array_interface__", None):
+                    raise refusal("Python has shut down too far for a call on a device array: make it from atexit")
             return native(*arguments, **keywords)
+        if is_finalizing() and restore:
+            restore[0]()
         specs = [arguments[at] if at < len(arguments) else keywords.get(name) for at, name in places]
         if pending or any(type(spec) is not ForLibrary and on_device(spec) for spec in specs):
             return serve(native, *arguments, **keywords)

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from ... import _device
 from ..._calls import Buffer, describe, on_device
+from ..._calls.arguments import checked_op
 from ..._calls.arrays import array_of
 from ..._calls.arrays import inspect as inspect_array
 from ..._diagnostics.counters import count_call, tally
@@ -17,6 +18,7 @@ from ..._engine import producers
 from ..._engine.polling import PolledTask
 from ..._errors import UnsupportedError
 from ..._runtime import threads
+from ..._transports import library
 from ..._transports.aware import detection
 from ..._transports.bounce import BounceBuffer
 from ..._transports.context import process_defaults
@@ -101,12 +103,16 @@ def _communicate(name: str, signature: inspect.Signature, native: Function, /, *
     buffers = {key: describe(given[key], key == written) for key in keys}
     for buffer in buffers.values():
         producers.wait_for(buffer, None, local.settings.sync_device)
+    if name in _ATOMICS and name != "Compare_and_swap":
+        for buffer in buffers.values():
+            library.check_own_arithmetic(label, buffer, checked_op(given.get("op", MPI.SUM)))
     nbytes = max(buffer.nbytes for buffer in buffers.values())
-    if _is_device_memory(window.Get_attr(MPI.WIN_BASE) or 0):
-        # The library has made a window over device memory, so it takes that in these calls too.
+    needs_thread = gives_request and not threads.possible()
+    # A library that has made a window over device memory takes that in these calls too.
+    if _is_device_memory(window.Get_attr(MPI.WIN_BASE) or 0) or (needs_thread and detection.reports_support()):
         count_call(label, "aware", nbytes)
         return native(window, **given)
-    if gives_request and not threads.possible():
+    if needs_thread:
         raise UnsupportedError(threads.why_not(f"{label} on a device array"))
     if not has_target:
         _spell_types_alike(*buffers.values())

@@ -14,6 +14,7 @@ from ..._calls.kinds import REQUESTS, Form, Kind, Pattern
 from ..._calls.peers import Peers
 from ..._device.host import view
 from ..._device.reduction import Reduction
+from ..._errors import UnsupportedError
 from . import encodings
 from .ordered import Ordered
 from .snapshot import Snapshot
@@ -44,6 +45,14 @@ def check_op(call: Call) -> None:
     """Raise now if the library would refuse the op, for a call that it gets only later."""
     if call.op is not None and call.op.is_predefined and (call.send or call.recv):
         call.op.Reduce_local(*([bytearray(1), 0, call.first.element.datatype] for _ in range(2)))
+
+
+def check_own_arithmetic(label: str, buffer: Buffer, op: MPI.Op) -> None:
+    """Raise if the library is to combine a half type that it lacks. It may take the stand-in's bytes for numbers."""
+    element = buffer.element.item or buffer.element
+    computes = op.is_predefined and op not in (MPI.REPLACE, MPI.NO_OP)
+    if computes and element.dtype is not None and not element.datatype.is_predefined:
+        raise UnsupportedError(f"{label} is left to the MPI library, which has no {element.name}: convert to float32")
 
 
 def gathers(call: Call, reproducible: bool) -> bool:
