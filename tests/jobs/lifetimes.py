@@ -44,7 +44,8 @@ def threads():
                 way.case(comms[number], seed=seed).run(form)
             mpicache.empty_cache()
 
-    with taking("native", "staged", "shared", "direct"), ThreadPoolExecutor(len(comms)) as pool:
+    # The call after an empty_cache may take a plan to free lent scratch, and that sends a medium host array to MPI.
+    with taking(*(way.transport for way in every), perhaps=["native"]), ThreadPoolExecutor(len(comms)) as pool:
         list(pool.map(work, range(len(comms))))
     for each in comms:
         each.Free()

@@ -40,11 +40,11 @@ def ways():
 
 
 @contextlib.contextmanager
-def taking(*transports):
+def taking(*transports, perhaps=()):
     before = workload.transports()
     yield
     taken = workload.transports() - before
-    assert set(taken) == set(transports), taken
+    assert set(transports) <= set(taken) <= {*transports, *perhaps}, taken
 
 
 def run(scenarios):
