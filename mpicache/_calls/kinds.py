@@ -136,3 +136,6 @@ ISENDRECV, ISENDRECV_REPLACE = (
     Message("Isendrecv", NONBLOCKING),
     Message("Isendrecv_replace", NONBLOCKING, is_copied=True),
 )
+TWO_WAY = SENDRECV, SENDRECV_REPLACE, ISENDRECV, ISENDRECV_REPLACE
+OBJECT_SENDS = ("send", "ssend", "bsend", "isend", "issend", "ibsend")
+"""The lowercase methods that only send."""

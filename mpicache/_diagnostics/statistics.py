@@ -39,7 +39,7 @@ def start(collect: Collect, clock: Clock) -> None:
 
     def install(settings: Settings) -> None:
         global _recorder
-        if _recorder is None and (settings.stats_dir is not None or settings.stats_summary):
+        if _recorder is None and settings.is_timed:
             _recorder = Recorder(settings, collect, clock)
             at_exit(Step.STATISTICS, _recorder.finish)
 

@@ -15,7 +15,7 @@ def record_at_exit() -> None:
 def collect(settle: bool = True) -> dict[str, Any]:
     """This rank's figures. Without `settle` it waits for no lock, and an arena's dead arrays may count as live."""
     cache = pools.default()
-    timed = cache.settings.stats_dir is not None or cache.settings.stats_summary
+    timed = cache.settings.is_timed
     held, calls = cache.stats(settle), counters.calls()
     return {
         "version": statistics.VERSION,

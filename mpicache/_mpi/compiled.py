@@ -79,7 +79,7 @@ def install() -> None:
         _add_shortcut(Comm, message.label, "message", 0, None if message.form is PERSISTENT else _of_message(message))
     _add_shortcut(Comm, "Sendrecv_replace", "message")
     _add_shortcut(Comm, "Sendrecv", "message", 4, _of_message(kinds.SENDRECV))
-    for label in "send", "ssend", "bsend", "isend", "issend", "ibsend":
+    for label in kinds.OBJECT_SENDS:
         _add_shortcut(Comm, label, "object_message")
     _add_shortcut(Comm, "sendrecv", "object_message", 4)
     _add_shortcut(Comm, "Barrier", "barrier")

@@ -259,6 +259,11 @@ class Settings:
         """Whether the consistency check runs. A timeout needs it, as nothing can end a wait inside the MPI library."""
         return self.check or self.timeout is not None
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether calls are timed, for a statistics file or the summary."""
+        return self.stats_dir is not None or self.stats_summary
+
 
 PARAMETERS = tuple(Parameter(entry.name, *entry.metadata["spec"]) for entry in fields(Settings))
 BY_KEY = {parameter.key: parameter for parameter in PARAMETERS}

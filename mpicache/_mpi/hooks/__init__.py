@@ -41,7 +41,7 @@ _SIGNERS = {
 
 
 def install(settings: Settings) -> None:
-    clocks.running = bool(settings.stats_dir or settings.stats_summary)
+    clocks.running = settings.is_timed
     for cls, name, method in overrides(settings):
         setattr(cls, name, method)
     if clocks.running:
@@ -54,7 +54,7 @@ def install(settings: Settings) -> None:
 
 def overrides(settings: Settings) -> Iterator[tuple[type, str, _Method]]:
     """The hooked methods. Each is made from what its class has at that moment, the innermost hook first."""
-    is_timed = bool(settings.stats_dir or settings.stats_summary)
+    is_timed = settings.is_timed
     hooks: list[tuple[bool, _Hook, Iterable[str]]] = [
         (settings.checks, _checked, _SIGNERS),
         (is_timed, collectives.timed, collectives.BLOCKING),

@@ -20,12 +20,10 @@ from . import requests
 from .tallies import Tallies, share, tallies_of
 
 _Method = Callable[..., Any]
-_Given = dict[str, Any]
 
-_TWO_WAY = (kinds.SENDRECV, kinds.SENDRECV_REPLACE, kinds.ISENDRECV, kinds.ISENDRECV_REPLACE)
 _PARTITIONED = (Message("Psend_init", PERSISTENT), Message("Precv_init", PERSISTENT, receives=True))
 _MATCHED = {"Recv": kinds.MRECV, "Irecv": kinds.IMRECV}
-ON_COMM = {message.label: message for message in (*kinds.ONE_WAY, kinds.RECV, *_TWO_WAY, *_PARTITIONED)}
+ON_COMM = {message.label: message for message in (*kinds.ONE_WAY, kinds.RECV, *kinds.TWO_WAY, *_PARTITIONED)}
 
 
 def install() -> None:

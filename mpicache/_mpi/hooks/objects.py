@@ -8,7 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..._calls.kinds import KINDS
+from ..._calls.kinds import KINDS, OBJECT_SENDS
 from ..._diagnostics.counters import Tally, add_pickling, clocks, tally
 from ..._runtime.patching import patch
 from ..lowercase import counting
@@ -19,8 +19,7 @@ from .tallies import share, tallies_of
 _Method = Callable[..., Any]
 
 COLLECTIVES = {kind.name.lower(): kind for kind in KINDS if kind.on_objects}
-_SENDS = ("send", "ssend", "bsend", "isend", "issend", "ibsend")
-MESSAGES = (*_SENDS, "recv", "irecv", "sendrecv")
+MESSAGES = (*OBJECT_SENDS, "recv", "irecv", "sendrecv")
 _STARTS = ("isend", "issend", "ibsend")
 _RECEIVES = ("recv", "irecv", "mrecv", "imrecv")
 # A call also waits for other ranks, as one on buffers would. So no more than this is put down to pickling.
@@ -45,7 +44,7 @@ def timed(name: str, inner: _Method) -> _Method:
             followed: requests.Followed = _Receive(tallies_of(name), None)
         else:
             sent = Weight(sum(counted.values()), 0, True) if counted else _outgoing(name, arguments, keywords)
-            received = NOTHING if name in _SENDS else weigh(result, is_received=True)
+            received = NOTHING if name in OBJECT_SENDS else weigh(result, is_received=True)
             taken = _count(name, counted, sent, received, seconds)
             if name not in _STARTS:
                 share(seconds, taken)

@@ -237,10 +237,15 @@ def waiting(native: Callable[..., Any]) -> Callable[..., Any]:
 
 def _refuse_device_buffer(name: str, buf: Any) -> None:
     if on_device(buf):
-        raise UnsupportedError(
-            f"the buffer of {name} is for the pickle, so it cannot be a device array. "
-            "Leave it out, or use the method whose name starts with a capital."
-        )
+        raise device_buffer_error(name)
+
+
+def device_buffer_error(name: str) -> UnsupportedError:
+    """The error for a device array as the buffer of a lowercase receive."""
+    return UnsupportedError(
+        f"the buffer of {name} is for the pickle, so it cannot be a device array. "
+        "Leave it out, or use the method whose name starts with a capital."
+    )
 
 
 class Objects(Base):

@@ -6,7 +6,6 @@ last piece goes first, in segments, by blocking independent calls.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from ..._runtime import threads
 from ..._transports.bounce import BounceBuffer, Piece, Pieces
 from ..._transports.context import process_defaults
 from .. import requests
-from .screen import Function, screen
+from .screen import Function, screen, signature_of
 
 _SEGMENTS_IN_BUFFER = 4
 _LONGEST_PIECE = 1 << 30  # It is counted in bytes, and MPI 3 counts in 32 bits.
@@ -265,8 +264,8 @@ _begun: dict[int, Access] = {}
 """The split collectives on device arrays, by the handle of their file."""
 
 
-def _serve(method: Method, signature: inspect.Signature, native: Function, /, *arguments: Any, **keywords: Any) -> Any:
-    given = signature.bind(*arguments, **keywords).arguments
+def _serve(method: Method, native: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    given = signature_of(native).bind(*arguments, **keywords).arguments
     file, status = given["self"], given.get("status")
     if not (status is None or isinstance(status, MPI.Status)):
         raise TypeError(f"status must be an MPI.Status or None, not {type(status).__name__}")
@@ -327,8 +326,7 @@ def _close(native: Function, self: MPI.File) -> None:
 
 def install() -> None:
     for method in METHODS:
-        serve = functools.partial(_serve, method, inspect.signature(getattr(MPI.File, method.name)))
-        screen(MPI.File, method.name, serve, tally(method.label, "native"))
+        screen(MPI.File, method.name, functools.partial(_serve, method), tally(method.label, "native"))
     for name in _ENDS:
         screen(MPI.File, name, _end, pending=_begun)
     screen(MPI.File, "Close", _close, pending=_begun)

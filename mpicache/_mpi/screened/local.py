@@ -2,27 +2,27 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from mpi4py import MPI
 
-from ..._calls import Buffer, describe, elements, kinds
+from ..._calls import Buffer, describe, kinds
 from ..._calls.arguments import BUILDERS
 from ..._calls.specs import whole_array
 from ..._device.base import ReduceCopy
-from ..._device.strides import Layout, StridedCopy
+from ..._device.strides import StridedCopy
 from ..._diagnostics.counters import count_call, count_fallback
 from ..._diagnostics.staging import IRREGULAR
 from ..._engine import producers
+from ..._engine.channels.transfers import layout_of
 from ..._errors import UnsupportedError, error_text
 from ..._runtime import world
 from ..._transports import library
 from ..._transports.bounce import Staging
 from ..._transports.context import process_defaults
 from ..point_to_point import attachable
-from .screen import Function, screen
+from .screen import Function, screen, signature_of
 
 _at = MPI.buffer.fromaddress
 
@@ -41,8 +41,12 @@ def _await(source: Buffer, target: Buffer | None) -> None:
     producers.wait_for(source, target, process_defaults().settings.sync_device)
 
 
-def _pack(name: str, signature: inspect.Signature, native: Function, /, *arguments: Any, **keywords: Any) -> int:
-    given, label, unpacks = signature.bind(*arguments, **keywords).arguments, f"Datatype.{name}", name[0] == "U"
+def _pack(name: str, native: Function, /, *arguments: Any, **keywords: Any) -> int:
+    given, label, unpacks = (
+        signature_of(native).bind(*arguments, **keywords).arguments,
+        f"Datatype.{name}",
+        name[0] == "U",
+    )
     datatype, position = given.pop("self"), given["position"]
     typed_key, packed_key = ("outbuf", "inbuf") if unpacks else ("inbuf", "outbuf")
     length = whole_array(given[typed_key], MPI.BYTE, unpacks).span
@@ -70,7 +74,7 @@ def _copy_on_gpu(label: str, source: Buffer, target: Buffer) -> bool:
     """Pack or unpack with the kernel, if it can. Libraries pack for their own use by dropping the gaps."""
     if source.device is not target.device or source.device.is_host:
         return False
-    layouts = [_layout_of(buffer) for buffer in (target, source)]
+    layouts = [layout_of(buffer, buffer.parts()[0]) for buffer in (target, source)]
     if not (layouts[0] and layouts[1]):
         count_fallback(label, "direct", IRREGULAR, trouble=False)
         return False
@@ -78,10 +82,6 @@ def _copy_on_gpu(label: str, source: Buffer, target: Buffer) -> bool:
     source.device.stream.synchronize()
     count_call(label, "direct", source.nbytes)
     return True
-
-
-def _layout_of(buffer: Buffer) -> Layout | None:
-    return (layout := buffer.parts()[0].layout) and layout.moved(buffer.address)
 
 
 def _reduce_local(native: Function, self: MPI.Op, inbuf: Any, inoutbuf: Any) -> None:
@@ -112,8 +112,7 @@ def _reduce_local(native: Function, self: MPI.Op, inbuf: Any, inoutbuf: Any) -> 
 
 
 def _assign(native: Function, self: MPI.buffer, key: Any, value: Any) -> None:
-    whole = whole_array(value, MPI.BYTE, False)
-    source = Buffer(whole.address, whole.span, whole.span, elements.of_datatype(MPI.BYTE), whole.device, whole.stream)
+    source = describe([value, MPI.BYTE], False)
     _await(source, None)
     with _staged("buffer.__setitem__", source, None) as staging:
         assert staging.send
@@ -131,7 +130,7 @@ def _refuse(native: Function, *_: Any, **__: Any) -> NoReturn:
 
 def install() -> None:
     for name in "Pack", "Unpack", "Pack_external", "Unpack_external":
-        screen(MPI.Datatype, name, functools.partial(_pack, name, inspect.signature(getattr(MPI.Datatype, name))))
+        screen(MPI.Datatype, name, functools.partial(_pack, name))
     screen(MPI.Op, "Reduce_local", _reduce_local)
     screen(MPI.buffer, "__setitem__", _assign)
     for owner in MPI, MPI.Comm, MPI.Session:

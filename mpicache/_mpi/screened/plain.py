@@ -29,8 +29,6 @@ from ..lowercase import objects
 from ..point_to_point import PointToPoint
 from .screen import Function, screen
 
-_SENDS_OF_OBJECTS = ("send", "ssend", "bsend", "isend", "issend", "ibsend", "sendrecv")
-
 
 def _is_for_library(label: str, form: Form) -> bool:
     """Whether a request goes as it is to a library with CUDA support, as no thread could finish its staging."""
@@ -83,10 +81,7 @@ def _partitioned(ours: Function, native: Function, comm: MPI.Comm, buf: Any, *ar
 
 
 def _refuse_for_pickle(native: Function, *_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError(
-        f"the buffer of {native.__name__} is for the pickle, so it cannot be a device array. "
-        "Leave it out, or use the method whose name starts with a capital."
-    )
+    raise objects.device_buffer_error(native.__name__)
 
 
 def _owner_of(name: str) -> type:
@@ -96,12 +91,11 @@ def _owner_of(name: str) -> type:
 def install() -> None:
     for method in (Method(kind, form) for kind in kinds.KINDS for form in (BLOCKING, NONBLOCKING, PERSISTENT)):
         screen(_owner_of(method.label), method.label, functools.partial(_collective, method))
-    two_way = kinds.SENDRECV, kinds.SENDRECV_REPLACE, kinds.ISENDRECV, kinds.ISENDRECV_REPLACE
-    for message in *kinds.ONE_WAY, kinds.RECV, *two_way:
+    for message in *kinds.ONE_WAY, kinds.RECV, *kinds.TWO_WAY:
         screen(MPI.Comm, message.label, functools.partial(_message, message))
     for name in "Psend_init", "Precv_init":
         screen(MPI.Comm, name, functools.partial(_partitioned, getattr(PointToPoint, name)))
-    for name in *_SENDS_OF_OBJECTS, *(kind.name.lower() for kind in kinds.KINDS if kind.on_objects):
+    for name in *kinds.OBJECT_SENDS, "sendrecv", *(kind.name.lower() for kind in kinds.KINDS if kind.on_objects):
         patch(_owner_of(name), objects.waiting, name)
     # pkl5 pickles by this one.
     patch(MPI.Pickle, objects.waiting, "dumps_oob")

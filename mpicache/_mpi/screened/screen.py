@@ -15,6 +15,7 @@ from ..._runtime.patching import patch
 from ..finalizers import names_are_gone, restorers
 
 Function = Callable[..., Any]
+signature_of = functools.cache(inspect.signature)
 
 _BUFFERS = frozenset("buf sendbuf recvbuf inbuf outbuf inoutbuf origin compare result memory flag data value".split())  # noqa: SIM905
 
@@ -32,7 +33,7 @@ def screen(owner: Any, name: str, serve: Function, counter: Tally | None = None,
 
 
 def _screened(native: Function, serve: Function, counter: Tally | None, pending: Sized) -> Any:
-    places = [(at, name) for at, name in enumerate(inspect.signature(native).parameters) if name in _BUFFERS]
+    places = [(at, name) for at, name in enumerate(signature_of(native).parameters) if name in _BUFFERS]
     # A finalizer may run when this module's names are gone.
     is_finalizing, is_gone, restore = sys.is_finalizing, names_are_gone, restorers
     attribute, kind, sequences, refusal = getattr, type, (list, tuple), UnsupportedError

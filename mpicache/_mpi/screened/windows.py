@@ -1,7 +1,6 @@
 """MPI.Win with device arrays as origin and result buffers. Their bounce buffers last until a call completes them."""
 
 import functools
-import inspect
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +8,9 @@ from typing import Any
 from mpi4py import MPI
 
 from ... import _device
-from ..._calls import Buffer, describe, on_device
+from ..._calls import Buffer, describe, elements, on_device
 from ..._calls.arguments import checked_op
-from ..._calls.arrays import array_of
-from ..._calls.arrays import inspect as inspect_array
+from ..._calls.arrays import array_of, inspect
 from ..._diagnostics.counters import count_call, tally
 from ..._engine import producers
 from ..._engine.polling import PolledTask
@@ -23,7 +21,7 @@ from ..._transports.aware import detection
 from ..._transports.bounce import BounceBuffer
 from ..._transports.context import process_defaults
 from .. import requests
-from .screen import Function, screen
+from .screen import Function, screen, signature_of
 
 _COPIES = ("Put", "Get", "Rput", "Rget")
 _ATOMICS = ("Accumulate", "Get_accumulate", "Raccumulate", "Rget_accumulate", "Fetch_and_op", "Compare_and_swap")
@@ -90,7 +88,8 @@ def _drop(operation: Operation) -> None:
         operation.close()
 
 
-def _communicate(name: str, signature: inspect.Signature, native: Function, /, *arguments: Any, **keywords: Any) -> Any:
+def _communicate(name: str, native: Function, /, *arguments: Any, **keywords: Any) -> Any:
+    signature = signature_of(native)
     given, label, local = signature.bind(*arguments, **keywords).arguments, f"Win.{name}", process_defaults()
     window, rank, gives_request = given.pop("self"), given["target_rank"], name.startswith("R")
     if rank == MPI.PROC_NULL:
@@ -163,7 +162,7 @@ def _target_size(given: dict[str, Any]) -> int:
     target = given.get("target")
     if not (isinstance(target, list | tuple) and len(target) >= 3):
         target = _whole_target(target, describe(given["origin"], False))
-    return int(target[1] * describe([None, 0, target[2]], False).element.size)
+    return int(target[1] * elements.of_datatype(target[2]).size)
 
 
 def _complete(native: Function, self: MPI.Win, /, *arguments: Any, **keywords: Any) -> None:
@@ -184,7 +183,7 @@ def _is_device_memory(address: int) -> bool:
 
 
 def _expose(native: Function, owner: Any, memory: Any, *arguments: Any, **keywords: Any) -> Any:
-    if _is_device_memory(inspect_array(memory, True)[0]) and not detection.reports_support():
+    if _is_device_memory(inspect(memory, True)[0]) and not detection.reports_support():
         raise UnsupportedError(
             f"Win.{native.__name__} cannot take device memory, as the MPI library has no CUDA support. Make the window "
             "over host memory, such as Win.Allocate's: Put, Get and the other calls on it take device arrays."
@@ -194,8 +193,7 @@ def _expose(native: Function, owner: Any, memory: Any, *arguments: Any, **keywor
 
 def install() -> None:
     for name in *_COPIES, *_ATOMICS:
-        serve = functools.partial(_communicate, name, inspect.signature(getattr(MPI.Win, name)))
-        screen(MPI.Win, name, serve, tally(f"Win.{name}", "native"))
+        screen(MPI.Win, name, functools.partial(_communicate, name), tally(f"Win.{name}", "native"))
     for name in _COMPLETING:
         screen(MPI.Win, name, _complete, pending=_pending)
     for name in "Create", "Attach":

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from ..._diagnostics.staging import TURNED_OFF
 from ..._engine.channels import Channels
 from ..._engine.planner import Planner
 from ..._params import Settings
@@ -90,7 +91,7 @@ def _why_not_compiled(check: Check, layout: Layout, members: list[Member], setti
         return None
     if check.traffic == MESSAGES:
         if not settings.direct_messages:
-            return "coll_mpicache_direct_messages is off"
+            return TURNED_OFF
         if not layout.channels:
             return _lack(layout.members, "no_slots") or "a rank cannot have channels"
         if check.transport != "direct":

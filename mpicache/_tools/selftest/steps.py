@@ -10,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..._diagnostics import counters, wording
+from ..._diagnostics.methods import Family, family_of
 from ..._errors import Error, error_text
 from .watchdog import Watchdog
 
@@ -73,8 +74,8 @@ class Counted:
         self._calls, self._fallbacks = _calls(), _fallbacks()
 
     def transports(self) -> set[str]:
-        """Those of whole calls. The label of a stage in twolevel has several words."""
-        return {transport for method, transport in _calls() - self._calls if " " not in method}
+        """Those of whole calls, and not of twolevel's stages."""
+        return {transport for method, transport in _calls() - self._calls if family_of(method) is not Family.STAGE}
 
     def require(self, transport: str, *also: str) -> None:
         """Raises a Fault unless `transport`, or one of `also`, has carried all the calls."""
