@@ -22,7 +22,7 @@ from .._engine.channels import Channels
 from .._engine.polling import PolledTask
 from .._engine.progress import QueuedTask
 from .._engine.task import CALLBACKS
-from .._runtime.frames import is_ours
+from .._runtime.frames import is_in_package, is_ours
 from .._runtime.shutdown import Step, at_exit
 from .lowercase import objects
 
@@ -88,7 +88,7 @@ def _interrupts_us(frame: FrameType | None) -> bool:
     if frame is None or frame.f_globals is globals():
         # A second signal may come while this module is at work on one that has interrupted a call.
         return frame is inner and _outermost_call(frame) is not None
-    return frame is inner or frame.f_globals is not vars(objects)
+    return frame.f_globals is not vars(objects) or (inner is not None and is_in_package(inner))
 
 
 def _outermost_call(frame: FrameType | None) -> FrameType | None:

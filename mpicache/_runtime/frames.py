@@ -13,6 +13,11 @@ def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(_IN_A_CALL)
 
 
+def is_in_package(frame: FrameType) -> bool:
+    """Whether a frame runs any of mpicache's code. Outside a call, that does not make it `is_ours`."""
+    return str(frame.f_globals.get("__name__")).startswith(f"{_ROOT}.")
+
+
 def caller() -> str:
     """The file and line of the program that is calling."""
     frame = sys._getframe(1)

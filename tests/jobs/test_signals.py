@@ -77,6 +77,8 @@ def test_no_handler_runs_in_the_middle_of_a_call_however_fast_signals_come(launc
         signal.signal(signal.SIGALRM, depth)
         signal.setitimer(signal.ITIMER_REAL, 0.0002, 0.0002)
         while not comm.allreduce(len(depths) > 3000, MPI.LAND):
+            # After an import, a lowercase call runs more of our code.
+            sys.modules.pop("imported", None) or sys.modules.update(imported=os)
             for array in arrays:
                 comm.Allreduce(MPI.IN_PLACE, array, MPI.MAX)
         signal.setitimer(signal.ITIMER_REAL, 0)
