@@ -35,6 +35,17 @@ def names_are_gone(namespaces: list[dict[str, Any]] = _namespaces) -> bool:
     return False
 
 
+def any_on_gpu(values: Any, attribute: Any = getattr, kind: Any = type, specs: Any = (list, tuple)) -> bool:
+    """Whether any is a device array, or the spec of one. It uses no global name, and is kept as `names_are_gone` is."""
+    for each in values:
+        array = each[0] if kind(each) in specs and each else each
+        # CuPy's interface raises AttributeError once its own names are gone, and mpi4py then asks DLPack.
+        device = attribute(array, "__dlpack_device__", None)
+        if attribute(array, "__cuda_array_interface__", None) or (device and device()[0] == 2):  # kDLCUDA
+            return True
+    return False
+
+
 def prepare(compiled: Sequence[Any], *classes: type) -> None:
     """At exit, make the methods of these classes safe for finalizers. Each of `compiled` has a `fallback`."""
     # It has no use any more. A hook that aborts the job would keep the program's module for the very last.
@@ -56,7 +67,7 @@ def prepare(compiled: Sequence[Any], *classes: type) -> None:
 
 
 def _at_shutdown(ours: _Method, theirs: _Method | None, restore: Callable[[], None]) -> _Method:
-    is_finalizing, is_gone, attribute, kind = sys.is_finalizing, names_are_gone, getattr, type
+    is_finalizing, is_gone, on_gpu, attribute, kind = sys.is_finalizing, names_are_gone, any_on_gpu, getattr, type
     specs, extrema = (list, tuple), (MPI.MAX, MPI.MIN)
     reduces = ours.__name__ in _REDUCTIONS
 
@@ -67,12 +78,12 @@ def _at_shutdown(ours: _Method, theirs: _Method | None, restore: Callable[[], No
         if not is_gone():
             restore()
             return ours(*arguments, **keywords)
-        method = theirs or ours
-        for each in (*arguments, *keywords.values()):
+        values = (*arguments, *keywords.values())
+        method = ours if not theirs or on_gpu(values) else theirs
+        for each in values:
             array = each[0] if kind(each) in specs and each else each
             # A rank on which this finalizer runs sooner would encode its values, so an error is better.
-            encoded = reduces and (each is extrema[0] or each is extrema[1] or attribute(array, "itemsize", 4) <= 2)
-            if encoded or attribute(array, "__cuda_array_interface__", None):
+            if reduces and (each is extrema[0] or each is extrema[1] or attribute(array, "itemsize", 4) <= 2):
                 method = ours
         return method(*arguments, **keywords)
 

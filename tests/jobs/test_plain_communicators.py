@@ -220,6 +220,31 @@ def test_the_very_last_finalizers_write_host_data_and_no_zeros_for_a_device_arra
     assert list((tmp_path / "file").read_bytes()) in ([8, 8, 9], [8, 8, 9, 7, 7, 7, 7])
 
 
+@pytest.mark.parametrize("call", ["self.file.Write(self)", "self.comm.Bcast(self)"])
+def test_the_very_last_finalizers_give_mpi4py_no_device_array_that_only_dlpack_shows(launch, call):
+    script = f"""
+import os, numpy as np
+from mpi4py import MPI
+from mpicache import comm
+class Array:
+    def __init__(self):
+        self.comm, self.say = comm, os.write
+        self.file = MPI.File.Open(comm, "file", MPI.MODE_CREATE | MPI.MODE_WRONLY)
+    def __dlpack_device__(self):
+        return 2, 0
+    def __dlpack__(self, **_):
+        self.say(1, b"exported")
+    def __del__(self):
+        self.say(1, b"called")
+        try:
+            {call}
+        finally:
+            self.file.Close()
+np.kept = Array()
+"""
+    assert launch("-c", script, ranks=1).stdout == "called"
+
+
 @pytest.mark.slow
 def test_timing_fails_no_call_that_has_succeeded(launch):
     script = """

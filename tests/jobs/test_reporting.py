@@ -6,6 +6,8 @@ import textwrap
 
 import pytest
 
+import places
+
 JOB = """
 import os, time
 import numpy as np
@@ -316,8 +318,10 @@ def test_only_the_programs_own_use_of_a_gpu_counts(launch, driver, first):
 @pytest.mark.parametrize("used_gpu", [True, False])
 def test_a_gpu_job_that_passes_only_host_arrays_is_told_the_switch(job, driver, tmp_path, used_gpu):
     (tmp_path / "fbpic.py").touch()
+    # mpicache run loads a real driver before the program can load its stand-in.
+    real = "import cupy; use = lambda gpu: cupy.cuda.runtime.getDeviceCount() if gpu < 0 else cupy.ones(1)"
     script = f"""
-        {driver}
+        {real if places.REAL_GPU else driver}
         import fbpic
         use({0 if used_gpu else -1})
         for _ in range(4):

@@ -150,6 +150,7 @@ def test_a_request_or_a_flush_completes_a_get_once(window, gpu, staging):
     assert_array_equal(gpu.get(second), held_by(LEFT))
     for array in first, second:
         gpu.fill_slowly(array, np.full(N, 7))
+        gpu.device.wait(None)
     request.Wait()
     window.Unlock_all()
     assert (gpu.get(first) == 7).all() and (gpu.get(second) == 7).all()

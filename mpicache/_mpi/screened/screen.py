@@ -12,7 +12,7 @@ from ..._core import native as core
 from ..._diagnostics.counters import Tally
 from ..._errors import UnsupportedError
 from ..._runtime.patching import patch
-from ..finalizers import names_are_gone, restorers
+from ..finalizers import any_on_gpu, names_are_gone, restorers
 
 Function = Callable[..., Any]
 signature_of = functools.cache(inspect.signature)
@@ -36,14 +36,13 @@ def _screened(native: Function, serve: Function, counter: Tally | None, pending:
     places = [(at, name) for at, name in enumerate(signature_of(native).parameters) if name in _BUFFERS]
     # A finalizer may run when this module's names are gone.
     is_finalizing, is_gone, restore = sys.is_finalizing, names_are_gone, restorers
-    attribute, kind, sequences, refusal = getattr, type, (list, tuple), UnsupportedError
+    on_gpu, refusal = any_on_gpu, UnsupportedError
 
     @functools.wraps(native)
     def function(*arguments: Any, **keywords: Any) -> Any:
         if is_finalizing() and is_gone():
-            for each in (*arguments, *keywords.values()):
-                if attribute(each[0] if kind(each) in sequences and each else each, "__cuda_array_interface__", None):
-                    raise refusal("Python has shut down too far for a call on a device array: make it from atexit")
+            if on_gpu((*arguments, *keywords.values())):
+                raise refusal("Python has shut down too far for a call on a device array: make it from atexit")
             return native(*arguments, **keywords)
         if is_finalizing() and restore:
             restore[0]()
