@@ -10,7 +10,10 @@ from .._errors import MismatchError, error_text
 from .plane import ControlPlane
 
 _WORD = 8
+_WRAP = 1 << 8 * _WORD
 _ALL_BITS = b"\xff" * 2 * _WORD
+NO_MATCH = [1, 0, 0]
+"""The `summands` of a rank that matches no other."""
 
 
 class Signature(NamedTuple):
@@ -54,6 +57,19 @@ def signature_of(call: Call, rank: int, size: int) -> Signature:
 
 def refusal(label: str, error: Exception) -> Signature:
     return Signature(f"{label}, refused with {error_text(error)}", _ALL_BITS * 2)
+
+
+def summands(mine: Signature, rank: int) -> list[int]:
+    """Three 64-bit words whose sums over the ranks tell `all_match` whether the calls are alike, block by block."""
+    _, sent, room = mine.blocks or (None, [], [])
+    balance = sum(hash((rank, other, nbytes)) for other, nbytes in enumerate(sent))
+    balance -= sum(hash((other, rank, nbytes)) for other, nbytes in enumerate(room))
+    hashed = int.from_bytes(hashlib.blake2b(mine.bits, digest_size=_WORD).digest())
+    return [mine.problem is not None, hashed, balance % _WRAP]
+
+
+def all_match(mine: list[int], sums: list[int], size: int) -> bool:
+    return sums == [0, mine[1] * size % _WRAP, 0]
 
 
 def verify(control: ControlPlane, mine: Signature, where: str, outcome: str = flight_recorder.VERIFIED) -> None:

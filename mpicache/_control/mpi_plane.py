@@ -33,8 +33,8 @@ class MpiControlPlane(ControlPlane):
         self._wait, self.is_split = monitor.wait, is_split
         if not (is_split or is_private):
             monitor.check()
-            # Nothing could end a wait inside Split. A rank that comes after another has given up passes one barrier.
-            for _ in range(2 if monitor.timeout else 0):
+            # Nothing could end a wait inside Split. A rank that comes after another has given up passes set-up's vote.
+            if monitor.timeout:
                 self._wait(comm.Ibarrier().Test)
             # Unlike Dup, Split does not run the copy callbacks of the user's attributes.
             monitor.connect(comm := MPI.Intracomm(MPI.Intracomm(comm).Split(0, comm.rank)))

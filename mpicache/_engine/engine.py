@@ -88,6 +88,8 @@ class Engine:
         """Nonblocking collectives that have had to do without set-up. The next Barrier then makes it."""
         self.children = 0
         """How many communicators have been made from this one."""
+        self.spare_calls = 0
+        """How many more small blocking calls may do without set-up."""
         self._queue = ProgressQueue()
         self._in_library: list[Task] = []
 
@@ -99,18 +101,36 @@ class Engine:
     def set_up(self, label: str, local: Local | None = None) -> Planner:
         """Collective the first time, which is also the only time that `local` can replace the process's parameters."""
         if self.planner is None:
-            planner, self.channels = setup.start(self.comm, self.monitor, label, local)
-            self.planner = planner
-            self.local, settings = planner.context, planner.context.settings
-            self.checks, self.early_calls = settings.checks, 0
-            self.library_runs_unplanned = self.channels is None
-            if planner.slots:
-                self.ring, planner.slots.go_on = planner.slots.ring, self._take_over
-            if not (planner.slots and planner.slots.all_have_records):
-                self.native_limit = planner.eager_limit if "native" in settings.transport else -1
-                self.reduce_limit = -1 if settings.reproducible else self.native_limit
-                self.uneven_is_native = not planner.exchanges(ALLTOALLV, 0)
-        return self.planner
+            setup.is_put_off(self.comm, self.monitor, label, None, local)
+        return self.planner or self._start(label, local)
+
+    def may_put_off_set_up(self) -> bool:
+        """Whether this rank would give a small blocking call to the MPI library, and leave set-up to a later one."""
+        if self.planner or self.early_calls or not self.spare_calls:
+            return False
+        settings = self.local.settings
+        return {"native", "staged"} <= set(settings.transport) and not (settings.checks or settings.reproducible)
+
+    def put_off_set_up(self, label: str, call: consistency.Signature) -> bool:
+        """Collective, in place of `set_up`, which it makes unless all ranks put it off for the same call."""
+        self.spare_calls -= 1
+        if not setup.is_put_off(self.comm, self.monitor, label, call, None):
+            self._start(label, None)
+        return self.planner is None
+
+    def _start(self, label: str, local: Local | None) -> Planner:
+        planner, self.channels = setup.start(self.comm, self.monitor, label, local)
+        self.planner = planner
+        self.local, settings = planner.context, planner.context.settings
+        self.checks, self.early_calls = settings.checks, 0
+        self.library_runs_unplanned = self.channels is None
+        if planner.slots:
+            self.ring, planner.slots.go_on = planner.slots.ring, self._take_over
+        if not (planner.slots and planner.slots.all_have_records):
+            self.native_limit = planner.eager_limit if "native" in settings.transport else -1
+            self.reduce_limit = -1 if settings.reproducible else self.native_limit
+            self.uneven_is_native = not planner.exchanges(ALLTOALLV, 0)
+        return planner
 
     def run(self, call: Call | ListCall, arguments: Sequence[object], ready: Ready = None) -> str:
         """Collective. Run a call, record it and count it. `arguments` own its buffers.

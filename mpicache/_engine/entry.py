@@ -12,12 +12,16 @@ from .._calls.arrays import on_device
 from .._calls.call import Call, op_name
 from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, REQUESTS, STREAM_ORDERED, Method
 from .._calls.lists import Arguments, ListCall
+from .._control import consistency
 from .._diagnostics.counters import count_fallback
 from .._errors import MismatchError, UnsupportedError
 from .._runtime import threads
 from .._transports import library
 from . import call_cache, persistent
 from .engine import Engine
+
+_LONGEST_WITHOUT_SET_UP = 512 << 10  # Staging a few such calls takes about as long as set-up.
+_PUT_OFF = "the communicator is one of many, so its set-up waits for more calls, a larger one or mpicache.wrap(comm)"
 
 
 def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any], extra: Any) -> Any:
@@ -32,6 +36,8 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
         return engine.run(call, arguments)
     kind = method.kind
     if engine.planner is None and engine.is_intra and form is not NONBLOCKING:
+        if call := _without_set_up(engine, method, arguments, keywords):
+            return engine.run(call, (*arguments, *keywords.values()))
         engine.set_up(method.label)
     try:
         stream = _stream(method, extra) if form is STREAM_ORDERED else None
@@ -79,6 +85,24 @@ def enter_list(
     call.op = op
     engine.drain()
     engine.run(call, keep)
+
+
+def _without_set_up(
+    engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Call | None:
+    """The call, if all ranks leave it to the MPI library. If not, the communicator may have been set up."""
+    if not (method.form is BLOCKING and method.kind.planned and engine.may_put_off_set_up()):
+        return None
+    try:
+        call = _describe(engine, method, arguments, keywords)
+        signature = consistency.signature_of(call, engine.comm.rank, engine.comm.size)
+    except Exception:
+        # It is raised again after set-up, where the others can hear of it.
+        return None
+    if call.nbytes > _LONGEST_WITHOUT_SET_UP or not engine.put_off_set_up(method.label, signature):
+        return None
+    count_fallback(method.label, "direct", _PUT_OFF, trouble=False)
+    return call
 
 
 def _stream(method: Method, stream: Any) -> tuple[_device.Device, int]:

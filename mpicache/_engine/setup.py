@@ -3,10 +3,12 @@
 import contextlib
 from typing import NamedTuple
 
+import numpy as np
 from mpi4py import MPI
 
 from .. import _device, _params
-from .._control import idups, layout, shared_plane, topology
+from .._control import consistency, idups, layout, shared_plane, topology
+from .._control.consistency import Signature
 from .._control.monitor import Monitor
 from .._control.mpi_plane import MpiControlPlane
 from .._control.plan_cache import PlanCache
@@ -36,11 +38,20 @@ class _Facts(NamedTuple):
     may_be_told: tuple[str, ...]
 
 
-def start(comm: MPI.Comm, monitor: Monitor, label: str, local: Local | None = None) -> tuple[Planner, Channels | None]:
-    """Collective. With `local`, the planner has those parameters and caches instead of the process's."""
+def is_put_off(comm: MPI.Comm, monitor: Monitor, label: str, call: Signature | None, local: Local | None) -> bool:
+    """Collective, before every `start`. True if all ranks give a `call` that can do without set-up, and those match."""
     with contextlib.suppress(ParameterError):
         monitor.timeout = (local or _params.current()).settings.timeout
     idups.finish(comm, monitor, label)
+    mine = call and consistency.summands(call, comm.rank)
+    with monitor.during(f"the set-up for {label}"):
+        sums = monitor.own(np.array(mine or consistency.NO_MATCH, np.uint64))
+        monitor.wait(comm.Iallreduce(MPI.IN_PLACE, sums).Test)
+    return bool(mine and consistency.all_match(mine, sums.tolist(), comm.size))
+
+
+def start(comm: MPI.Comm, monitor: Monitor, label: str, local: Local | None = None) -> tuple[Planner, Channels | None]:
+    """Collective. With `local`, the planner has those parameters and caches instead of the process's."""
     with monitor.during(f"the set-up for {label}"):
         planner = _planner(MpiControlPlane(MPI.Intracomm(comm), monitor), local)
         context = planner.context

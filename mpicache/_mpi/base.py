@@ -23,9 +23,14 @@ from .engines import engine_of
 class Base(MPI.Comm):
     """A communicator with an engine, which all the Python objects for it share."""
 
+    _spare_calls = 0
+    """For its engine, which a communicator that is never used does not get."""
+
     @functools.cached_property
     def _engine(self) -> Engine:
-        return engine_of(self)
+        engine = engine_of(self)
+        engine.spare_calls = self._spare_calls
+        return engine
 
     def _open_engine(self) -> Engine:
         """The engine, looked up again if this object has outlived its communicator."""

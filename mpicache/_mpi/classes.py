@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar, cast
 
 from mpi4py import MPI
 
-from .._control import idups
+from .._control import consistency, idups
+from .._engine.engine import Engine
 from . import requests
 from .collectives import Collectives, add_collectives
 from .lowercase import objects
@@ -20,6 +21,8 @@ _C = TypeVar("_C", bound=MPI.Comm | MPI.File | MPI.Win)
 # A communicator that only ever gets nonblocking calls has no later chance to be set up. But set-up takes several
 # times as long as making one, and one of the library's limited context ids, so only the first few get it at birth.
 _CHILDREN_SET_UP_AT_BIRTH = 8
+# Later ones are mostly made in a loop, for a call or two. Those calls are over sooner than set-up would be.
+_CALLS_WITHOUT_SET_UP = 3
 
 
 class Comm(Collectives, PointToPoint, objects.Objects):
@@ -125,14 +128,23 @@ def _staying_wrapped(method: Callable[..., MPI.Comm], all_take_part: bool) -> Ca
             idups.finish(self, self._engine.monitor, method.__name__)
         with self._recorded(method.__name__):
             child = wrapper(method(self, *arguments, **keywords))
-        if all_take_part and isinstance(self, Intracomm):
-            (engine := self._open_engine()).set_up(method.__name__)
-            engine.children += 1
-            if child and engine.children <= _CHILDREN_SET_UP_AT_BIRTH:
-                child._engine.set_up(method.__name__)
+        if isinstance(self, Intracomm):
+            _set_up_in_time(self._open_engine(), child, method.__name__, all_take_part)
         return child
 
     return derive
+
+
+def _set_up_in_time(parent: Engine, child: Comm, label: str, all_take_part: bool) -> None:
+    """Set up a new communicator and the one that it was made from, unless they look short-lived."""
+    if all_take_part:
+        parent.children += 1
+        if not (parent.may_put_off_set_up() and parent.put_off_set_up(label, consistency.signature(label))):
+            parent.set_up(label)
+    if parent.children > _CHILDREN_SET_UP_AT_BIRTH or (all_take_part and parent.planner is None):
+        child._spare_calls = _CALLS_WITHOUT_SET_UP
+    elif child and all_take_part:
+        child._engine.set_up(label)
 
 
 def noting_idup(method: Callable[..., tuple[MPI.Comm, MPI.Request]]) -> Callable[..., tuple[MPI.Comm, MPI.Request]]:

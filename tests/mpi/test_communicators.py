@@ -9,6 +9,7 @@ import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import cases
 import internals
 import mpicache
 import places
@@ -63,6 +64,66 @@ def test_only_the_first_few_children_are_set_up_when_they_are_made(make_comm):
     assert list(map(internals.is_set_up, children)) == [True] * 8 + [False] * 4
     for child in children:
         child.Free()
+
+
+@pytest.fixture
+def late_child(make_comm):
+    """Makes children of a communicator that has had many."""
+    parent, made = make_comm(), []
+    for _ in range(9):
+        parent.Dup().Free()
+    yield lambda derive=lambda comm: comm.Dup(): made.append(derive(parent)) or made[-1]
+    for each in made:
+        each.Free()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("method", cases.METHODS)
+def test_a_late_child_is_set_up_by_its_fourth_small_call(late_child, gpu, method, in_place):
+    comm = late_child()
+    for seed, (place, dtype) in enumerate([(gpu, "f4"), (places.HOST, "i8"), (gpu, "f2"), (gpu, "f4")]):
+        with cases.counted() as seen:
+            cases.Case(method, 300, dtype, "MAX", seed % SIZE, in_place, seed).prepare(comm, place).run()
+        assert internals.is_set_up(comm) == (seed == 3)
+        assert any("set-up waits" in reason for *_, reason in seen.fallbacks) == (seed < 3)
+
+
+def test_what_is_made_from_a_late_child_puts_set_up_off_too(late_child, gpu):
+    group = late_child(lambda comm: comm.Create_group(comm.group))
+    child = late_child(lambda _: group.Split(RANK % 2))
+    cases.Case("Allreduce", 300).prepare(child, gpu).run()
+    assert not (internals.is_set_up(group) or internals.is_set_up(child))
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("cause", ["a long block", "wrap", "a request", "a plain parent"])
+def test_one_rank_is_enough_to_set_a_late_child_up(late_child, gpu, cause):
+    plain = cause == "a plain parent" and RANK == 1
+    comm = late_child(lambda comm: (MPI.Intracomm(comm) if plain else comm).Create_group(comm.group))
+    counts = [1, 1 << 18 if cause == "a long block" else 1, *[1] * (SIZE - 2)]
+    mine, joined = gpu.put(np.full(counts[RANK], RANK)), gpu.put(np.zeros(sum(counts), int))
+    if cause == "a request":
+        comm.Ibcast(np.zeros(1)).Wait()
+    if plain or (cause == "wrap" and RANK == 1):
+        comm = mpicache.wrap(comm)
+    comm.Gatherv(mine, [joined, counts])
+    assert internals.is_set_up(comm)
+    assert_array_equal(gpu.get(joined), np.repeat(range(SIZE), counts) * (RANK == 0))
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.skipif(not internals.agrees_through_slots() or internals.parameter("node_size"), reason="needs the slots")
+@pytest.mark.parametrize("wrong", ["op", "size", "type", "method", "block"])
+def test_calls_on_a_late_child_are_compared(late_child, wrong):
+    comm, odd = late_child(), RANK == 1
+    array = np.ones(SIZE * (1000 + (odd and wrong == "size")), "i8" if odd and wrong == "type" else "f8")
+    with pytest.raises(mpicache.MismatchError):
+        if wrong == "block":
+            comm.Alltoallv([array, [1000 - (odd and rank == 0) for rank in range(SIZE)]], [array * 2, [999] * SIZE])
+        else:
+            method = comm.Scan if odd and wrong == "method" else comm.Allreduce
+            method(MPI.IN_PLACE, array, MPI.MAX if odd and wrong == "op" else MPI.SUM)
+    assert (array == 1).all()
 
 
 def test_wrap_checks_its_argument():
