@@ -11,6 +11,7 @@ import cupy
 import numpy as np
 from mpi4py import MPI
 
+import mpicache
 from mpicache._mpi import hooks
 from mpicache._params import Settings
 from mpicache._tools.bench.contenders import Mpicache
@@ -56,17 +57,33 @@ def allreduces(functions, nbytes):
 def other_costs(comm):
     send, recv = cupy.ones(256, "f4"), cupy.empty(256, "f4")
 
-    def short_life():
-        child = comm.Dup()
+    def short_life(wraps):
+        child = mpicache.wrap(comm.Dup()) if wraps else comm.Dup()
         child.Allreduce(send, recv)
         child.Free()
 
     rows = {
         "`Dup` and `Free` of a plain communicator": lambda: WORLD.Dup().Free(),
         "the same of a wrapped one": lambda: comm.Dup().Free(),
-        "the same around an Allreduce of 1K, which sets it up": short_life,
+        "the same around an Allreduce of 1K": partial(short_life, False),
+        "the same with `wrap`, which sets it up": partial(short_life, True),
     }
-    return zip(rows, medians(list(rows.values())), strict=True)
+    return [*zip(rows, medians(list(rows.values())), strict=True), ("the host's time in `stream=`", on_stream(comm))]
+
+
+def on_stream(comm):
+    """A call's share of the time in which a loop of them returns."""
+    send, recv, stream, times = cupy.ones(1 << 18, "f4"), cupy.empty(1 << 18, "f4"), cupy.cuda.Stream(), []
+    for _ in range(TURNS):
+        stream.synchronize()
+        WORLD.Barrier()
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            comm.Allreduce(send, recv, stream=stream)
+        times.append(WORLD.allreduce(time.perf_counter() - start, MPI.MAX))
+    stream.synchronize()
+    assert (recv == WORLD.size).all()
+    return 1e6 * np.median(times) / CALLS
 
 
 def main():

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import mpicache
 import oracle
+import places
 
 REDUCTIONS = ["Allreduce", "Reduce", "Scan", "Exscan", "Reduce_scatter_block", "Reduce_scatter"]
 COPIES = ["Bcast", *(name + v for name in ("Gather", "Scatter", "Allgather", "Alltoall") for v in ("", "v"))]
@@ -23,6 +24,8 @@ CARRIED = {
     "aware": ["Bcast", "Allgather", "Alltoall"],
 }
 CARRIED["nccl"] = [*CARRIED["twolevel"], "Alltoall"]
+THROUGH_SCRATCH = CARRIED["twolevel"]
+"""What `shared` can queue on a stream."""
 # How the methods end under which stats() counts the stages of twolevel.
 STAGES = (" within a node", " between nodes")
 
@@ -105,7 +108,7 @@ class Case:
         send_is_v = method in ("Scatterv", "Alltoallv")
         recv_is_v = method in ("Gatherv", "Allgatherv", "Alltoallv")
         blank = results and [np.full_like(each, UNTOUCHED) for each in results]
-        self.checks = []
+        self.checks, self.inputs = [], []
         if method == "Bcast":
             buffers = [self._spec(results if me == root else blank, results)]
         elif method == "Exscan" and me == 0:
@@ -137,6 +140,7 @@ class Case:
             return np.concatenate([part for each in blocks[::-1] for part in (hole, each)] if v_form else blocks)
 
         array = self.place.put(laid_out(before))
+        self.inputs.append((array, laid_out(before)))
         if after:
             self.checks.append((array, laid_out(after)))
         if not v_form:
@@ -159,6 +163,26 @@ class Case:
             request.Free()
         self.check()
 
-    def check(self):
+    def fill_late(self, stream):
+        """Spoil the arrays, and have the current stream give them their values again. One rank's is slow."""
+        gpu = self.place
+        self.sources = [gpu.put(values) for _, values in self.inputs]
+        gpu.device.wait(None)
+        for array, _ in self.inputs:
+            gpu.fill(array, 99)
+        gpu.finish(stream)
+        if MPI.COMM_WORLD.rank == self.seed % MPI.COMM_WORLD.size:
+            gpu.pause()
+        self.refill()
+
+    def refill(self):
+        for (array, _), source in zip(self.inputs, self.sources, strict=True):
+            self.place.copy(array, source)
+
+    def check(self, stream=None):
+        """With a `stream` it waits for nothing else."""
+        if stream:
+            places.gpu().finish(stream)
         for array, expected in self.checks:
-            assert_array_equal(self.place.get(array)[: len(expected)], expected, repr(self), strict=True)
+            found = places.gpu().peek(array) if stream else self.place.get(array)
+            assert_array_equal(found[: len(expected)], expected, repr(self), strict=True)

@@ -49,6 +49,7 @@ class Driver:
                 (self._launch, c_uint64, *[c_uint] * 7, c_uint64, POINTER(word), c_uint64),
                 (self._copy, *[c_uint64] * 4),
                 (self._copy_pitched, word, c_uint64),
+                (self._batch_memory_ops, c_uint64, c_uint, word, c_uint),
             ]
         ]
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in self._functions]
@@ -99,6 +100,10 @@ class Driver:
         for row in range(height):
             self._copy(target + row * target_pitch, source + row * source_pitch, width, stream)
 
+    def _batch_memory_ops(self, stream, count, ops, flags):
+        self._require_current()
+        self._gpu.stream_at(stream).operate([ops[6 * index : 6 * index + 3] for index in range(count)])
+
     def _pointer_attribute(self, result, attribute, address):
         result[0] = (identity := self._gpu.identify(address)) and identity - 1
         return 0 if identity else INVALID_VALUE
@@ -111,11 +116,12 @@ class Driver:
         (reduction, capacity), job = self._kernels[kernel - 1], arguments[0]
         sources, targets, itemsize = job[0] & 0xFFFFFFFF, job[0] >> 32, reduction.dtype.itemsize
         width, lanes, copies = 3 + sources + targets, 16 // itemsize, []
-        assert rows * width <= capacity and stream == OWN_STREAM
+        assert rows * width <= capacity
         for start in itertools.islice(itertools.count(1, width), rows):
             count, head, vectors, *pointers = job[start : start + width]
             assert head + vectors * lanes <= count and blocks * threads >= count - vectors * (lanes - 1)
             assert not vectors or not any((pointer + head * itemsize) % 16 for pointer in pointers)
             assert not any(pointer % reduction.dtype.alignment for pointer in pointers)
             copies.append(ReduceCopy(pointers[:sources], pointers[sources:], count * itemsize))
-        self._gpu.prepare(copies, reduction if sources > 1 else None)()
+        on = self._gpu.stream if stream == OWN_STREAM else self._gpu.stream_at(stream)
+        self._gpu.prepare(copies, reduction if sources > 1 else None)(on)

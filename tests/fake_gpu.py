@@ -12,6 +12,7 @@ import os
 import struct
 import threading
 import time
+import weakref
 from collections import deque
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ import numpy as np
 import fake_driver
 from mpicache import _device
 from mpicache._device import HOST, descriptors
-from mpicache._device.base import AddressRange, Device, Memory, ReduceCopy, Stream
+from mpicache._device.base import WAIT, WRITE, AddressRange, Device, Memory, ReduceCopy, Stream
 from mpicache._device.cuda import kernels
 from mpicache._device.exports import Allocation, Chunk
 from mpicache._device.host import view
@@ -59,6 +60,7 @@ class Region(NamedTuple):
 
 
 _regions = {}
+_registered = []
 _held_arrays = set()  # The identities of regions that have been the user's, which may be freed under a mapping.
 
 
@@ -107,8 +109,12 @@ class LateStream(Stream):
         self.queued = self.finished = 0
         self.handle, self.user_streams = self, {}
         self.queueing, self.running = threading.RLock(), threading.RLock()
+        self.graph = None
 
     def queue(self, work):
+        if self.graph is not None:
+            self.graph.nodes.append(work)
+            return
         with self.queueing:
             self.pending.append(work)
             self.queued += 1
@@ -138,7 +144,7 @@ class LateStream(Stream):
 
     def prepare_strided(self, copies):
         launches = list(kernels.copy_strided(copies))
-        return lambda: [self.launch_strided(launch.job, launch.rows) for launch in launches]
+        return lambda stream=self: [stream.launch_strided(launch.job, launch.rows) for launch in launches]
 
     def launch_strided(self, job, rows):
         """Queue what strided.cu does with this argument."""
@@ -171,14 +177,22 @@ class LateStream(Stream):
     def precede(self, stream):
         self.user_streams.get(stream, stream).queue(self.record().synchronize)
 
-    def follower(self, handle):
-        counts = _opened_event(handle)
+    def follow_event(self, event):
+        """The streams of one capture add to one list."""
+        assert event.graph == self.graph.number
 
-        def wait(mark):
-            while counts[1] < mark:
-                time.sleep(1e-4)
+    def operate(self, ops):
+        for kind, address, value in ops:
+            assert any(0 <= address - page < size for page, size in _registered), "the word is not registered"
+            self.queue(functools.partial(_operate, kind, view(address, 4, np.dtype("u4")), value))
+        if self.graph is None and any(kind == WRITE for kind, *_ in ops):
+            self.run_soon()
 
-        return lambda: self.queue(functools.partial(wait, int(counts[0])))
+    def run_soon(self):
+        """Another process may be waiting for the work so far."""
+        timer = threading.Timer(0.003, self.record().synchronize)
+        timer.daemon = True
+        timer.start()
 
     def run_to(self, mark):
         while self.finished < mark:
@@ -193,10 +207,30 @@ class LateStream(Stream):
                     self.running.release()
 
     def record(self):
-        return LateEvent(self, self.queued)
+        return LateEvent(self, self.queued, self.graph and self.graph.number)
 
     def synchronize(self):
-        self.run_to(self.queued)
+        self.record().synchronize()
+
+
+def _operate(kind, word, value):
+    if kind == WRITE:
+        word[0] = value
+    while kind == WAIT and (int(word[0]) - value) & 1 << 31:
+        time.sleep(1e-4)
+
+
+class Graph:
+    """The work that streams were given while they were being captured."""
+
+    def __init__(self):
+        self.nodes, self.number = [], next(_identities)
+
+    def launch(self, stream):
+        # CUDA too keeps a graph until its last replay is over.
+        for node in *self.nodes, lambda: self:
+            stream.queue(node)
+        stream.run_soon()
 
 
 class LateEvent(NamedTuple):
@@ -204,37 +238,19 @@ class LateEvent(NamedTuple):
 
     stream: LateStream
     mark: int
+    graph: int | None
 
     @property
     def done(self):
         """Asking moves the stream on by one piece of work."""
+        assert self.graph is None, "a stream that is being captured was queried"
         was_done = self.stream.finished >= self.mark
         self.stream.run_to(min(self.mark, self.stream.finished + 1))
         return was_done
 
     def synchronize(self):
+        assert self.graph is None, "a stream that is being captured was waited for"
         self.stream.run_to(self.mark)
-
-
-class IpcEvent:
-    """An event in shared memory: the counts of records made and reached. A thread runs the stream for peers."""
-
-    def __init__(self, stream):
-        address = _storage.allocate(16)
-        self.stream, self.counts = stream, view(address, 16, np.dtype("i8"))
-        self.handle = _storage.export(address).handle
-
-    def record(self):
-        self.counts[0] += 1
-        self.stream.queue(functools.partial(self.counts.__setitem__, 1, int(self.counts[0])))
-        timer = threading.Timer(0.003, self.stream.record().synchronize)
-        timer.daemon = True
-        timer.start()
-
-
-@functools.cache
-def _opened_event(handle):
-    return view(_storage.open(handle), 16, np.dtype("i8"))
 
 
 class AllOf(list):
@@ -344,7 +360,7 @@ class FakeGpu(Device):
                 reached = ([_reach(address, nbytes) for address in side] for side in sides)
                 _combine([ReduceCopy(*reached, max(0, nbytes - 16 * lost))], reduction)()
 
-        return lambda: self.stream.queue(kernel)
+        return lambda stream=self.stream: stream.queue(kernel)
 
     def driver_table(self):
         return self._driver.table
@@ -389,8 +405,21 @@ class FakeGpu(Device):
     def new_stream(self):
         return LateStream()
 
-    def ipc_event(self):
-        return IpcEvent(self.stream)
+    def stream_at(self, handle):
+        stream = self.user_streams[handle]
+        stream.on_strided = self._count_strided
+        return stream
+
+    def capture_of(self, stream):
+        return getattr(self.user_streams[stream].graph, "number", 0)
+
+    def watch_graph(self, stream):
+        graph = weakref.ref(self.user_streams[stream].graph)
+        return lambda: graph() is None
+
+    def register(self, address, nbytes):
+        _registered.append((address, nbytes))
+        return address
 
     def is_current(self):
         return _device.frontend().ordinal == self.ordinal

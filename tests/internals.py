@@ -564,9 +564,31 @@ def point_jax(jax, ordinal):
     _get("_mpi.devices:_point_jax")(jax, ordinal)
 
 
-def forget_ipc_events(patch):
-    """A process makes those of its stream-ordered calls once."""
-    _set(patch, "_transports.direct.stream_ordered:_known", {})
+def forget_flag_pages(comm):
+    """So that the next stream-ordered call that takes a plan maps them again."""
+    _planner(comm).context.flag_pages.clear()
+    _get("_device.flags:own")()._pages.clear()
+    _get("_transports.direct.stream_ordered:own_page").cache_clear()
+
+
+def spare_flags():
+    return len(_get("_device.flags:own")()._spare)
+
+
+@contextlib.contextmanager
+def counting_mappings(device):
+    """Gives the list of the mappings that the device has opened in the block, and not closed."""
+    opened, open_, close = [], device.open, device.close
+    device.open = lambda handle: opened.append(base := open_(handle)) or base
+    device.close = lambda base: (close(base), base in opened and opened.remove(base))
+    try:
+        yield opened
+    finally:
+        del device.open, device.close
+
+
+def live_graphs():
+    return len(_get("_memory.graphs:live"))
 
 
 def forget_peer_access_tests(patch):

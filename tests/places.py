@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -102,8 +103,35 @@ class Fake:
         layout = array.layout
         self.device.user_streams[internals.frontend().stream].queue(lambda: np.copyto(layout, value, "unsafe"))
 
+    def peek(self, array):
+        """As `get`, but it waits for no stream."""
+        return array.layout.copy(order="K")
+
+    def pause(self):
+        """Keep the current stream busy for a few milliseconds."""
+        self.device.user_streams[internals.frontend().stream].queue(lambda: time.sleep(0.005))
+
+    def copy(self, target, source):
+        self.fill(target, source.layout)
+
+    def add(self, array, value):
+        """As `fill`."""
+        layout = array.layout
+        self.device.user_streams[internals.frontend().stream].queue(lambda: np.add(layout, value, out=layout))
+
     def finish(self, stream):
         self.device.wait(stream)
+
+    def capture(self, stream, work):
+        """Returns a function that replays on the stream what `work` has queued there. That keeps the graph alive."""
+        captured = self.device.user_streams[stream]
+        captured.graph = graph = fake_gpu.Graph()
+        try:
+            with self.on(stream):
+                work()
+        finally:
+            captured.graph = None
+        return lambda: graph.launch(captured)
 
     @contextlib.contextmanager
     def held(self, stream):
@@ -201,8 +229,30 @@ class Cuda:
         else:
             array.fill(value)
 
+    def peek(self, array):
+        with self.cupy.cuda.Stream(non_blocking=True):
+            return self.get(array)
+
+    def pause(self):
+        self.spin((1,), (1,), (np.int64(10_000_000),))
+
+    def copy(self, target, source):
+        target.data.copy_from_device_async(source.data, source.nbytes)
+
+    def add(self, array, value):
+        array += value
+
     def finish(self, stream):
         stream.synchronize()
+
+    def capture(self, stream, work):
+        with stream:
+            stream.begin_capture(self.cupy.cuda.runtime.streamCaptureModeGlobal)
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
+        return lambda: graph.launch(stream)
 
     @contextlib.contextmanager
     def held(self, stream):

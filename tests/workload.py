@@ -20,7 +20,6 @@ WORLD = MPI.COMM_WORLD
 KIB = 1 << 10
 # Few, as a GPU compiles a kernel for each.
 PAIRS = [("SUM", "f4"), ("SUM", "bfloat16"), ("MAX", "f2"), ("MIN", "i2"), ("BXOR", "u1"), ("PROD", "c16")]
-STREAM_METHODS = ["Allreduce", "Bcast", "Allgather", "Reduce_scatter_block"]
 # With these, calls that cost little take every transport, in several segments.
 SMALL = {
     "eager_limit": 256,
@@ -262,7 +261,7 @@ class Soak:
         for _ in range(self.common.randint(1, 3)):
             stream = self.own.choice(self.streams)
             with self.gpu.on(stream):
-                case = self.case(comm, STREAM_METHODS).prepare(comm, self.place())
+                case = self.case(comm).prepare(comm, self.place())
             case.keywords["stream"] = stream
             case.call()
             queued.append((case, stream))

@@ -11,6 +11,7 @@ from .._device.reduction import OPS, Reduction
 from .._device.strides import Layout
 from .buffer import Buffer
 from .kinds import BLOCKING, STREAM_ORDERED, Form, Kind, Pattern
+from .on_stream import OnStream, words_for
 from .specs import describe
 from .strided.layouts import may_overlap
 
@@ -58,6 +59,8 @@ class Call:
         place = first.device if first.nbytes else HOST
         self.device: Device = send.device if place is HOST and send and send.nbytes else place
         """A GPU that holds some of the data, or else the host. Empty arrays often do not say where they are."""
+        self.on_stream: OnStream | None = None
+        """Where a stream-ordered call is queued this time."""
         self.fingerprint = b""
         """Kept here once the planner has computed it."""
 
@@ -69,9 +72,13 @@ class Call:
         self.label, self.form, self.stream_ordered, self.bucket = label, form, form is STREAM_ORDERED, bucket
         return self
 
+    def on(self, on_stream: OnStream | None) -> "Call":
+        self.on_stream = on_stream
+        return self
+
     def blocking(self) -> "Call":
         """A stream-ordered call as a blocking one."""
-        return copy.copy(self).named(self.label)
+        return copy.copy(self).named(self.label).on(None)
 
     def __str__(self) -> str:
         return self.summary(self.label, self.type_name)
@@ -83,7 +90,8 @@ class Call:
             what += f" of {self.first.element.name}, {op_name(self.op)}"
         elif type_name:
             what += f" of {type_name}"
-        return what + ("" if self.root is None else f", root {self.root}") + ", on a stream" * self.stream_ordered
+        what += "" if self.root is None else f", root {self.root}"
+        return what + ", on a stream" * self.stream_ordered + words_for(self.on_stream)
 
     @property
     def buffers(self) -> list[Buffer]:

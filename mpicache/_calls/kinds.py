@@ -106,6 +106,9 @@ class Method:
         self.kind, self.form, self.label = kind, form, kind.label(form)
 
 
+ON_STREAM = {kind: Method(kind, STREAM_ORDERED) for kind in KINDS}
+
+
 class Message(NamedTuple):
     """A point-to-point method on buffers."""
 

@@ -16,6 +16,7 @@ from . import elements, views
 from .adapters import Wrapper
 from .arguments import checked_op, checked_root
 from .call import op_name
+from .on_stream import OnStream
 from .views import Sketch, View
 
 Groups = tuple[tuple[int, ...], ...]
@@ -64,6 +65,8 @@ class ListCall:
     """The description of a fused call. It stands for any on the same addresses, layouts and allocations."""
 
     fingerprint = b""
+    on_stream: OnStream | None = None
+    """Where it is queued, if it is stream-ordered."""
 
     def __init__(self, arguments: Arguments, arrays: list[Any]) -> None:
         self.label, rank, self.level, self.op_name, self.root, self.groups, axes, sends, recvs = arguments
@@ -87,6 +90,10 @@ class ListCall:
 
     def __str__(self) -> str:
         return f"{self.label} of {self.count} arrays"
+
+    def on(self, on_stream: OnStream) -> "ListCall":
+        self.on_stream = on_stream
+        return self
 
     @property
     def allocation_count(self) -> int:

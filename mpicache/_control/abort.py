@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import signal
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ import traceback
 from mpi4py import MPI, run
 
 from .. import _errors
-from .._runtime import threads, world
+from .._runtime import shutdown, threads, world
 from .._runtime.log import ERROR, log
 from .._runtime.shutdown import Step, at_exit
 
@@ -50,6 +51,16 @@ def after_a_request_timed_out(error: BaseException, patience: float) -> None:
             threads.start("mpicache abort", end_unless_known)
 
 
+def now_if_failing() -> None:
+    """At exit, end the job at once if it is to be aborted when Python has shut down."""
+    if shutdown.abort_status and world.exists() and not MPI.Is_finalized():
+        for stream in sys.stdout, sys.stderr:
+            # The program may have closed or removed it.
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        MPI.COMM_WORLD.Abort(shutdown.abort_status)
+
+
 def _after_a_timeout() -> None:
     timeouts = [failure for failure in failures if isinstance(failure, _errors.TimeoutError)]
     if strict and timeouts and not MPI.Is_finalized():
@@ -73,3 +84,4 @@ def _after_an_uncaught_error() -> None:
     if failures or any(name.startswith("mpicache.") for name in modules) or isinstance(error, KeyboardInterrupt):
         time.sleep(_LAST_WORDS)
         run.set_abort_status(error)
+        shutdown.abort_status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1

@@ -51,21 +51,31 @@ class MpiControlPlane(ControlPlane):
         return bytes(self._finish(self._recalled or (self._iallgather(data, buffers[1]), buffers)))
 
     def allgather_among(self, ranks: Sequence[int], value: _T) -> list[_T]:
-        requests = [self._send(value, rank) for rank in ranks]
-        values = [self._receive(rank) for rank in ranks]
+        requests = [self.send(value, rank) for rank in ranks]
+        values = [self.receive(rank)[1] for rank in ranks]
         self._wait(lambda: MPI.Request.Testall(requests))
         return values
+
+    def send(self, value: object, rank: int, tag: int = _TAG) -> MPI.Request:
+        return self.comm.Isend(self.monitor.own(pickle.dumps(value)), rank, tag)
+
+    def receive(self, rank: int, tag: int = _TAG) -> tuple[int, Any]:
+        status = MPI.Status()
+        self._wait(lambda: self.comm.Iprobe(rank, tag, status))
+        data = self.monitor.own(bytearray(status.Get_count()))
+        self._wait(self.comm.Irecv(data, status.source, tag).Test)
+        return status.source, pickle.loads(data)
 
     def allreduce(self, value: _T, join: Callable[[_T, _T], _T]) -> _T:
         """Up and down a binomial tree."""
         reach = self.rank & -self.rank or self.size
         children = [self.rank + (1 << bit) for bit in range((min(reach, self.size - self.rank) - 1).bit_length())]
         for child in children:
-            value = join(value, self._receive(child))
+            value = join(value, self.receive(child)[1])
         if self.rank:
-            self._wait(self._send(value, self.rank - reach).Test)
-            value = self._receive(self.rank - reach)
-        requests = [self._send(value, child) for child in reversed(children)]
+            self._wait(self.send(value, self.rank - reach).Test)
+            value = self.receive(self.rank - reach)[1]
+        requests = [self.send(value, child) for child in reversed(children)]
         self._wait(lambda: MPI.Request.Testall(requests))
         return value
 
@@ -137,13 +147,3 @@ class MpiControlPlane(ControlPlane):
             outlive_python(posted)
             raise
         return posted[1][1]
-
-    def _send(self, value: object, rank: int) -> MPI.Request:
-        return self.comm.Isend(self.monitor.own(pickle.dumps(value)), rank, _TAG)
-
-    def _receive(self, rank: int) -> Any:
-        status = MPI.Status()
-        self._wait(lambda: self.comm.Iprobe(rank, _TAG, status))
-        data = self.monitor.own(bytearray(status.Get_count()))
-        self._wait(self.comm.Irecv(data, rank, _TAG).Test)
-        return pickle.loads(data)

@@ -35,6 +35,8 @@ class Subject(enum.IntEnum):
     LIST = 2
     CALL_ON_SCRATCH = 3
     SCRATCH_LAYOUT = 4
+    CAPTURE = 5
+    """A call is being captured. Its plan belongs to the graph."""
 
     def fingerprint(self, data: bytes = b"", prefers_mpi: bool = False) -> bytes:
         """What a rank sends to start a call. All have one length, as ranks that make different calls must meet too."""

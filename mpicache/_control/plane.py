@@ -4,7 +4,7 @@ import pickle
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mpi4py import MPI
 
@@ -77,6 +77,14 @@ class ControlPlane(ABC):
     @abstractmethod
     def allgather_among(self, ranks: Sequence[int], value: _T) -> list[_T]:
         """The values of some ranks, which all name the same ones."""
+
+    @abstractmethod
+    def send(self, value: object, rank: int, tag: int) -> MPI.Request:
+        """Start a message to one rank. Unlike the other methods, this and `receive` are not collective."""
+
+    @abstractmethod
+    def receive(self, rank: int, tag: int) -> tuple[int, Any]:
+        """The sender and the value of a message. `rank` may be MPI.ANY_SOURCE."""
 
     @abstractmethod
     def allreduce(self, value: _T, join: Callable[[_T, _T], _T]) -> _T:

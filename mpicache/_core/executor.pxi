@@ -76,6 +76,26 @@ cdef class Executor(Mappings):
             if shares[index].call:
                 end_share(ring, shares[index].call, shares[index].owner, BROKEN if status else DONE, why)
 
+    cdef int queue(self, Op op) except -1:
+        """Queue this rank's share of a stream-ordered call between its waits and its signal, using the empty batch."""
+        cdef State *ring = self.state
+        cdef Call *call = &op.call
+        cdef char why[WHY]
+        cdef bint launched
+        cdef int status
+        cdef uint64_t ticket
+        if self.is_able(op, ring.rank):
+            ticket = slot_of(ring, call, ring.rank).done_ticket = op.gpu.flags.take()
+            with nogil:
+                status = queue_waits(ring, call, False) or self.batch.queue(call.driver, call.stream, &launched)
+                status = status or queue_signal(ring, call, ticket)
+            if status:
+                op.gpu.flags.cancel(ticket)
+                describe_error(op.gpu, status, why)
+            end_share(ring, call, ring.rank, BROKEN if status else DONE, why)
+        self.batch.count = 0
+        return 0
+
     cdef int launch(self, int64_t patience) except -1:
         """Run the shares that are due on one GPU, as one batch. The caller has the ring's turn."""
         cdef State *ring = self.state
@@ -97,6 +117,10 @@ cdef class Executor(Mappings):
                     entered = enter_context(&gpu.driver)
                     gpu.driver.exchange_capture_mode(&mode)
                     self.unmap_freed()
+                if due and call.header.flags & STREAM:
+                    if op.gpu is gpu and not count:
+                        self.queue(op)
+                    due = 0
                 for owner in range(ring.size if due and op.gpu is gpu else 0):
                     if due & bit(owner) and count < MAX_SLOTS:
                         shares[count] = Share(call, owner, self.batch.count, 0)

@@ -64,6 +64,8 @@ cdef class Gpu:
     cdef readonly object device
     cdef object policy, describe_error
     cdef dict kernels
+    cdef object flags  # This process's, once `pages` has the address of each rank's.
+    cdef uint64_t pages[MAX_RANKS]
 
     def __init__(self, device, uint64_t name, policy):
         table = device.driver_table()
@@ -207,7 +209,14 @@ cdef class Batch:
         return self.add(gpu, &call.header, pointers, 1, 1, block.length)
 
     cdef int run(self, Driver *driver) noexcept nogil:
-        """Launch the rows that have blocks, in no particular order, and wait for them. Returns the driver's status."""
+        """`queue` on our own stream, and wait for that."""
+        cdef bint launched = False
+        cdef int status = self.queue(driver, driver.stream, &launched)
+        cdef int waited = launched and driver.synchronize_stream(driver.stream)
+        return status or waited
+
+    cdef int queue(self, Driver *driver, void *stream, bint *launched) noexcept nogil:
+        """Launch the rows that have blocks, in no particular order. Returns the driver's status."""
         cdef Job job
         cdef void *argument = &job
         cdef void *kernel = NULL
@@ -215,8 +224,7 @@ cdef class Batch:
         cdef Row *row
         cdef Py_ssize_t start, index
         cdef uint64_t most, least
-        cdef int words, rows, status = 0, waited
-        cdef bint launched = False
+        cdef int words, rows, status = 0
         for start in range(self.count):
             first = self.rows + start
             if status or not first.blocks:
@@ -237,7 +245,6 @@ cdef class Batch:
                     memcpy(job.words + rows * words, row.words, words * sizeof(uint64_t))
                     rows += 1
                     kernel = row.for_few if rows * words <= FEW_WORDS else row.for_many
-            status = driver.launch(kernel, most, rows, 1, THREADS, 1, 1, 0, driver.stream, &argument, NULL)
-            launched = True
-        waited = launched and driver.synchronize_stream(driver.stream)
-        return status or waited
+            status = driver.launch(kernel, most, rows, 1, THREADS, 1, 1, 0, stream, &argument, NULL)
+            launched[0] = True
+        return status

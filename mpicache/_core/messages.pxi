@@ -234,8 +234,10 @@ cdef object call_in_channel(Channel channel, Form form, PyObject **given, Py_ssi
     cdef Side send, recv
     cdef Exchange exchange
     cdef bint is_collective = form.shape > TWO_WAY
-    arguments = bind(form.names, form.defaults, False, given + 1, count - 1, names)
-    if arguments is None or not (form.blocks or channel.policy.takes_requests):
+    cdef PyObject *stream = <PyObject *>None
+    cdef PyObject **takes_stream = &stream if form.blocks and form.shape != ONE_WAY else NULL
+    arguments = bind(form.names, form.defaults, takes_stream, given + 1, count - 1, names)
+    if arguments is None or <object>stream is not None or not (form.blocks or channel.policy.takes_requests):
         return channel
     status = arguments[len(arguments) - 1] if form.names[len(arguments) - 1] == "status" else None
     if not (status is None or isinstance(status, Status_type)):

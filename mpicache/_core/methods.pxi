@@ -100,8 +100,8 @@ cdef bint wait_for_producers(Op op, Side *send, Side *recv) except -1:
     return not status
 
 
-cdef tuple bind(tuple parameters, tuple defaults, bint streams, PyObject **given, Py_ssize_t count, PyObject *names):
-    """All of a call's arguments by position, or None if Python has to bind them."""
+cdef tuple bind(tuple parameters, tuple defaults, PyObject **stream, PyObject **given, Py_ssize_t count, PyObject *names):
+    """All of a call's arguments by position, or None if Python has to bind them. `stream` is NULL if it takes none."""
     cdef PyObject *values[7]
     cdef Py_ssize_t index, at, size = len(parameters)
     if count > size:
@@ -115,8 +115,9 @@ cdef tuple bind(tuple parameters, tuple defaults, bint streams, PyObject **given
                 values[at] = given[count + index]
                 break
         else:
-            if not (streams and name == "stream" and <object>given[count + index] is None):
+            if stream == NULL or name != "stream":
                 return None
+            stream[0] = given[count + index]
     bound = PyTuple_New(size)
     for at in range(size):
         Py_INCREF(<object>values[at])
@@ -182,7 +183,38 @@ cdef object snapshot(value, bint is_array):
     return value.copy() if type(value) is cnp.ndarray and not is_array else value
 
 
-cdef object call_in_ring(Ring ring, Method method, tuple arguments):
+cdef bint signal_ready(Op op, tuple found) except -1:
+    """Put a call on the stream that was `found`, and queue its first signal. False if Python has to make it."""
+    cdef Gpu gpu = op.gpu
+    cdef Call *call = &op.call
+    cdef int status
+    if gpu is None or call.header.flags & (ON_GPU | ODD) != ON_GPU:
+        return False
+    # Another thread may be the one that queues the rest.
+    if found[0] is not gpu.device or found[1] == PER_THREAD_STREAM:
+        return False
+    if gpu.flags is None:
+        mapped = op.ring.policy.flags_on(gpu.device)
+        if mapped is None:
+            return False
+        for rank, page in enumerate(mapped[1]):
+            gpu.pages[<int>rank] = page
+        gpu.flags = mapped[0]
+    call.driver, call.stream, call.pages = &gpu.driver, <void *><uint64_t>found[1], gpu.pages
+    call.ticket = gpu.flags.take()
+    with nogil:
+        entered = enter_context(call.driver)
+        status = queue_signal(op.ring.state, call, call.ticket)
+        leave_context(call.driver, entered)
+    if status:
+        gpu.flags.cancel(call.ticket)
+        return False
+    call.header.flags |= STREAM
+    op.stream = found
+    return True
+
+
+cdef object call_in_ring(Ring ring, Method method, tuple arguments, stream):
     """Make a call and return its result, or return `ring` if Python has to make it."""
     cdef Side send, recv
     cdef Op op
@@ -190,13 +222,20 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments):
     if ring.monitor.failure is not None or (method.nonblocking and not ring.takes_requests):
         return ring
     try:
+        # First, as exporting an array could ruin a capture.
+        if stream is not None:
+            stream = None if names_are_gone else ring.policy.stream_of(stream)
+            if stream is None:
+                return ring
         op = read_arguments(ring, method, arguments, &send, &recv)
         if op is None:
             return ring
         place(op, &send, &recv, True)
+        if stream is not None and not signal_ready(op, stream):
+            return ring
     except Exception:
         return ring
-    if op.gpu is not None and (op.call.header.flags & (ON_GPU | ODD) != ON_GPU or not suits_gpu(op)):
+    if op.gpu is not None and stream is None and (op.call.header.flags & (ON_GPU | ODD) != ON_GPU or not suits_gpu(op)):
         return ring
     if method.nonblocking and not (has_threads() or names_are_gone or op.call.header.flags & MAY_LEAVE):
         return ring
@@ -214,10 +253,12 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments):
         request._task = op
         ring.start(op, address_of(request))
         return request
-    if op.gpu is not None and not wait_for_producers(op, &send, &recv):
+    if op.gpu is not None and stream is None and not wait_for_producers(op, &send, &recv):
         entry[3], op.entry, op.arguments = "failed", None, None
         return ring
     ring.run(op)
+    if op.call.wait_status:
+        raise RuntimeError(op.gpu.describe_error(op.call.wait_status))
     if op.call.route >= LIBRARY:
         try:
             ring.policy.go_on(op)
@@ -227,14 +268,16 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments):
 
 
 cdef object call_collective(Method method, PyObject **given, Py_ssize_t count, PyObject *names):
+    cdef PyObject *stream = <PyObject *>None
+    cdef PyObject **takes_stream = NULL if method.nonblocking else &stream
     enter_call()
     try:
         ring = (<object>given[0])._engine.ring if count else None
         arguments = None
         if ring is not None:
-            arguments = bind(method.names, method.defaults, method.streams, given + 1, count - 1, names)
+            arguments = bind(method.names, method.defaults, takes_stream, given + 1, count - 1, names)
         if arguments is not None:
-            result = call_in_ring(<Ring?>ring, method, arguments)
+            result = call_in_ring(<Ring?>ring, method, arguments, <object>stream)
             if result is not ring:
                 return result
         return vectorcall(method.fallback, given, count, names)

@@ -24,19 +24,19 @@ cdef class Method:
     cdef public object fallback
     """The method in Python, for the arguments that are not read here."""
     cdef int pattern, kind, buffers
-    cdef bint counted, uneven, reduces, rooted, nonblocking, takes_nccl, streams
+    cdef bint counted, uneven, reduces, rooted, nonblocking, takes_nccl
     cdef Tally shared, direct
     cdef tuple names, defaults
 
-    def __init__(self, python, int index, int pattern, bint nonblocking, bint takes_nccl, bint streams, dict parameters,
-                 shared, direct):
+    def __init__(self, python, int index, int pattern, bint nonblocking, bint takes_nccl, dict parameters, shared,
+                 direct):
         """`parameters` has the default of each, and an Ellipsis where there is none."""
         self.names, self.defaults = tuple(parameters), tuple(parameters.values())
         kind = python.kind
         self.python, self.label, self.kind, self.pattern = python, python.label, index, pattern
         self.counted, self.uneven, self.reduces, self.rooted = kind.counted, kind.uneven, kind.reduces, kind.rooted
         self.buffers = 1 if pattern == BCAST else 2
-        self.nonblocking, self.takes_nccl, self.streams = nonblocking, takes_nccl, streams
+        self.nonblocking, self.takes_nccl = nonblocking, takes_nccl
         self.shared, self.direct = shared, direct
 
 
@@ -51,6 +51,7 @@ cdef class Op:
     cdef readonly Method method
     cdef readonly int64_t nbytes
     cdef public object arguments, entry, task, staging, described, request, follower
+    cdef readonly object stream  # The GPU and the handle, if it is a stream-ordered call that was read here.
     cdef public bint counts
     cdef object events, failure
     cdef bint is_settled

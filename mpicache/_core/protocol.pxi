@@ -100,7 +100,7 @@ cdef bint post(State *ring, Call *call) noexcept nogil:
     elif call.header.flags & INLINE:
         memcpy(data, <char *>call.send.address, call.outgoing)
     if call.header.flags & ON_GPU:
-        slot.gpu, slot.send, slot.recv = call.gpu, call.send, call.recv
+        slot.gpu, slot.ticket, slot.send, slot.recv = call.gpu, call.ticket, call.send, call.recv
     else:
         slot.send.address, slot.recv.address = call.send.address, call.recv.address
     # The first line comes last, as the others may be polling it.
@@ -247,7 +247,9 @@ cdef bint step(State *ring, Call *call, int64_t patience) noexcept nogil:
     route = outcome_of_shares(ring, call)
     if route == UNDECIDED:
         return due and call.route == KERNEL
-    if route == SPLIT:
+    if route == KERNEL and call.header.flags & STREAM:
+        call.wait_status = queue_waits(ring, call, True)
+    elif route == SPLIT:
         collect_ranges(ring, call)
     elif route == SINGLE_COPY and call.parked:
         memcpy(<char *>call.send.address, call.parked, call.header.room)

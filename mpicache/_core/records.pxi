@@ -79,7 +79,8 @@ cdef struct Slot:
     uint64_t share  # The call's number, and the state of this rank's share. Any rank may change it.
     char why[WHY]  # What broke that share.
     uint64_t ready, gpu
-    uint64_t padding[6]
+    uint64_t ticket, done_ticket  # Of a stream-ordered call.
+    uint64_t padding[4]
     Place send, recv
 
 cdef struct Freed:  # A rank's exported allocations that have since been freed.
@@ -121,6 +122,7 @@ cdef struct Driver:  # One GPU, and the functions of CUDA's driver.
                   void **) noexcept nogil
     int (*copy)(uint64_t, uint64_t, size_t, void *) noexcept nogil
     int (*copy_pitched)(void *, void *) noexcept nogil
+    int (*batch_memory_ops)(void *, unsigned, void *, unsigned) noexcept nogil
     # For messages, from the first one on: the streams to the host and from it, and the kernel of strided.cu.
     void *down
     void *up
@@ -158,6 +160,11 @@ cdef struct Call:
     Driver *driver
     void *events[2]  # The work that an UNREADY call follows.
     Completion *completion
+    # For a stream-ordered call: its stream, where that reaches each rank's flags, and the driver's status for its waits.
+    void *stream
+    uint64_t *pages
+    uint64_t ticket
+    int wait_status
 
 cdef struct State:
     State *next  # All are in one list, for the progress thread, and are reused but never freed.

@@ -82,7 +82,11 @@ cdef int budget_after(value, int budget) except -2:
 cdef object message(Shortcut method, PyObject **arguments, Py_ssize_t count, PyObject *names):
     """A message on a buffer, or with Sendrecv on two."""
     cdef int64_t nbytes = message_size(<object>arguments[1]) if count > 1 else -1
-    if nbytes >= 0 and not (method.recvbuf_at and message_size(method.recvbuf(arguments, count, names)) < 0):
+    if nbytes >= 0 and method.recvbuf_at and (
+        message_size(method.recvbuf(arguments, count, names)) < 0 or (names and "stream" in <tuple>names)
+    ):
+        nbytes = -1
+    if nbytes >= 0:
         method.count(nbytes)
         return vectorcall(method.native, arguments, count, names)
     return in_channel(method, arguments, count, names)

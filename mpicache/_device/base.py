@@ -17,6 +17,9 @@ from .strides import StridedCopy
 
 _T = TypeVar("_T")
 
+Launch = Callable[..., None]
+"""Queues prepared work. On a GPU it may be given another Stream of that GPU than the one that it was prepared for."""
+
 DRIVER_PAGE = 2 << 20
 """The driver rounds device memory up to this, so a smaller block would hold as much."""
 
@@ -55,18 +58,23 @@ class DriverTable(NamedTuple):
 DRIVER_FUNCTIONS = (
     *("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"),
     *("cuCtxSynchronize", "cuStreamSynchronize", "cuStreamQuery", "cuEventQuery", "cuPointerGetAttribute"),
-    *("cuLaunchKernel", "cuMemcpyAsync", "cuMemcpy2DAsync_v2"),
+    *("cuLaunchKernel", "cuMemcpyAsync", "cuMemcpy2DAsync_v2", "cuStreamBatchMemOp_v2"),
 )
 """In the order of Driver in _core/records.pxi."""
 
 
-class IpcEvent(Protocol):
-    """An event that other processes can have their streams wait for. It lasts as long as the process."""
+WAIT, WRITE = 1, 2  # As CUDA numbers them.
 
-    handle: bytes
 
-    def record(self) -> None:
-        """Make the event stand for the work queued so far on its device's `stream`."""
+class MemoryOp(NamedTuple):
+    """A stream memory operation on a 32-bit word. A WAIT lasts until the word has reached the value, as it wraps.
+
+    Work before a WRITE is visible to work after the WAIT that it ends, on any GPU.
+    """
+
+    kind: int
+    address: int
+    value: int
 
 
 class Stream(ABC):
@@ -98,7 +106,7 @@ class Stream(ABC):
         """On a GPU, queue these copies, in no particular order. An end on the host must be in `staging` memory."""
         self.prepare_strided(copies)()
 
-    def prepare_strided(self, copies: Sequence[StridedCopy], /) -> Callable[[], None]:
+    def prepare_strided(self, copies: Sequence[StridedCopy], /) -> Launch:
         """On a GPU, return a function that does `copy_strided`. Raises now if the kernel cannot be loaded."""
         raise NotImplementedError
 
@@ -114,8 +122,12 @@ class Stream(ABC):
         """On a GPU, make later work on the stream with this handle follow all that has been queued on this one."""
         raise NotImplementedError
 
-    def follower(self, handle: bytes, /) -> Callable[[], None]:
-        """Return a function that makes later work wait for the latest record of another process's IpcEvent."""
+    def follow_event(self, event: Event, /) -> None:
+        """On a GPU, make later work follow an event of another stream."""
+        raise NotImplementedError
+
+    def operate(self, ops: Sequence[MemoryOp], /) -> None:
+        """On a GPU, queue memory operations, in this order. Their addresses come from `Device.register`."""
         raise NotImplementedError
 
     @abstractmethod
@@ -235,7 +247,7 @@ class Device(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
+    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Launch:
         """Return a function that queues the copies on `stream`, in no particular order.
 
         With no reduction each has one source. Raises if this back end cannot do it; nothing has been written then.
@@ -265,8 +277,20 @@ class Device(ABC):
         """On a GPU, create another stream like `stream`."""
         raise NotImplementedError
 
-    def ipc_event(self) -> IpcEvent:
-        """On a GPU, create an event on `stream` that other processes can wait for."""
+    def stream_at(self, handle: int, /) -> Stream:
+        """On a GPU, one of the program's streams."""
+        raise NotImplementedError
+
+    def capture_of(self, stream: int, /) -> int:
+        """On a GPU, a number for the graph into which a stream is being captured, or 0."""
+        raise NotImplementedError
+
+    def watch_graph(self, stream: int, /) -> Callable[[], bool]:
+        """On a GPU, a test of whether the graph into which a stream is being captured has since been destroyed."""
+        raise NotImplementedError
+
+    def register(self, address: int, nbytes: int, /) -> int:
+        """On a GPU, pin mapped host memory for good, and return the address under which streams reach it."""
         raise NotImplementedError
 
     def unreachable(self) -> tuple[bytes, ...]:

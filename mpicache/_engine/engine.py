@@ -12,18 +12,17 @@ from mpi4py import MPI
 
 from .._calls.arguments import BUILDERS
 from .._calls.call import Call
-from .._calls.kinds import ALLTOALLV, Kind
+from .._calls.kinds import ALLTOALLV, ON_STREAM, Kind
 from .._calls.lists import ListCall
+from .._calls.on_stream import OnStream
 from .._control import consistency
 from .._control.monitor import Monitor
 from .._core import native
-from .._device import Device
 from .._diagnostics.counters import clocks, count_call, count_fallback, tally
 from .._diagnostics.flight_recorder import OUTCOME, Entry, note
 from .._runtime import frames, threads
 from .._transports import exchange
 from .._transports.context import Local, process_defaults
-from .._transports.direct import stream_ordered
 from .._transports.staged import single_shot
 from . import call_cache, polling, producers, setup
 from .channels import Channels, collectives
@@ -101,8 +100,9 @@ class Engine:
     def set_up(self, label: str, local: Local | None = None) -> Planner:
         """Collective the first time, which is also the only time that `local` can replace the process's parameters."""
         if self.planner is None:
-            setup.is_put_off(self.comm, self.monitor, label, None, local)
-        return self.planner or self._start(label, local)
+            self._start(label, local, None)
+        assert self.planner
+        return self.planner
 
     def may_put_off_set_up(self) -> bool:
         """Whether this rank would give a small blocking call to the MPI library, and leave set-up to a later one."""
@@ -114,12 +114,13 @@ class Engine:
     def put_off_set_up(self, label: str, call: consistency.Signature) -> bool:
         """Collective, in place of `set_up`, which it makes unless all ranks put it off for the same call."""
         self.spare_calls -= 1
-        if not setup.is_put_off(self.comm, self.monitor, label, call, None):
-            self._start(label, None)
+        self._start(label, None, call)
         return self.planner is None
 
-    def _start(self, label: str, local: Local | None) -> Planner:
-        planner, self.channels = setup.start(self.comm, self.monitor, label, local)
+    def _start(self, label: str, local: Local | None, call: consistency.Signature | None) -> None:
+        if (made := setup.start(self.comm, self.monitor, label, local, call)) is None:
+            return
+        planner, self.channels = made
         self.planner = planner
         self.local, settings = planner.context, planner.context.settings
         self.checks, self.early_calls = settings.checks, 0
@@ -130,7 +131,6 @@ class Engine:
             self.native_limit = planner.eager_limit if "native" in settings.transport else -1
             self.reduce_limit = -1 if settings.reproducible else self.native_limit
             self.uneven_is_native = not planner.exchanges(ALLTOALLV, 0)
-        return planner
 
     def run(self, call: Call | ListCall, arguments: Sequence[object], ready: Ready = None) -> str:
         """Collective. Run a call, record it and count it. `arguments` own its buffers.
@@ -144,7 +144,7 @@ class Engine:
             return self._run_by(None, call, arguments, entry, ready)
         # With the check, a request writes its record only when its turn comes.
         if self.checks and ready is None:
-            self._drain_requests()
+            self.drain_requests()
         note(entry)
         try:
             op = planner.slots.run(call, arguments, ready, entry)
@@ -201,7 +201,11 @@ class Engine:
 
     def _take_over(self, op: Any) -> None:
         """Go on with a call that the ring does not carry: now, or if it has a request, in the progress queue."""
-        if not op.is_request:
+        if op.stream:
+            device, handle = op.stream
+            call = self._call_of(op).on(OnStream(device, device.stream_at(handle)))
+            self._run_by(op, call, op.arguments, op.entry, None)
+        elif not op.is_request:
             self._run_by(op, self._call_of(op), op.arguments, op.entry, None)
         elif op.has_no_thread:
             task = op.task = self._post_in_turn(call := self._call_of(op), op.arguments, MPI.Request)
@@ -229,7 +233,7 @@ class Engine:
     def _call_of(self, op: Any) -> Call:
         if op.described:
             return cast(Call, op.described)
-        method = op.method.python
+        method = ON_STREAM[op.method.python.kind] if op.stream else op.method.python
         key = call_cache.key_of(self.serial, method, op.arguments, {})
         call: Call | None = call_cache.find(key)
         if call is None:
@@ -242,24 +246,6 @@ class Engine:
             if call_cache.may_repeat(call, self.local.settings.sync_device):
                 call_cache.remember(key, call, op.arguments)
         return call
-
-    def run_on_stream(self, call: Call, arguments: Sequence[object], device: Device, stream: int) -> None:
-        """Collective. `run`, in the order of the program's stream on `device`. It exchanges at any size."""
-        if self.planner is None:
-            count_fallback(call.label, "stream", "an intercommunicator's calls wait for the GPU", trouble=False)
-            device.wait(stream)
-            self.run(call.blocking(), arguments)
-            return
-        self._drain_requests()
-        try:
-            stream_ordered.enter(self.planner.context, call, device, stream)
-        except Exception as error:
-            self.refuse(call.label, error, later=False)
-            raise
-        try:
-            self.run(call, arguments, ())
-        finally:
-            device.stream.precede(stream) if call.device is device else call.device.stream.synchronize()
 
     def defers(self, call: Call) -> bool:
         """Whether a request for this call runs in the progress queue. A user's op may be freed before it has run."""
@@ -344,7 +330,7 @@ class Engine:
 
     def verify(self, signature: consistency.Signature) -> None:
         """Collective. The consistency check before a blocking call."""
-        self._drain_requests()
+        self.drain_requests()
         consistency.verify(self.set_up(signature.text).context.control, signature, frames.caller())
 
     def verify_later(self, signature: consistency.Signature) -> Task:
@@ -374,23 +360,24 @@ class Engine:
         elif later:
             self._queue.add_or_run(announce).ignore()
         else:
-            self._drain_requests()
+            self.drain_requests()
             announce()
 
     def first_error(self, label: str, error: Exception | str | None) -> str | None:
         """Collective. The first error that any rank has, in words."""
         control = self.set_up(label).context.control
-        self._drain_requests()
+        self.drain_requests()
         with self.monitor.during(label):
             return str(found) if (found := control.first_error(error)) else None
 
     def drain(self) -> None:
         """Finish the nonblocking calls that use the private communicator."""
-        self._drain_requests()
+        self.drain_requests()
         while self._in_library:
             self._in_library.pop().wait()
 
-    def _drain_requests(self) -> None:
+    def drain_requests(self) -> None:
+        """Finish those that are in the ring or in the progress queue."""
         if self.ring and not self.monitor.failure:
             self.ring.drain()
         self._queue.drain()

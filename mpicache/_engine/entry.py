@@ -6,18 +6,18 @@ from typing import Any
 
 from mpi4py import MPI
 
-from .. import _device
 from .._calls.arguments import BUILDERS, likely_nbytes
 from .._calls.arrays import on_device
 from .._calls.call import Call, op_name
 from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, REQUESTS, STREAM_ORDERED, Method
 from .._calls.lists import Arguments, ListCall
+from .._calls.on_stream import OnStream, not_captured
 from .._control import consistency
 from .._diagnostics.counters import count_fallback
 from .._errors import MismatchError, UnsupportedError
 from .._runtime import threads
 from .._transports import library
-from . import call_cache, persistent
+from . import call_cache, persistent, streams, temporaries
 from .engine import Engine
 
 _LONGEST_WITHOUT_SET_UP = 512 << 10  # Staging a few such calls takes about as long as set-up.
@@ -40,7 +40,7 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
             return engine.run(call, (*arguments, *keywords.values()))
         engine.set_up(method.label)
     try:
-        stream = _stream(method, extra) if form is STREAM_ORDERED else None
+        on = _stream(method, extra, arguments, keywords) if form is STREAM_ORDERED else None
         if call is None:
             call = _describe(engine, method, arguments, keywords)
             if engine.planner and call_cache.may_repeat(call, engine.local.settings.sync_device):
@@ -50,8 +50,8 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
         raise
     if form is BLOCKING:
         return engine.run(call, (*arguments, *keywords.values()) if keywords else arguments)
-    if stream:
-        return engine.run_on_stream(call, arguments, *stream)
+    if on:
+        return streams.run(engine, call, (*arguments, *keywords.values()), on)
     if form is NONBLOCKING:
         return engine.submit(call, extra)
     is_agreed = (engine.planner and kind.planned) or engine.starts_in_channel(kind)
@@ -67,12 +67,14 @@ def enter_list(
     arguments: tuple[Any, ...],
     level: Any,
     op: MPI.Op | None,
+    stream: Any,
 ) -> None:
     """Make a fused call, such as Allreduce_many. `read` is the reader of its arguments, in _calls/lists.py."""
     settings = engine.set_up(label).context.settings
     # A generator, or a mapping, may hold no reference to the arrays that it gives.
     keep: list[Any] = []
     try:
+        on = None if stream is None else streams.of(label, stream)
         key = engine.serial, read(engine.comm, keep, *arguments, settings.memory_level if level is None else level)
         known: ListCall | None = call_cache.find(key)
         if known is None or not known.is_current():
@@ -83,8 +85,11 @@ def enter_list(
         raise
     call = copy.copy(known)
     call.op = op
-    engine.drain()
-    engine.run(call, keep)
+    if on:
+        streams.run(engine, call, keep, on)
+    else:
+        engine.drain()
+        engine.run(call, keep)
 
 
 def _without_set_up(
@@ -105,10 +110,11 @@ def _without_set_up(
     return call
 
 
-def _stream(method: Method, stream: Any) -> tuple[_device.Device, int]:
-    if not _device.has_gpu():
-        raise UnsupportedError(f"{method.label} was given a stream, but this rank has no GPU: pass stream=None")
-    return _device.frontend().queue_of(stream)
+def _stream(method: Method, stream: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> OnStream:
+    on = streams.of(method.label, stream)
+    if on.graph and (why := temporaries.why_copied((*arguments, *keywords.values()))):
+        raise not_captured(method.label, f"a strided view has to be copied, as {why}")
+    return on
 
 
 def _describe(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
@@ -133,6 +139,8 @@ def _announce(
 ) -> None:
     """Take this rank's part in the exchange, if any, with which the others start a call that it has refused."""
     planner, form = engine.planner, method.form
+    if planner and form is STREAM_ORDERED and not method.kind.planned:
+        streams.refuse_messages(engine, method.label, error)
     is_agreed = method.kind.planned or (form is PERSISTENT and engine.starts_in_channel(method.kind))
     if planner is None or not is_agreed or (form is NONBLOCKING and not planner.context.threads):
         return

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from .._calls.call import Call
+from .._calls.on_stream import not_captured
 from .._calls.peers import Peers
 from .._control.plane import Attempt
 from .._diagnostics.counters import NOT_ALLOWED, count_fallback
@@ -12,9 +13,13 @@ from .._errors import CollectiveError
 from .._transports import exchange
 from .._transports.base import Run, Transport, Unavailable
 from .._transports.context import Context
+from .._transports.pipeline import perform
 from . import choice
 
-_BLOCKS = "only direct, shared and nccl, with every rank's arrays on a GPU, can return before the GPU has finished"
+_BLOCKS = (
+    "only direct, shared and nccl, with every rank's arrays on a GPU, can return before the GPU has finished, "
+    "and not in every call that needs scratch"
+)
 
 
 class _Route(NamedTuple):
@@ -29,7 +34,10 @@ class _Route(NamedTuple):
 
 
 class Plan:
-    """The routes of one call. Each is prepared when it is first needed, and the last cannot be unavailable."""
+    """The routes of one call. Each is prepared when it is first needed, and the last cannot be unavailable.
+
+    A captured call has none that blocks, so it raises when they run out.
+    """
 
     weight = 1
 
@@ -57,9 +65,9 @@ class Plan:
             for fallback in fallbacks:
                 context.plans.count_fallback(call.label, *fallback)
             try:
-                if blocks:
+                if blocks and call.on_stream:
                     count_fallback(call.label, "stream", _BLOCKS, trouble=False)
-                    call.device.stream.synchronize()
+                    perform(context.control, [call.on_stream.stream.synchronize])
                 run(call.blocking() if blocks else call)
                 break
             except Unavailable as failure:
@@ -78,6 +86,7 @@ class Plan:
 
 def _routes(context: Context, transports: Mapping[str, Transport], call: Call, peers: Peers) -> Iterator[_Route]:
     passed: list[tuple[str, str, bool]] = []
+    is_captured = call.on_stream and call.on_stream.graph and peers.longest
     for name in itertools.chain(choice.preference(context, call, peers), [""]):
         if not name:
             name = "staged"
@@ -86,7 +95,9 @@ def _routes(context: Context, transports: Mapping[str, Transport], call: Call, p
         if reason := transport.unsupported(call, peers):
             passed.append((name, reason, False))
             continue
-        blocks = call.stream_ordered and not (transport.stream_ordered and peers.on_gpus)
+        blocks = call.stream_ordered and not (peers.on_gpus and transport.queues(call, peers))
+        if blocks and is_captured:
+            continue
         try:
             run = transport.prepare(call.blocking() if blocks else call, peers)
         except Unavailable as failure:
@@ -94,3 +105,5 @@ def _routes(context: Context, transports: Mapping[str, Transport], call: Call, p
             continue
         yield _Route(name, run, tuple(passed), blocks)
         passed = []
+    reasons = "".join(f". For {name}, {reason}" for name, reason, _ in passed if reason is not NOT_ALLOWED)
+    raise not_captured(call.label, _BLOCKS + reasons)

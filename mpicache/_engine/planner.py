@@ -1,7 +1,10 @@
 """Choosing a transport with the other ranks, and running a call on it."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib
+import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,15 +13,17 @@ from mpi4py import MPI
 from .._calls.call import Call
 from .._calls.kinds import Kind
 from .._calls.lists import ListCall
-from .._control.plan_cache import Subject
+from .._control.plan_cache import PlanCache, Subject
 from .._control.shared_plane import SharedControlPlane
 from .._core import native
 from .._diagnostics.counters import NOT_ALLOWED, count_fallback
+from .._memory.graphs import Graph
 from .._params.kinds import TRANSPORTS
 from .._runtime.log import INFO, is_logged, log
 from .._transports import exchange, library
 from .._transports.base import Run, Transport, Unavailable
 from .._transports.context import Context
+from .._transports.direct.stream_messages import StreamMessages
 from .._transports.staged import single_shot
 from . import choice, producers
 from .fused import ListPlan
@@ -31,6 +36,8 @@ NO_THREAD = "a rank has no thread for it, as it is ending or can start none, so 
 _CLASSES: dict[str, Callable[[Context], Transport]] = {
     name: importlib.import_module(f".._transports.{name}", __package__).TRANSPORT for name in TRANSPORTS
 }
+_MAPPING = ("direct", "shared")
+"""The transports that a captured call gets anew, so that their mappings are its graph's."""
 
 
 class Planner:
@@ -55,6 +62,10 @@ class Planner:
         """Where the ranks agree through shared memory."""
         if isinstance(context.control, SharedControlPlane):
             self.slots = Slots(context, context.control, self.eager_limit, self._uneven_calls_exchange)
+
+    @functools.cached_property
+    def stream_messages(self) -> StreamMessages:
+        return StreamMessages(self.context)
 
     def exchanges(self, kind: Kind, nbytes: int) -> bool:
         """Whether a call starts with an exchange. All ranks get the same answer."""
@@ -94,9 +105,10 @@ class Planner:
             del self.nccl_runs[likeness]
         if self.slots:
             self.slots.ring.has_exports = True
+        graph = call.on_stream and call.on_stream.graph
         with plans.registrations.lock:
             try:
-                fingerprint = call.fingerprint or self._fingerprint(call)
+                fingerprint = Subject.CAPTURE.fingerprint() if graph else call.fingerprint or self._fingerprint(call)
                 producers.wait(call, ready, self._sync_device, self._monitor)
             except Exception as error:
                 exchange.refuse(context, error)
@@ -107,8 +119,9 @@ class Planner:
                     return self.meet_request(call)
                 if isinstance(call, Call) and plans.all_prefer_mpi(key):
                     return self.carry_eagerly(context.control.comm, call)
-                plan = self._plan(call)
-                plans.remember(key, plan, plan.weight)
+                plan = self._plan(call, graph)
+                if not graph:
+                    plans.remember(key, plan, plan.weight)
             transport: str = plan.run(call)
             if likeness and transport == plan.transport == "nccl":
                 self.nccl_runs[likeness] = plan.first_run
@@ -146,6 +159,8 @@ class Planner:
         # After an abort, what the others may still use, or would have to help to close, stays.
         if not context.control.monitor.failure:
             self._relays.close()
+            if "stream_messages" in vars(self):
+                self.stream_messages.close()
             for transport in self.transports.values():
                 transport.close()
             with context.plans.registrations.lock:
@@ -154,17 +169,25 @@ class Planner:
 
     def _fingerprint(self, call: Call | ListCall) -> bytes:
         if isinstance(call, ListCall):
-            return Subject.LIST.fingerprint(b"%d" % call.serial)
+            return Subject.LIST.fingerprint(
+                b"%d %d" % (call.serial, call.on_stream.device.ordinal if call.on_stream else -1)
+            )
         # Counts of the v forms often change with every call. Where no rank would gain from a plan, none is made.
         is_native = call.device.is_host and "native" in self.context.settings.transport
         prefers_mpi = call.kind.uneven and call.nbytes <= (library.MAX_BYTES if is_native else self.eager_limit)
+        prefers_mpi &= not call.stream_ordered
         call.fingerprint = exchange.fingerprint(Subject.CALL, call, self.context.control.rank, prefers_mpi)
         return call.fingerprint
 
-    def _plan(self, call: Call | ListCall) -> Any:
+    def _plan(self, call: Call | ListCall, graph: Graph | None) -> Any:
+        mapper, transports = self.context, self.transports
+        if graph:
+            mapper = dataclasses.replace(mapper, plans=PlanCache(mapper.control, sys.maxsize))
+            graph.keep(mapper.plans.registrations)
+            transports = transports | {name: _CLASSES[name](mapper) for name in _MAPPING if name in transports}
         if isinstance(call, ListCall):
-            return ListPlan(self.context, call)
-        plan = Plan(self.context, self.transports, call)
+            return ListPlan(self.context, call, mapper)
+        plan = Plan(self.context, transports, call)
         if is_logged(INFO):
             what = plan.summary if call.label == call.kind.name else f"{call.label} ({plan.summary})"
             self._explain(what, plan.transport, f": {plan.why}")

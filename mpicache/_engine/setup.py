@@ -15,6 +15,7 @@ from .._control.plan_cache import PlanCache
 from .._control.plane import ControlPlane
 from .._core import native
 from .._diagnostics import libraries
+from .._diagnostics.flight_recorder import OUTCOME
 from .._errors import ParameterError
 from .._memory import pools
 from .._runtime import threads, world
@@ -38,21 +39,23 @@ class _Facts(NamedTuple):
     may_be_told: tuple[str, ...]
 
 
-def is_put_off(comm: MPI.Comm, monitor: Monitor, label: str, call: Signature | None, local: Local | None) -> bool:
-    """Collective, before every `start`. True if all ranks give a `call` that can do without set-up, and those match."""
+def start(
+    comm: MPI.Comm, monitor: Monitor, label: str, local: Local | None, call: Signature | None
+) -> tuple[Planner, Channels | None] | None:
+    """Collective. With `local`, the planner has those parameters and caches instead of the process's.
+
+    It starts with a vote. If all ranks give a `call` that can do without set-up, and those match, the result is None.
+    """
     with contextlib.suppress(ParameterError):
         monitor.timeout = (local or _params.current()).settings.timeout
     idups.finish(comm, monitor, label)
     mine = call and consistency.summands(call, comm.rank)
-    with monitor.during(f"the set-up for {label}"):
+    with monitor.during(f"the set-up for {label}") as entry:
         sums = monitor.own(np.array(mine or consistency.NO_MATCH, np.uint64))
         monitor.wait(comm.Iallreduce(MPI.IN_PLACE, sums).Test)
-    return bool(mine and consistency.all_match(mine, sums.tolist(), comm.size))
-
-
-def start(comm: MPI.Comm, monitor: Monitor, label: str, local: Local | None = None) -> tuple[Planner, Channels | None]:
-    """Collective. With `local`, the planner has those parameters and caches instead of the process's."""
-    with monitor.during(f"the set-up for {label}"):
+        if mine and consistency.all_match(mine, sums.tolist(), comm.size):
+            entry[OUTCOME] = "put off"
+            return None
         planner = _planner(MpiControlPlane(MPI.Intracomm(comm), monitor), local)
         context = planner.context
         has_channels = context.settings.direct_messages and context.compiled and context.gpus_possible

@@ -7,6 +7,7 @@ from typing import Any
 from .._device import HOST, Device
 from .._device.exports import AllocationId, IpcHandle
 from .._errors import UnsupportedError, error_text
+from .._memory import graphs
 from .._memory.registration import RegistrationCache
 from .._runtime.log import INFO, log
 
@@ -30,6 +31,7 @@ class Sharing:
 
     def announce_freed(self, mappings: Any) -> None:
         """Tell the others which of the exported allocations have been freed."""
+        graphs.sweep()
         if freed := self._registrations.take_freed():
             mappings.announce_freed(map(_word_for, freed))
 

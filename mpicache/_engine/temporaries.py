@@ -11,6 +11,7 @@ from .. import _device
 from .._calls import kinds
 from .._calls.adapters import Extent, Wrapper
 from .._calls.arguments import peer_count
+from .._calls.arrays import array_of
 from .._calls.kinds import PERSISTENT, STREAM_ORDERED, Kind, Method, Pattern
 from .._calls.strided import layouts
 from .._calls.strided.spec import Origin, Strided
@@ -107,6 +108,12 @@ def any_view(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
         if type(each) is Strided or (type(each) in _SPECS and each and type(each[0]) is Strided):
             return True
     return False
+
+
+def why_copied(specs: Sequence[Any]) -> str | None:
+    """Why a view among a call's substituted arguments is copied, if one is."""
+    arrays = (each for each in map(array_of, specs) if isinstance(each, Temporary))
+    return next((each._why for each in arrays if not each._items.is_contiguous), None)
 
 
 def substitute(

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from .._device import flags
 from .._device.base import Device
 from .._device.exports import AllocationId, Exports, IpcHandle
 from .._runtime.log import DEBUG, log
@@ -17,6 +18,8 @@ _Key = tuple[Device, int, AllocationId]
 
 _caches: "weakref.WeakSet[RegistrationCache]" = weakref.WeakSet()
 _caches_lock = threading.Lock()
+before_closing_idle: list[Callable[[], None]] = []
+"""What closes mappings that belong to no communicator."""
 
 
 class RegistrationCache:
@@ -129,12 +132,15 @@ class RegistrationCache:
         self._bytes -= used
         self.overfull = self._bytes > self._max_bytes or len(self._open) > MAX_COUNT
         # A stream-ordered call returns before its kernel has run.
+        flags.wait_for_calls(key[0])
         key[0].stream.synchronize()
         key[0].close(base)
 
 
 def close_all_idle() -> None:
     """Close the mappings of every communicator that is not in a call."""
+    for action in before_closing_idle:
+        action()
     with _caches_lock:
         caches = list(_caches)
     for cache in caches:

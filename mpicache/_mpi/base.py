@@ -8,7 +8,7 @@ from typing import Any
 from mpi4py import MPI
 
 from .._calls.arrays import array_of
-from .._calls.kinds import NONBLOCKING, REQUESTS, Method
+from .._calls.kinds import BLOCKING, NONBLOCKING, ON_STREAM, REQUESTS, Method
 from .._diagnostics.flight_recorder import OUTCOME, note
 from .._engine import temporaries
 from .._engine.engine import Engine
@@ -43,6 +43,8 @@ class Base(MPI.Comm):
         engine = self._engine
         if engine.closed:
             engine = self._open_engine()
+        if "stream" in keywords and method.form is BLOCKING and (extra := keywords.pop("stream")) is not None:
+            method = ON_STREAM[method.kind]
         copies: Sequence[temporaries.Temporary] = ()
         if any_view(arguments, keywords):
             arguments, keywords, copies = temporaries.substitute(engine, method, arguments, keywords)

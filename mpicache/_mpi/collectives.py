@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpi4py import MPI
 from numpy import empty, may_share_memory, ndarray
 
 from .._calls import kinds
 from .._calls.arrays import array_of, inspect
-from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, STREAM_ORDERED, Kind, Method
+from .._calls.kinds import BLOCKING, NONBLOCKING, ON_STREAM, PERSISTENT, Kind, Method
 from .._control import consistency
 from .._device.reduction import OPS, Reduction
 from .._diagnostics.counters import tally
@@ -37,8 +37,6 @@ _AS_THEY_ARE = {op: {dtype for dtype in types if not types[dtype]} for op, types
 """By the `id` of a predefined op, the types of the arrays that the library can take."""
 _SUMS = _AS_THEY_ARE[id(_SUM)]
 _ALLREDUCE, _REDUCE, _BCAST = map(Method, (kinds.ALLREDUCE, kinds.REDUCE, kinds.BCAST))
-_REDUCE_SCATTER_BLOCK = Method(kinds.REDUCE_SCATTER_BLOCK)
-_ON_STREAM = {kind: Method(kind, STREAM_ORDERED) for kind in kinds.KINDS}
 
 
 def _bypass(label: str) -> Callable[[Engine, int, tuple[Any, ...]], Any]:
@@ -107,8 +105,20 @@ def _plain_size(spec: Any) -> int | None:
     return 0 if spec is None or spec is _IN_PLACE else None
 
 
+if TYPE_CHECKING:
+
+    def _any_arguments(*arguments: Any, **keywords: Any) -> None: ...
+
+
 class Collectives(Base):
     """The collectives whose arguments differ from mpi4py's, or that are worth a shortcut. The rest are generated."""
+
+    if TYPE_CHECKING:
+        # mpi4py's stubs lack the keyword `stream`.
+        Gather = Gatherv = Scatter = Scatterv = Allgather = Allgatherv = Alltoall = Alltoallv = _any_arguments
+        Alltoallw = Reduce_scatter = Reduce_scatter_block = Scan = Exscan = _any_arguments
+        Neighbor_allgather = Neighbor_allgatherv = _any_arguments
+        Neighbor_alltoall = Neighbor_alltoallv = Neighbor_alltoallw = _any_arguments
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, *, stream: Any = None) -> None:
         """Combine the ranks' `sendbuf` with `op`, and leave the result in every `recvbuf`.
@@ -116,7 +126,7 @@ class Collectives(Base):
         With a CUDA `stream`, which all ranks give or none, the call is queued on it and does not wait for the GPU.
         """
         if stream is not None:
-            self._call(_ON_STREAM[kinds.ALLREDUCE], (sendbuf, recvbuf, op), _NONE, stream)
+            self._call(ON_STREAM[kinds.ALLREDUCE], (sendbuf, recvbuf, op), _NONE, stream)
             return
         if (
             type(recvbuf) is ndarray
@@ -137,8 +147,11 @@ class Collectives(Base):
         else:
             self._call(_ALLREDUCE, (sendbuf, recvbuf, op), _NONE)
 
-    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and leave the result in the root's `recvbuf`."""
+    def Reduce(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, root: int = 0, *, stream: Any = None) -> None:
+        """As Allreduce, but only the root's `recvbuf` gets the result."""
+        if stream is not None:
+            self._call(ON_STREAM[kinds.REDUCE], (sendbuf, recvbuf, op, root), _NONE, stream)
+            return
         if (
             type(sendbuf) is ndarray
             and (nbytes := sendbuf.nbytes) <= (engine := self._engine).reduce_limit
@@ -164,7 +177,7 @@ class Collectives(Base):
     def Bcast(self, buf: Any, root: int = 0, *, stream: Any = None) -> None:
         """Copy the root's `buf` to every other rank's. `stream` is as in Allreduce."""
         if stream is not None:
-            self._call(_ON_STREAM[kinds.BCAST], (buf, root), _NONE, stream)
+            self._call(ON_STREAM[kinds.BCAST], (buf, root), _NONE, stream)
         elif (
             type(buf) is ndarray
             and (nbytes := buf.nbytes) <= (engine := self._engine).native_limit
@@ -175,18 +188,6 @@ class Collectives(Base):
             Collectives.Bcast(self, bare, root)
         else:
             self._call(_BCAST, (buf, root), _NONE)
-
-    def Allgather(self, sendbuf: Any, recvbuf: Any, *, stream: Any = None) -> None:
-        """Join the ranks' `sendbuf` in every `recvbuf`. `stream` is as in Allreduce."""
-        if stream is None:
-            _allgather(self, sendbuf, recvbuf)
-        else:
-            self._call(_ON_STREAM[kinds.ALLGATHER], (sendbuf, recvbuf), _NONE, stream)
-
-    def Reduce_scatter_block(self, sendbuf: Any, recvbuf: Any, op: MPI.Op = MPI.SUM, *, stream: Any = None) -> None:
-        """Combine the ranks' `sendbuf` with `op`, and give each rank one block. `stream` is as in Allreduce."""
-        method = _REDUCE_SCATTER_BLOCK if stream is None else _ON_STREAM[kinds.REDUCE_SCATTER_BLOCK]
-        self._call(method, (sendbuf, recvbuf, op), _NONE, stream)
 
     def Barrier(self) -> None:
         """Barrier synchronization."""
@@ -294,5 +295,4 @@ def _moves_blocks(kind: Kind) -> bool:
     return not (kind.reduces or kind.elementwise)
 
 
-_allgather = _moving(Method(kinds.ALLGATHER))
 add_collectives(Collectives, MPI.Comm)

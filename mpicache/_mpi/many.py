@@ -13,15 +13,17 @@ FUSED = ("Bcast_many", "Allreduce_many", "Bcast_sharded")
 
 
 class Many(Base):
-    """The fused collectives of an intracommunicator."""
+    """The fused collectives of an intracommunicator. `stream` is as in Allreduce."""
 
-    def Bcast_many(self, arrays: Any, root: int = 0, *, memory_level: int | None = None) -> None:
+    def Bcast_many(self, arrays: Any, root: int = 0, *, memory_level: int | None = None, stream: Any = None) -> None:
         """Copy each of the root's `arrays`, a list or a dict, to the same entry on every other rank."""
-        enter_list(self._open_engine(), "Bcast_many", lists.bcast, (arrays, root), memory_level, None)
+        enter_list(self._open_engine(), "Bcast_many", lists.bcast, (arrays, root), memory_level, None, stream)
 
-    def Allreduce_many(self, arrays: Any, op: MPI.Op = MPI.SUM, *, memory_level: int | None = None) -> None:
+    def Allreduce_many(
+        self, arrays: Any, op: MPI.Op = MPI.SUM, *, memory_level: int | None = None, stream: Any = None
+    ) -> None:
         """Combine each of the `arrays`, a list or a dict, over all ranks with `op`, in place."""
-        enter_list(self._open_engine(), "Allreduce_many", lists.allreduce, (arrays, op), memory_level, op)
+        enter_list(self._open_engine(), "Allreduce_many", lists.allreduce, (arrays, op), memory_level, op, stream)
 
     def Bcast_sharded(
         self,
@@ -32,6 +34,7 @@ class Many(Base):
         root: int = 0,
         *,
         memory_level: int | None = None,
+        stream: Any = None,
     ) -> None:
         """Give each group of ranks one copy of the root's `sendbufs`, split among its members' `recvbufs`.
 
@@ -45,4 +48,5 @@ class Many(Base):
             (sendbufs, recvbufs, groups, axes, root),
             memory_level,
             None,
+            stream,
         )

@@ -8,6 +8,7 @@ from mpi4py import MPI
 from numpy import ndarray
 
 from .._calls import Buffer, describe, kinds, likely_size, on_device
+from .._calls.arguments import peer_count
 from .._calls.arrays import array_of, inspect, is_instance, without_host_jax
 from .._calls.kinds import BLOCKING, PERSISTENT, Message
 from .._calls.specs import for_mpi4py, is_misread
@@ -15,7 +16,7 @@ from .._calls.strided.spec import Strided
 from .._core import native as core
 from .._diagnostics.counters import Tally, count_call, count_fallback, tally
 from .._diagnostics.staging import NOT_WRAPPED, PROBED
-from .._engine import messages
+from .._engine import messages, streams
 from .._engine.channels import messages as in_channel
 from .._engine.channels.messages import End
 from .._engine.slots.stand_ins import copy_parts
@@ -219,6 +220,24 @@ def _exchange(
     _run(comm, message, send, recv, (array_of(sendbuf), array_of(recvbuf)), post, status)
 
 
+def _exchange_on_stream(
+    comm: Base, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int, status: Any, stream: Any
+) -> None:
+    # With no rank at either end, this has the library check the tags and fill in the status.
+    _sendrecv(comm, None, _PROC_NULL, sendtag, None, _PROC_NULL, recvtag, status)
+    ranks = range(peer_count(comm))
+    if not ((dest in ranks or dest == _PROC_NULL) and (source in ranks or source in (_PROC_NULL, _ANY_SOURCE))):
+        raise MPI.Exception(MPI.ERR_RANK)
+    send, recv = _end(sendbuf, dest, sendtag, False), _end(recvbuf, source, recvtag, True)
+    outcome = streams.sendrecv(comm._open_engine(), send, recv, streams.of("Sendrecv", stream))
+    dest, source = dest if outcome.not_sent else _PROC_NULL, outcome.source if outcome.not_received else _PROC_NULL
+    if dest != _PROC_NULL or source != _PROC_NULL:
+        _exchange(comm, kinds.SENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+    if recv and status is not None and not outcome.not_received:
+        status.source, status.tag = outcome.source, outcome.tag
+        status.Set_elements(MPI.BYTE, outcome.nbytes)
+
+
 def _start_exchange(
     comm: Base, message: Message, sendbuf: Any, dest: int, sendtag: int, recvbuf: Any, source: int, recvtag: int
 ) -> MPI.Request:
@@ -258,8 +277,13 @@ class PointToPoint(Base):
         source: int = _ANY_SOURCE,
         recvtag: int = _ANY_TAG,
         status: MPI.Status | None = None,
+        *,
+        stream: Any = None,
     ) -> None:
-        """Send and receive a message."""
+        """Send and receive a message. With a CUDA `stream`, which the other ends give too, both are queued on it."""
+        if stream is not None:
+            _exchange_on_stream(self, sendbuf, dest, sendtag, recvbuf, source, recvtag, status, stream)
+            return
         spec = _ON_DEVICE if on_device(recvbuf) else _for_library(_NATIVE["Sendrecv"], sendbuf, dest, False)
         if spec is not _ON_DEVICE:
             _sendrecv(self, spec, dest, sendtag, _on_host(recvbuf, source, True), source, recvtag, status)

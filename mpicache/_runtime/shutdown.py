@@ -14,14 +14,14 @@ class Step(enum.IntEnum):
     """Requests in shared memory get a moment to finish or to be handed to a progress thread. Their threads stop."""
     PROGRESS = enum.auto()
     """Pending requests get a moment to finish, and the progress threads stop."""
-    STREAMS = enum.auto()
-    """Stream-ordered calls finish, as peers' kernels may still use this process's memory."""
     ABORT = enum.auto()
     """The job is aborted if MPI_Finalize would wait for ever."""
     WATCHDOG = enum.auto()
     SESSION = enum.auto()
     """Our own MPI session ends, if the program has no COMM_WORLD. No thread of ours calls MPI any more."""
     STATISTICS = enum.auto()
+    STREAMS = enum.auto()
+    """Stream-ordered calls finish, as peers' kernels may still use this process's memory."""
     FINALIZERS = enum.auto()
     """mpi4py's surface is made safe for the calls of finalizers."""
     MEMORY = enum.auto()
@@ -58,6 +58,9 @@ class _Trigger:
     def __del__(self) -> None:
         _at_exit.run()
 
+
+abort_status = 0
+"""That with which mpi4py has been told to abort the job, when Python has shut down."""
 
 _at_exit = Schedule()
 at_exit = _at_exit.add

@@ -21,8 +21,6 @@ class Transport(ABC):
     """What it carries."""
     keeps_rank_order = False
     """Its sums have the bits that coll_mpicache_reproducible asks for."""
-    stream_ordered = False
-    """It can return before the GPU has finished. If not, it gets a stream-ordered call as a blocking one."""
     takes_packed_lists = False
     """It reaches a fused call's buffers, which have no address, only through their `read` and `write`."""
     maps_arrays = False
@@ -55,6 +53,10 @@ class Transport(ABC):
     def needs_plain_buffers(self, call: Call, peers: Peers) -> str | None:
         """Why it cannot carry a call that is not `divisible`."""
         return "a datatype is derived or has gaps, or a rank's buffers overlap"
+
+    def queues(self, call: Call, peers: Peers) -> bool:
+        """Whether it can queue a call on GPUs on a stream, or in a graph. If not, it gets that as a blocking call."""
+        return False
 
     @abstractmethod
     def prepare(self, call: Call, peers: Peers) -> Run:

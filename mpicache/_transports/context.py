@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from .. import _params
@@ -11,6 +11,7 @@ from .._calls.call import Call
 from .._control.plan_cache import PlanCache
 from .._control.plane import ControlPlane
 from .._control.topology import Topology
+from .._device import Device
 from .._memory import pools
 
 
@@ -55,6 +56,8 @@ class Context(Local):
     may_be_told: frozenset[str]
     """The libraries that every rank agrees to tell that MPI takes GPU arrays."""
     set_up: Callable[[ControlPlane, Local], SubEngine]
+    flag_pages: dict[Device, list[int]] = field(default_factory=dict)
+    """Where a GPU reaches each rank's flags, from its first stream-ordered call on."""
 
     @property
     def one_node(self) -> bool:

@@ -135,9 +135,13 @@ def _describe(context: Context, call: Call, export: bool, objections: dict[str, 
         return info
     if device.is_host and not all(device.identify(buffer.address) for buffer in buffers):
         return info
+    # A chunk of virtual memory may be replaced under a plan, but not under a graph.
+    in_chunks = bool(call.on_stream and call.on_stream.graph) and info.divisible
     try:
         send, recv = (
-            context.plans.registrations.export(device, buffer.address) if buffer and buffer.nbytes else None
+            context.plans.registrations.export(device, buffer.address, buffer.span * in_chunks)
+            if buffer and buffer.nbytes
+            else None
             for buffer in (call.send, call.recv)
         )
     except Exception as error:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._calls import alignment
 from .._calls.lists import ListCall, Listing
+from .._calls.on_stream import words_for
 from .._calls.views import View, c_strides
 from .._device import HOST
 from .._device.base import DRIVER_PAGE
@@ -88,6 +89,7 @@ def _anonymous(side: _Side | None) -> _Side | None:
 def _make(context: Context, call: ListCall) -> Manifest:
     details = {"op": call.op_name, "root": call.root, "groups": call.groups, "memory level": call.level}
     summary = ", ".join([call.label, *(f"{name} {value}" for name, value in details.items() if value is not None)])
+    summary += ", on a stream" * bool(call.on_stream) + words_for(call.on_stream)
     sends, recvs = (
         _Side(each.argument, _ends(context, call, each), each.twins()) if each else None
         for each in (call.sends, call.recvs)
@@ -111,9 +113,10 @@ def _ends(context: Context, call: ListCall, listing: Listing) -> dict[str, End]:
     for name, view in () if crowded else mappable.items():
         try:
             place = call.devices[view.place]
-            ends[name] = End(
-                view, context.plans.registrations.export(place, view.address), None, exchange.unreachable_from(place)
-            )
+            # A chunk of virtual memory may be replaced under a plan, but not under a graph.
+            in_chunks = bool(call.on_stream and call.on_stream.graph) and view.in_c_order
+            handle = context.plans.registrations.export(place, view.address, view.nbytes * in_chunks)
+            ends[name] = End(view, handle, None, exchange.unreachable_from(place))
         except Exception as error:
             ends[name] = End(view, None, error_text(error))
     nbytes = sum(end.view.nbytes for end in ends.values() if end.ipc_handle)

@@ -5,7 +5,7 @@ order that the transport wants, and a half type can be float32.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
@@ -14,7 +14,9 @@ from .._calls import alignment, elements, kinds
 from .._calls.buffer import Blocks, Buffer, Part
 from .._calls.call import Call
 from .._calls.kinds import Pattern
+from .._calls.on_stream import OnStream
 from .._control.plan_cache import PlanCache
+from .._control.plane import Attempt
 from .._diagnostics.counters import count_fallback
 from .._errors import CollectiveError
 from . import library
@@ -22,6 +24,8 @@ from .base import Run, Unavailable
 from .context import Context
 from .pipeline import Piece, Pipeline, Segment
 from .scratch import Scratch
+
+PATTERNS = (Pattern.ALLREDUCE, Pattern.REDUCE, Pattern.BCAST, Pattern.ALLGATHER, Pattern.REDUCE_SCATTER)
 
 
 class Needs(NamedTuple):
@@ -39,16 +43,13 @@ class Needs(NamedTuple):
 
 
 def run(context: Context, needs: Needs, inner: Run, call: Call) -> None:
-    """Collective. For Allreduce, Reduce, Bcast, Allgather and Reduce_scatter, with their v forms.
-
-    `inner` gets a call on scratch, in place but for Reduce_scatter.
-    """
-    control, device, mapper = context.control, call.device, needs.mapper
-    packer, cache = _Packer(call, needs, control.rank, control.size), context.pools.of(device.memory)
+    """Collective. For the PATTERNS. `inner` gets a call on scratch, in place but for Reduce_scatter."""
+    control, on = context.control, call.on_stream
+    # One stream has all the cache's scratch, so that no call has to block for a block that another stream still uses.
+    ours = on if on and on.graph else OnStream(call.device, call.device.stream)
+    packer = _Packer(call, needs, ours, control.rank, control.size)
     budget = context.segment_size(needs.on_host, call.bucket)
     width = alignment.round_up(alignment.slot_size(packer.longest, packer.widths, budget))
-    scratch = Scratch(control, cache, width, packer.widths, call.bucket and budget, device.stream)
-    packer.block, transient = scratch.block, False
 
     def carry(segment: Segment) -> None:
         try:
@@ -58,6 +59,34 @@ def run(context: Context, needs: Needs, inner: Run, call: Call) -> None:
                 raise CollectiveError(f"{needs.transport} failed in the middle of the call: {error}") from None
             raise
 
+    def move(block: int, width: int) -> None:
+        packer.block, pipeline = block, Pipeline(control)
+        steps = [pipeline.local(packer.load), pipeline.barrier, carry, pipeline.local(packer.store)]
+        pipeline.run(packer.longest, width, steps)
+
+    cache = context.pools.of(call.device.memory)
+    if ours.graph:
+        with Attempt() as attempt:
+            block = ours.graph.scratch(cache, width * packer.widths)
+        if problem := control.first_error(attempt.error):
+            raise Unavailable(problem)
+        move(block, width)
+        return
+    if on:
+        ours.stream.follow(on.stream.handle)
+    try:
+        scratch = Scratch(control, cache, width, packer.widths, call.bucket and budget, ours.stream)
+        _with_scratch(context, needs, call, scratch, move)
+    finally:
+        if on:
+            ours.stream.precede(on.stream.handle)
+
+
+def _with_scratch(
+    context: Context, needs: Needs, call: Call, scratch: Scratch, move: Callable[[int, int], None]
+) -> None:
+    """Collective. Call `move` with the block and the width of a segment on which the ranks agree, and free it."""
+    device, mapper, transient = call.device, needs.mapper, False
     try:
         width, shortage, problem, transient = scratch.agree(mapped=mapper is not None)
         if problem:
@@ -67,14 +96,11 @@ def run(context: Context, needs: Needs, inner: Run, call: Call) -> None:
             count_fallback(call.label, needs.transport, shortage, trouble=True)
         if transient and call.stream_ordered:
             count_fallback(call.label, "stream", "the cache cannot keep the scratch that peers map", trouble=False)
-        pipeline = Pipeline(control)
-        pipeline.run(
-            packer.longest, width, [pipeline.local(packer.load), pipeline.barrier, carry, pipeline.local(packer.store)]
-        )
+        move(scratch.block, width)
     finally:
         # Only now, as a call inside may have ended all loans. Host memory may be freed under a mapping.
-        if mapper and not control.monitor.failure:
-            mapper.lend(cache, None if device.is_host else scratch.block or None)
+        if mapper and not context.control.monitor.failure:
+            mapper.lend(context.pools.of(device.memory), None if device.is_host else scratch.block or None)
             if transient:
                 mapper.reset() if mapper is context.plans else mapper.take_back_loans()
         scratch.free(device.stream)
@@ -87,8 +113,8 @@ class _Packer:
     way in and out. Positions and widths are in bytes of the program's arrays.
     """
 
-    def __init__(self, call: Call, needs: Needs, rank: int, size: int) -> None:
-        self._call, self._stream, self.block = call, call.device.stream, 0
+    def __init__(self, call: Call, needs: Needs, on: OnStream, rank: int, size: int) -> None:
+        self._call, self._on, self._stream, self.block = call, on, on.stream, 0
         self._half = call.first.element.dtype if needs.widen and library.widens(call.reduction) else None
         self._scale = 1 if self._half is None else 2
         wide = call.first.element if self._half is None else elements.of_datatype(MPI.FLOAT)
@@ -119,7 +145,7 @@ class _Packer:
             part = Call(kinds.ALLGATHERV, blocks, blocks)
         else:
             part = Call(call.kind, call.send and whole, call.recv and whole, call.op, call.root)
-        return part.named(call.label, call.form)
+        return part.named(call.label, call.form).on(call.on_stream and self._on)
 
     def load(self, segment: Segment) -> None:
         send, pieces, raw = self._call.send, segment.pieces(self._blocks), self._raw(segment)

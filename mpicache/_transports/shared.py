@@ -21,7 +21,7 @@ from .._diagnostics.counters import count_fallback
 from . import exchange, pack, peer_access
 from .base import Run, Transport, Unavailable
 from .context import Context
-from .direct import stream_ordered
+from .direct import kernels
 from .pipeline import Pipeline, Segment
 from .scratch import Scratch, Terms
 
@@ -34,10 +34,13 @@ _End = tuple[int, int, int, tuple[int, ...]]
 class Shared(Transport):
     """Collectives on one node through mapped scratch, for arrays that cannot be mapped themselves."""
 
-    keeps_rank_order = stream_ordered = takes_packed_lists = True
+    keeps_rank_order = takes_packed_lists = True
 
     def unsupported(self, call: Call, peers: Peers) -> str | None:
         return peer_access.several_nodes(self.context) or super().unsupported(call, peers) or peer_access.absent(peers)
+
+    def queues(self, call: Call, peers: Peers) -> bool:
+        return call.kind.pattern in pack.PATTERNS
 
     def prepare(self, call: Call, peers: Peers) -> Run:
         context = self.context
@@ -62,9 +65,8 @@ class Shared(Transport):
             peers = exchange.gather_peers(context, call, True, {})
             if reason := next((peer.not_exported for peer in peers if peer.not_exported), None):
                 raise Unavailable(reason)
-            return stream_ordered.prepare(context, call, peers)
+            return kernels.on_streams(context, call, peers)
 
-        stream_ordered.announce(context, call.device)
         context.plans.get(exchange.fingerprint(Subject.CALL_ON_SCRATCH, call, context.control.rank), prepare)(call)
 
 

@@ -23,6 +23,11 @@ for each in comm, other:
         each.Allreduce(MPI.IN_PLACE, data, MPI.MAX)
         message = each.Isendrecv_replace(gpu.put(np.ones(4)), 1 - each.rank)
         MPI.Request.Waitall([each.Iallreduce(MPI.IN_PLACE, data), message])
+array, stream = gpu.put(np.ones(9)), gpu.new_stream()
+gpu.device.wait(None)
+replay = gpu.capture(stream, lambda: other.Allreduce(MPI.IN_PLACE, array, stream=stream))
+replay()
+comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
 """
 
 

@@ -63,8 +63,48 @@ def test_a_rank_that_is_killed_in_a_call_ends_the_job_and_leaves_nothing(launch,
     result = launch(SCRIPT, scenario, ranks=2, check=False)
     # Hydra gives the signal's number, or that of the one with which it ended the other rank.
     assert result.returncode in (128 + 9, 9, 15), result.stderr
-    job = json.loads(result.stdout.splitlines()[0])
+    check_nothing_is_left(json.loads(result.stdout.splitlines()[0]))
 
+
+REPLAYS = """
+import json, os, sys, numpy as np, places
+from mpi4py import MPI
+from mpicache import comm
+gpu, (victim, ending) = places.gpu(), sys.argv[1:]
+array, stream = gpu.put(np.ones(1000)), gpu.new_stream()
+gpu.device.wait(None)
+replay = gpu.capture(stream, lambda: comm.Allreduce(MPI.IN_PLACE, array, stream=stream))
+job = {"pids": comm.allgather(os.getpid()), "files": []}
+comm.rank or print(json.dumps(job), flush=True)
+replay()
+gpu.finish(stream)
+if comm.rank == int(victim):
+    exec(ending)
+elif "replay" in ending:
+    comm.Barrier()
+else:
+    replay()
+    gpu.finish(stream)
+"""
+
+
+@pytest.mark.parametrize(
+    ("victim", "ending", "statuses"),
+    [
+        (0, "os.kill(os.getpid(), 9)", (128 + 9, 9, 15)),
+        (1, "sys.exit(3)", (3,)),
+        (0, "replay(); sys.exit(3)", (3,)),
+        (1, "replay(); 1 / 0", (1,)),
+    ],
+)
+def test_a_replay_that_waits_for_ever_ends_with_its_job(launch, victim, ending, statuses):
+    """It is that of the rank which goes on, or with "replay" that of the rank which ends."""
+    result = launch("-m", "mpicache", "run", "-c", REPLAYS, victim, ending, ranks=2, check=False)
+    assert result.returncode in statuses, result.stderr
+    check_nothing_is_left(json.loads(result.stdout.splitlines()[0]))
+
+
+def check_nothing_is_left(job):
     def survivors():
         listed = on_the_gpu()
         return [pid for pid in job["pids"] if is_running(pid) or str(pid) in listed]

@@ -32,8 +32,7 @@ class Trouble:
             self.watch(each, "open")
             self.watch(each, "prepare")
         for each in gpus:
-            self.watch(each, "ipc_event")
-            self.watch(each.stream, "follower")
+            self.watch(each, "register")
 
     def watch(self, owner, name, kind=RuntimeError):
         original = getattr(owner, name)
@@ -140,17 +139,16 @@ def test_with_every_transport_allowed(make_comm, gpu, trouble, form, count):
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-def test_on_a_stream(make_comm, gpu, trouble, kind, monkeypatch):
-    comm = make_comm(node_size=0)
+def test_on_a_stream(make_comm, gpu, trouble, kind):
+    comm = make_comm(node_size=0, control_plane="mpi")
     prepare = of_case(comm, places.OfKind(gpu, kind), "Allreduce", 5000, stream=gpu.new_stream())
 
     def afresh():
-        # Events are made once in a process.
-        internals.forget_ipc_events(monkeypatch)
+        internals.forget_flag_pages(comm)
         return prepare()
 
     struck, errors = trouble.sweep(comm, afresh)
-    assert {"ipc_event", "follower", "export", "open"} <= struck and not errors
+    assert {"register", "export", "open"} <= struck and not errors
 
 
 @pytest.mark.one_node

@@ -1,17 +1,19 @@
 """Stream-ordered collectives."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 
+import cases
 import internals
 import mpicache
 import places
-from cases import Case
+from cases import METHODS, THROUGH_SCRATCH, Case
 
 RANK, SIZE = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-METHODS = ["Allreduce", "Bcast", "Allgather", "Reduce_scatter_block"]
 several_ranks = pytest.mark.mpi(min_size=2)
 
 
@@ -23,21 +25,113 @@ def queue(case, gpu, stream):
     return case
 
 
-@pytest.fixture(params=["direct", "direct-own", "shared", "shared-own"])
+@pytest.fixture(params=["direct", "direct-own", "direct-mpi", "shared", "shared-own"])
 def way(request, make_comm):
-    transport, _, own = request.param.partition("-")
-    return make_comm(transport, node_size=0, own_gpu=bool(own), segment_size=1 << 15), transport
+    transport, _, how = request.param.partition("-")
+    changes = {"own": {"own_gpu": True}, "mpi": {"control_plane": "mpi"}, "": {}}[how]
+    return make_comm(transport, node_size=0, segment_size=1 << 15, **changes), transport
 
 
 @pytest.mark.parametrize("in_place", [False, True])
 def test_every_method_at_any_size(way, gpu, takes, in_place):
+    """The stream is the only order: it fills the arrays before the call, and it has read the results when it ends."""
     (comm, transport), stream = way, gpu.new_stream()
     for seed, method in enumerate(METHODS):
+        needs_scratch = in_place and method in ("Alltoall", "Alltoallv", "Reduce_scatter")
+        is_queued = method in THROUGH_SCRATCH if transport == "shared" else not needs_scratch
         for count, dtype in (1, "f4"), (9001, "bfloat16"):
-            with takes(transport):
-                case = queue(Case(method, count, dtype, "SUM", seed % SIZE, in_place).prepare(comm, gpu), gpu, stream)
-            gpu.finish(stream)
-            case.check()
+            case = Case(method, count, dtype, "SUM", seed % SIZE, in_place, seed).prepare(comm, gpu)
+            with gpu.on(stream):
+                case.fill_late(stream)
+                case.keywords["stream"] = stream
+                with takes(transport, None if is_queued else "can return before the GPU has finished"):
+                    case.call()
+            case.check(stream)
+
+
+@several_ranks
+@pytest.mark.parametrize("apart", ["streams", "communicators"])
+def test_calls_do_not_wait_behind_those_on_another_stream(make_comm, gpu, apart):
+    first = make_comm(node_size=0)
+    comms = first, make_comm(node_size=0) if apart == "communicators" else first
+    streams, arrays = [gpu.new_stream() for _ in comms], [gpu.put(np.ones(1000)) for _ in comms]
+    gpu.device.wait(None)
+
+    def calls():
+        for comm, stream, array in zip(comms, streams, arrays, strict=True):
+            comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
+
+    calls()
+    gpu.device.wait(None)
+    with gpu.held(streams[0] if RANK == SIZE - 1 else None) as is_held:
+        calls()
+        gpu.finish(streams[1])
+        first.Barrier()
+        assert is_held()
+    gpu.device.wait(None)
+    for array in arrays:
+        assert_array_equal(gpu.get(array), SIZE**2)
+
+
+@several_ranks
+def test_threads_may_queue_on_one_stream_in_any_order(make_comm, gpu):
+    comms, stream = [make_comm(node_size=0) for _ in range(2)], gpu.new_stream()
+    arrays = [gpu.put(np.ones(100, "i8")) for _ in comms]
+    gpu.device.wait(None)
+
+    def calls(number):
+        for _ in range(20):
+            comms[number].Allreduce(MPI.IN_PLACE, arrays[number], stream=stream)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(calls, [RANK % 2, 1 - RANK % 2]))
+    gpu.finish(stream)
+    for array in arrays:
+        assert_array_equal(gpu.get(array), SIZE**20)
+
+
+@pytest.mark.skipif(not internals.agrees_through_slots(), reason="needs the slots")
+@pytest.mark.parametrize("kind", ["plain", "virtual"])
+def test_after_the_first_call_none_needs_a_plan(make_comm, gpu, takes, monkeypatch, kind):
+    comm, stream = make_comm(node_size=0), gpu.new_stream()
+    queue(Case("Bcast", 10).prepare(comm, gpu), gpu, stream).check(stream)
+    plans = internals.spy(monkeypatch, "fingerprint a call")
+    with takes("direct"):
+        for count in 1, 50, 70_000:
+            queue(Case("Allreduce", count).prepare(comm, places.OfKind(gpu, kind)), gpu, stream).check(stream)
+    assert not plans
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_stream_is_the_blocking_call_and_requests_take_none(make_comm, gpu, method):
+    comm = make_comm()
+    for place in gpu, places.HOST:
+        case = Case(method, 30).prepare(comm, place)
+        case.keywords["stream"] = None
+        case.run()
+        with pytest.raises(TypeError, match="stream"):
+            case.call("nonblocking")
+
+
+@pytest.mark.parametrize("obstacle", [None, "gaps", "host", "async"])
+@pytest.mark.parametrize("method", ["Allreduce_many", "Bcast_many", "Bcast_sharded"])
+def test_fused_calls(make_comm, gpu, method, obstacle):
+    comm, stream = make_comm(node_size=0), gpu.new_stream()
+    arrays = [gpu.put(np.zeros(count), "async" if obstacle == "async" else "plain") for count in (1, 600, 70_000)]
+    arrays[1] = arrays[1][::2] if obstacle == "gaps" else arrays[1]
+    extra = [np.full(5, RANK + 1.0)] * (obstacle == "host")
+    gpu.device.wait(None)
+    for turn in range(2):
+        with gpu.on(stream), cases.counted() as seen:
+            for array in arrays:
+                gpu.fill(array, RANK + 1 + turn, slowly=array is arrays[0] and turn == RANK)
+            more = [arrays + extra, [[rank] for rank in range(SIZE)]] if "sharded" in method else []
+            getattr(comm, method)(arrays + extra, *more, stream=stream)
+        assert any(transport == "stream" for _, transport, _ in seen.fallbacks) == bool(obstacle) or SIZE == 1
+        gpu.finish(stream)
+        expected = sum(range(1 + turn, SIZE + 1 + turn)) if "Allreduce" in method else 1 + turn
+        for array in arrays:
+            assert_array_equal(gpu.peek(array), expected)
 
 
 def test_calls_return_while_one_ranks_stream_is_held_up(way, gpu):
@@ -118,7 +212,8 @@ def test_a_call_that_cannot_be_queued_waits_and_says_so(make_comm, gpu, takes, m
     place = places.HOST if cause == "host array" and RANK else gpu
     array, op = place.put(np.full(1000, RANK + 1.0 if place is places.HOST else 0.0)), MPI.SUM
     if cause == "no signal" and RANK == 1:
-        monkeypatch.setattr(gpu.device.stream, "follower", lambda _: 1 / 0)
+        internals.forget_flag_pages(comm)
+        monkeypatch.setattr(gpu.device, "register", lambda *_: 1 / 0)
     if cause == "user op":
         op = MPI.Op.Create(lambda a, b, _: np.add(np.frombuffer(a), np.frombuffer(b), out=np.frombuffer(b)))
     gpu.device.wait(None)

@@ -10,14 +10,14 @@ from cuda.bindings import driver
 from cupy.cuda import runtime
 
 from .. import descriptors
-from ..base import DRIVER_FUNCTIONS, Device, DriverTable, Event, IpcEvent, ReduceCopy
+from ..base import DRIVER_FUNCTIONS, Device, DriverTable, Event, Launch, ReduceCopy
 from ..exports import Allocation, Chunk
 from ..reduction import Reduction
-from . import kernels, vmm
+from . import capture, kernels, vmm
 from .context import checked, context_of, on_its_gpu
 from .driver import address_of, beside_captures
 from .memory import DeviceMemory, ManagedMemory, PinnedMemory
-from .stream import CudaEvent, CudaIpcEvent, CudaStream, Launcher
+from .stream import CudaEvent, CudaStream, Launcher
 
 _T = TypeVar("_T")
 _ATTRIBUTE = driver.CUpointer_attribute
@@ -126,7 +126,7 @@ class Cuda(Device):
             runtime.memPrefetchAsync(address, nbytes, self.ordinal, self.stream.handle)
             self.stream.synchronize()
 
-    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Callable[[], None]:
+    def prepare(self, copies: Sequence[ReduceCopy], reduction: Reduction | None) -> Launch:
         return Launcher(kernels.combine(copies, reduction), self.stream).queue
 
     def driver_table(self) -> DriverTable:
@@ -156,9 +156,20 @@ class Cuda(Device):
     def new_stream(self) -> CudaStream:
         return CudaStream(self.ordinal)
 
+    def stream_at(self, handle: int) -> CudaStream:
+        return self.stream.alike(handle)
+
+    def capture_of(self, stream: int) -> int:
+        # The legacy default stream cannot be captured, and asking fails while another stream is.
+        return self.within(capture.number_of, stream) if stream >= runtime.streamPerThread else 0
+
+    def watch_graph(self, stream: int) -> Callable[[], bool]:
+        return self.within(capture.GraphEnd, stream)
+
     @on_its_gpu
-    def ipc_event(self) -> IpcEvent:
-        return CudaIpcEvent(self.stream)
+    def register(self, address: int, nbytes: int) -> int:
+        checked(driver.cuMemHostRegister(address, nbytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP))
+        return int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
 
     def unreachable(self) -> tuple[bytes, ...]:
         others = (other for other in range(runtime.getDeviceCount()) if other != self.ordinal)

@@ -57,6 +57,13 @@ def synchronize_stream(stream: int) -> None:
             raise RuntimeError(f"the stream that the array names cannot be waited for: CUDA driver error {status}")
 
 
+def batch_memory_ops(stream: int, count: int, packed: bytes) -> int:
+    """Returns the driver's status. With cuda-bindings, filling the operations in would be most of the cost."""
+    driver = _driver()
+    assert driver
+    return int(driver.cuStreamBatchMemOp_v2(ctypes.c_void_p(stream), count, packed, 0))
+
+
 def address_of(function: str) -> int:
     return ctypes.cast(getattr(_driver(), function), ctypes.c_void_p).value or 0
 

@@ -71,8 +71,6 @@ class Frontend:
     def queue_of(self, stream: Any) -> tuple[Device, int]:
         """The GPU and the handle of a stream on which a collective is to be queued."""
         device, key = self.identify(stream)
-        if key > _PER_THREAD and device.within(cupy.cuda.runtime.streamIsCapturing, key):
-            raise _errors.UnsupportedError("a collective cannot be captured into a CUDA graph")
         return device, _PER_THREAD if key < 0 else key
 
     def nccl(self) -> libnccl.Library:

@@ -1,10 +1,11 @@
 """CUDA streams and events. CuPy's runtime bindings cost least per call; cuda-bindings supplies what they lack."""
 
 import contextlib
+import copy
 import ctypes
-import functools
+import struct
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cupy
@@ -12,14 +13,16 @@ import numpy as np
 from cuda.bindings import driver
 from cupy.cuda import runtime
 
-from ..base import Event, Stream
+from ..base import Event, Launch, MemoryOp, Stream
 from ..strides import StridedCopy
 from . import kernels, nvrtc
 from .context import checked, on_its_gpu
+from .driver import batch_memory_ops
 
 _HIGHEST_PRIORITY = -100  # The driver clamps it.
 _SMALL_UPLOAD = 32 << 10
-_HANDLE_SIZE = 64
+_MEMORY_OP = struct.Struct("=I4xQI28x")  # CUstreamBatchMemOpParams, with no flags.
+_MOST_OPS = 255
 
 
 class CudaEvent:
@@ -52,13 +55,18 @@ class CudaStream(Stream):
         self.ordinal = ordinal
         self.handle = self._create()
         self._functions: dict[kernels.Variant, int] = {}
-        self._opened_events: dict[bytes, int] = {}
         self._ordering = threading.local()
 
     @on_its_gpu
     def _create(self) -> int:
         # Other ranks wait for this work, so it should not queue behind the blocks of the user's kernels.
         return int(checked(driver.cuStreamCreateWithPriority(runtime.streamNonBlocking, _HIGHEST_PRIORITY)))
+
+    def alike(self, handle: int) -> "CudaStream":
+        """Another stream of this GPU, which shares the kernels."""
+        other = copy.copy(self)
+        other.handle = handle
+        return other
 
     @on_its_gpu
     def function(self, variant: kernels.Variant) -> int:
@@ -92,7 +100,7 @@ class CudaStream(Stream):
     def copy_boxes(self, table: int, rows: int, axes: int) -> None:
         Launcher([kernels.copy_boxes(table, rows, axes)], self).queue()
 
-    def prepare_strided(self, copies: Sequence[StridedCopy]) -> Callable[[], None]:
+    def prepare_strided(self, copies: Sequence[StridedCopy]) -> Launch:
         return Launcher(kernels.copy_strided(copies), self).queue
 
     def convert(self, target: int, source: int, count: int, half: np.dtype[Any], widen: bool) -> None:
@@ -113,16 +121,15 @@ class CudaStream(Stream):
         runtime.streamWaitEvent(second, event.handle)
 
     @on_its_gpu
-    def follower(self, handle: bytes) -> Callable[[], None]:
-        if handle not in self._opened_events:
-            theirs = driver.CUipcEventHandle()
-            ctypes.memmove(theirs.getPtr(), handle, _HANDLE_SIZE)
-            self._opened_events[handle] = int(checked(driver.cuIpcOpenEventHandle(theirs)))
-        return functools.partial(self._wait_for, self._opened_events[handle])
+    def follow_event(self, event: Any) -> None:
+        runtime.streamWaitEvent(self.handle, event.handle)
 
     @on_its_gpu
-    def _wait_for(self, event: int) -> None:
-        runtime.streamWaitEvent(self.handle, event)
+    def operate(self, ops: Sequence[MemoryOp]) -> None:
+        for start in range(0, len(ops), _MOST_OPS):
+            some = ops[start : start + _MOST_OPS]
+            packed = b"".join(_MEMORY_OP.pack(*op) for op in some)
+            checked((driver.CUresult(batch_memory_ops(self.handle, len(some), packed)),))
 
     @on_its_gpu
     def record(self) -> Event:
@@ -139,7 +146,7 @@ class Launcher:
     """Kernels with their arguments packed, ready to be queued any number of times."""
 
     def __init__(self, launches: Iterable[kernels.Launch], stream: CudaStream) -> None:
-        self.ordinal = stream.ordinal
+        self.ordinal, self._stream = stream.ordinal, stream
         self._memory = []
         self._launches = []
         for launch in launches:
@@ -147,23 +154,9 @@ class Launcher:
             table = ctypes.c_void_p(ctypes.addressof(job))
             self._memory.append((job, table))
             shape = (launch.blocks, launch.rows, 1, kernels.BLOCK, 1, 1, 0)
-            self._launches.append((stream.function(launch.variant), *shape, stream.handle, ctypes.addressof(table), 0))
+            self._launches.append(((stream.function(launch.variant), *shape), ctypes.addressof(table)))
 
     @on_its_gpu
-    def queue(self) -> None:
-        for arguments in self._launches:
-            cupy.cuda.driver.launchKernel(*arguments)
-
-
-class CudaIpcEvent:
-    """A CUDA event that other processes can open. It must be made with its GPU current."""
-
-    def __init__(self, stream: CudaStream) -> None:
-        self.ordinal, self._stream = stream.ordinal, stream.handle
-        self._event = runtime.eventCreateWithFlags(runtime.eventDisableTiming | runtime.eventInterprocess)
-        handle = checked(driver.cuIpcGetEventHandle(self._event))
-        self.handle = ctypes.string_at(handle.getPtr(), _HANDLE_SIZE)
-
-    @on_its_gpu
-    def record(self) -> None:
-        runtime.eventRecord(self._event, self._stream)
+    def queue(self, stream: Stream | None = None) -> None:
+        for kernel, table in self._launches:
+            cupy.cuda.driver.launchKernel(*kernel, (stream or self._stream).handle, table, 0)

@@ -7,11 +7,12 @@ neighbour collectives and the parcels of lowercase calls. docs/architecture.md d
 import functools
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from mpi4py import MPI
 
+from ..._calls import edges
+from ..._calls.edges import Edges
 from ..._control import shared_plane
 from ..._control.plane import Attempt
 from ..._core import native
@@ -28,9 +29,6 @@ from ..._runtime.shutdown import Step
 from ..._transports import peer_access
 from ..._transports.context import Context
 from ..sharing import Sharing
-
-Edges = Sequence[tuple[int, int]]
-"""The blocks of a buffer with the rank at the other end of each, in the order in which they are posted."""
 
 # On the private communicator, after those of _control and of the slots. A rescued message has one of 64.
 _PROGRAM_TAGS, _PRIVATE_TAGS = (5, 64, 0), (6, 128, 7)
@@ -107,19 +105,11 @@ class Channels(Sharing):
 
     @functools.cached_property
     def everyone(self) -> tuple[Edges, Edges]:
-        """The sources and the destinations of an Alltoallw. Each rank starts with itself, to spread the load."""
-        rank, size = self.context.control.rank, self.context.control.size
-        sources, destinations = ([(rank + way * step) % size for step in range(size)] for way in (-1, 1))
-        return tuple(zip(sources, sources, strict=True)), tuple(zip(destinations, destinations, strict=True))
+        return edges.everyone(self.context.control.rank, self.context.control.size)
 
     @functools.cached_property
     def neighbors(self) -> tuple[Edges, Edges]:
-        """The sources and the destinations of a neighbour collective."""
-        sources, destinations = (list(enumerate(ranks)) for ranks in cast(MPI.Topocomm, self._comm).inoutedges)
-        # Both neighbours along an axis may be one rank, and what it sends down belongs in the block from above.
-        if self._comm.topology == MPI.CART:
-            sources = [sources[block ^ 1] for block in range(len(sources))]
-        return tuple(sources), tuple(destinations)
+        return edges.neighbors(self._comm)
 
     def flush(self) -> None:
         self.program.flush()

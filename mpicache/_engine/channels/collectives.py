@@ -9,9 +9,10 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ..._calls import edges
 from ..._calls.buffer import Buffer
 from ..._calls.call import Call
-from ..._calls.kinds import PERSISTENT, Pattern
+from ..._calls.kinds import PERSISTENT
 from ..._core import native
 from ..._device.cuda.driver import beside_captures
 from ..._diagnostics.counters import count_fallback
@@ -113,13 +114,10 @@ class _Prepared:
     def _exchange(self, send: Buffer, recv: Buffer) -> Any:
         kind, channels = self._call.kind, self._channels
         sources, destinations = channels.neighbors if kind.neighbors else channels.everyone
-        outgoing = [*send.parts()] * (len(destinations) if kind.pattern is Pattern.ALLGATHER else 1)
-        sides = (native.RECEIVE, recv, recv.parts(), sources), (native.STANDARD, send, outgoing, destinations)
         transfers = [
-            Transfer(mode, peer, COLLECTIVE_TAG, buffer, parts[block])
-            for mode, buffer, parts, edges in sides
-            for block, peer in edges
-            if peer != MPI.PROC_NULL and (kind.neighbors or parts[block].nbytes)
+            Transfer(mode, peer, COLLECTIVE_TAG, buffer, part)
+            for mode, buffer, ends in ((native.RECEIVE, recv, sources), (native.STANDARD, send, destinations))
+            for peer, part in edges.parts_along(self._call, buffer.parts(), ends, mode == native.STANDARD)
         ]
         on_host = "native" if self._call.device.is_host else "staged"
         return exchange_of(channels.private, counted(self._call.label, on_host), transfers, self._keep)

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ... import _device
 from ..._calls import codes, kinds
 from ..._calls.call import Call, op_name
 from ..._calls.kinds import NONBLOCKING, Kind, Method, Pattern
 from ..._calls.lists import ListCall
 from ..._control.shared_plane import CALL_BYTES, SharedControlPlane, Waiting
 from ..._core import native
-from ..._device import HOST, Device
+from ..._device import HOST, Device, flags
 from ..._device.reduction import Reduction
 from ..._diagnostics.counters import clocks, count_call, tally
 from ..._diagnostics.flight_recorder import Entry
@@ -36,7 +37,6 @@ from .stand_ins import StandIns
 _INLINE_UP_TO = CALL_BYTES // 4
 _NEVER = sys.maxsize
 _ONE_WAY = (Pattern.REDUCE, Pattern.BCAST, Pattern.SCAN, Pattern.EXSCAN, Pattern.GATHER, Pattern.SCATTER)
-_WITH_STREAM = (kinds.ALLREDUCE, kinds.BCAST, kinds.ALLGATHER, kinds.REDUCE_SCATTER_BLOCK)
 _LONGEST_REFUSAL = 4096
 _WHY = {
     "shared": "its data fits the slots in shared memory",
@@ -64,7 +64,6 @@ def method_for(kind: Kind, form: kinds.Form, label: str | None = None) -> Any:
         kind.pattern.value,
         form is NONBLOCKING,
         kind in nccl.KINDS,
-        kind in _WITH_STREAM and form is not NONBLOCKING,
         parameters,
         *(tally(method.label, transport) for transport in ("shared", "direct")),
     )
@@ -72,7 +71,7 @@ def method_for(kind: Kind, form: kinds.Form, label: str | None = None) -> Any:
 
 @functools.cache
 def _fused() -> Any:
-    return native.Method(Method(kinds.ALLREDUCE), codes.LIST, 0, False, False, False, {}, None, None)
+    return native.Method(Method(kinds.ALLREDUCE), codes.LIST, 0, False, False, {}, None, None)
 
 
 class PersistentRun(Task):
@@ -205,27 +204,27 @@ class Slots(Waiting, Sharing):
         if isinstance(call, ListCall):
             return self.ring.describe(_fused(), None, 0, 0, 0, False)
         may_leave = may_leave and self.senders_may_leave(call)
-        is_plain, flags, stand_ins = call.divisible(self._context.control.rank), 0, None
+        is_plain, marks, stand_ins = call.divisible(self._context.control.rank), 0, None
         if call.stream_ordered:
-            flags = native.STREAM | native.ODD
+            marks = native.STREAM | native.ODD
         elif not self.carries(call):
-            flags = native.OUTSIDE | native.MAY_LEAVE if may_leave else native.ODD
+            marks = native.OUTSIDE | native.MAY_LEAVE if may_leave else native.ODD
         elif may_leave and not (is_plain and call.device.is_host):
             stand_ins = StandIns(self._context, call)
         elif not is_plain:
-            flags = native.ODD
-        op = self._record(stand_ins.call if stand_ins else call, flags, may_leave)
+            marks = native.ODD
+        op = self._record(stand_ins.call if stand_ins else call, marks, may_leave)
         if stand_ins:
             op.stage(stand_ins)
         return op
 
-    def _record(self, call: Call, flags: int, may_leave: bool) -> Any:
+    def _record(self, call: Call, marks: int, may_leave: bool) -> Any:
         return self.ring.describe(
             method_for(call.kind, call.form, call.label),
             call,
             0 if call.op is None else codes.OP_NAMES.index(op_name(call.op)),
             codes.of_type(call.type_name if call.op is None else call.first.element.name),
-            flags,
+            marks,
             may_leave,
         )
 
@@ -282,6 +281,16 @@ class Slots(Waiting, Sharing):
     def name_of(self, device: Device) -> int:
         self.ring.has_exports = True
         return name_of_gpu(device.uuid)
+
+    def flags_on(self, device: Device) -> tuple[flags.Flags, list[int]] | None:
+        """This process's flags and where a GPU reaches each rank's, if a plan has mapped those."""
+        pages = self._context.flag_pages.get(device)
+        return (flags.own(), pages) if pages else None
+
+    def stream_of(self, stream: Any) -> tuple[Device, int] | None:
+        """The GPU and the handle of a stream, unless it is being captured."""
+        device, handle = found = _device.frontend().queue_of(stream)
+        return None if device.capture_of(handle) else found
 
     def require_peer_access(self, layout: tuple[int, ...]) -> None:
         """Raise unless these GPUs have passed their test. The plan that then takes the call over runs it."""

@@ -60,7 +60,8 @@ OBJECTS = "objects"
 """Stands for the lowercase calls on small host objects, which objects.py times."""
 
 _ON_DEVICE = (
-    "same spec views varying torch jax broadcast iallreduce8 stream lower lower_bcast lower_send sendrecv pingpong "
+    "same spec views varying torch jax broadcast iallreduce8 stream step step_stream step_graph "
+    "lower lower_bcast lower_send sendrecv pingpong "
     "halo6 halo6_sends_first halo6_persistent neighbour alltoall_2x alltoall alltoallw alltoallv"
 )
 _ON_HOST = (

@@ -14,6 +14,7 @@ _K, _M = 1 << 10, 1 << 20
 _WIDE = (16 * _K, _M, 16 * _M)
 _MESSAGES = (4, *_WIDE, 256 * _M)
 _HOST = (32, _K, 16 * _K, 256 * _K, 16 * _M)
+_KERNELS_IN_STEP = 20
 
 
 class Loop(NamedTuple):
@@ -124,6 +125,27 @@ def _one_request(scene: Scene) -> Loop:
 def _on_stream(scene: Scene) -> Loop:
     comm, (x, y), stream = scene.comm, scene.pair(), scene.xp.cuda.get_current_stream()
     return scene.summing(lambda: comm.Allreduce(x, y, stream=stream), y)
+
+
+def _step(scene: Scene, on_stream: bool = False) -> Loop:
+    """Short kernels of the program's own, and then an Allreduce."""
+    comm, xp, (x, y) = scene.comm, scene.xp, scene.pair()
+
+    def run() -> None:
+        for _ in range(_KERNELS_IN_STEP):
+            xp.negative(x, out=x)
+        comm.Allreduce(x, y, stream=xp.cuda.get_current_stream() if on_stream else None)
+
+    return scene.summing(run, y)
+
+
+def _step_as_graph(scene: Scene) -> Loop:
+    step = _step(scene, on_stream=True)
+    with scene.xp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        step.run()
+        graph = stream.end_capture()
+    return Loop(graph.launch, step.is_right)
 
 
 def _lowercase(scene: Scene) -> Loop:
@@ -293,6 +315,9 @@ PATTERNS = {
     # Open MPI adds on the host in its nonblocking collectives, and crashes.
     "iallreduce8": Pattern(_eight_requests, _WIDE, by_library=False),
     "stream": Pattern(_on_stream, (_M,), by_library=False),
+    "step": Pattern(_step, (_M,), by_library=False),
+    "step_stream": Pattern(functools.partial(_step, on_stream=True), (_M,), by_library=False),
+    "step_graph": Pattern(_step_as_graph, (_M,), by_library=False),
     "lower": Pattern(_lowercase, _WIDE),
     "lower_bcast": Pattern(_lowercase_bcast, _WIDE),
     "lower_send": Pattern(_lowercase_send, _WIDE),

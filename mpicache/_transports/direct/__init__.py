@@ -8,13 +8,13 @@ from ..._calls.peers import Peers
 from .. import peer_access
 from ..base import Run, Transport
 from ..pipeline import perform
-from . import in_place, kernels, stream_ordered
+from . import in_place, kernels
 
 
 class Direct(Transport):
     """Zero-copy collectives on one node, through CUDA IPC or shared host memory."""
 
-    keeps_rank_order = stream_ordered = maps_arrays = True
+    keeps_rank_order = maps_arrays = True
 
     def unsupported(self, call: Call, peers: Peers) -> str | None:
         if (
@@ -37,10 +37,13 @@ class Direct(Transport):
             return "a datatype is irregular or has absolute addresses, or a rank's buffers overlap"
         return None
 
+    def queues(self, call: Call, peers: Peers) -> bool:
+        return not steps.need_scratch(call, peers)
+
     def prepare(self, call: Call, peers: Peers) -> Run:
         peer_access.require_for(self.context, call, peers)
         if call.stream_ordered:
-            return stream_ordered.prepare(self.context, call, peers)
+            return kernels.on_streams(self.context, call, peers)
         if steps.need_scratch(call, peers):
             return in_place.prepare(self.context, call, peers)
         launches, control = kernels.prepare(self.context, call, peers), self.context.control

@@ -1,21 +1,21 @@
 """An executor's share of a direct call, as kernel launches on mapped addresses."""
 
 import functools
-from collections.abc import Callable
 
 from ..._calls import steps
 from ..._calls.call import Call
 from ..._calls.peers import Peers
 from ..._control.plane import Attempt
-from ..._device.base import ReduceCopy
+from ..._device.base import Launch, ReduceCopy
 from ..._device.strides import Layout, StridedCopy
-from ..base import Unavailable
+from ..base import Run, Unavailable
 from ..context import Context
+from . import stream_ordered
 
 
-def prepare(context: Context, call: Call, peers: Peers) -> list[Callable[[], None]]:
+def prepare(context: Context, call: Call, peers: Peers) -> list[Launch]:
     """Collective. The functions that queue this rank's share of the call."""
-    launches: list[Callable[[], None]] = []
+    launches: list[Launch] = []
     with Attempt() as attempt:
         if peers.divisible:
             works = _share(context, call, peers)
@@ -27,6 +27,18 @@ def prepare(context: Context, call: Call, peers: Peers) -> list[Callable[[], Non
     if problem := context.control.first_error(attempt.error):
         raise Unavailable(problem)
     return launches
+
+
+def on_streams(context: Context, call: Call, peers: Peers) -> Run:
+    """Collective. The function that queues a stream-ordered call."""
+    device = call.device if peers[context.control.rank].longest else None
+    queue = stream_ordered.prepare(context, device, prepare(context, call, peers))
+
+    def run(call: Call) -> None:
+        assert call.on_stream
+        queue(call.on_stream)
+
+    return run
 
 
 def address(context: Context, call: Call, peers: Peers, rank: int, side: str, nbytes: int) -> int:

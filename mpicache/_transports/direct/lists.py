@@ -11,7 +11,7 @@ from ..._calls.lists import ListCall
 from ..._calls.views import View
 from ..._control.plane import Attempt
 from ..._device import HOST, Device, boxes
-from ..._device.base import ReduceCopy
+from ..._device.base import Launch, ReduceCopy
 from ..._device.reduction import Reduction
 from .. import peer_access
 from ..base import Unavailable
@@ -29,6 +29,8 @@ class Reached(NamedTuple):
     nbytes: int
     fallbacks: list[tuple[str, bool]]
     """Why arrays are left to the buckets, and whether that is a failure."""
+    launches: list[Launch] | None
+    """This rank's share, if it can be queued on any stream."""
 
 
 def prepare(context: Context, call: ListCall, items: list[Item]) -> tuple[Reached, list[Item]]:
@@ -51,9 +53,10 @@ def prepare(context: Context, call: ListCall, items: list[Item]) -> tuple[Reache
             share.take(reached)
         # No executor may write until all are able to.
         if not (problem := context.control.first_error(attempt.error)):
-            return Reached(share.run, sum(item.whole.nbytes for item in reached), list(reasons.items())), left
+            nbytes = sum(item.whole.nbytes for item in reached)
+            return Reached(share.run, nbytes, list(reasons.items()), share.launches), left
         reasons[str(problem)] = True
-    return Reached(None, 0, list(reasons.items())), list(items)
+    return Reached(None, 0, list(reasons.items()), []), list(items)
 
 
 def _obstacle(context: Context, call: ListCall, item: Item) -> str | None:
@@ -126,6 +129,11 @@ class _Share:
             self._queues[device].append(device.prepare(works, reduction))
         for device, strided in self._boxes.items():
             self._queues[device].append(Copier(self._context, self._call.label, device, strided).queue)
+
+    @property
+    def launches(self) -> list[Launch] | None:
+        """None if a copy has gaps, as its table is a block of the cache that goes back on our own stream."""
+        return None if self._boxes else [launch for queues in self._queues.values() for launch in queues]
 
     def run(self) -> None:
         perform(

@@ -1,107 +1,114 @@
-"""Stream-ordered calls on one node: `direct`, with the ranks' streams ordered by interprocess events.
+"""Stream-ordered calls on one node: `direct`, on the program's own streams, which follow each other by flags.
 
-A rank records `ready` before the exchange that starts a call. An executor queues a wait for every other rank's, then
-its kernel, then records `done`. After a barrier every rank queues a wait for the executors'. So each wait is for work
-that has been queued already, and no cycle of waits can form.
-
-A process has one pair of events for each GPU. Both are recorded on its one stream, so a record by another thread's
-call stands for the earlier ones too.
+Each rank queues a signal that its arrays are ready. An executor queues waits for those, its kernels, and a signal that
+it is done, for which the others queue a wait. An exchange lies between a signal and its waits. So outside a graph every
+wait is for work that has been queued already, and no cycle of waits can form. _core/streams.pxi does the same by the
+records of a ring.
 """
 
 import contextlib
 import functools
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
-from ..._calls.call import Call
-from ..._calls.peers import Peers
-from ..._control.plane import Attempt
-from ..._device import Device
-from ..._device.base import IpcEvent
-from ..._diagnostics.counters import count_fallback
-from ..._errors import error_text
+from ..._calls.on_stream import OnStream
+from ..._control import abort
+from ..._control.plane import Attempt, ControlPlane
+from ..._device import Device, flags
+from ..._device.base import Launch, MemoryOp
+from ..._memory import graphs
 from ..._runtime.shutdown import Step, at_exit
-from ..base import Run, Unavailable
+from ..base import Unavailable
 from ..context import Context
-from ..pipeline import perform
-from . import kernels
 
-
-class _Events(NamedTuple):
-    """This process's interprocess events on one GPU."""
-
-    ready: IpcEvent
-    done: IpcEvent
-
-
-_known: dict[Device, _Events | str] = {}
-
-
-def _events(device: Device) -> _Events | str:
-    """The events, or why there are none."""
-    if device not in _known:
-        try:
-            made: _Events | str = _Events(device.ipc_event(), device.ipc_event())
-        except Exception as error:
-            made = error_text(error)
-        _known.setdefault(device, made)
-    return _known[device]
+Mark = int | dict[int, int]
+"""What other ranks need in order to wait for a signal: a ticket, or in a graph a word for each of them."""
 
 
 @functools.cache
-def _drain_at_exit(device: Device) -> None:
-    """Wait for the stream at exit, as peers' kernels may still be using this process's memory."""
-
-    def drain() -> None:
-        with contextlib.suppress(RuntimeError):
-            device.stream.synchronize()
-
-    at_exit(Step.STREAMS, drain)
+def own_page(device: Device) -> int:
+    """Where a GPU reaches this process's flags. Raises if its streams cannot use them."""
+    page = flags.own().page_on(device, flags.own().handle)
+    _set_ticket(OnStream(device, device.stream), page)
+    at_exit(Step.STREAMS, functools.partial(_drain, device))
+    return page
 
 
-def enter(context: Context, call: Call, device: Device, stream: int) -> None:
-    """Make a call follow the work on the program's `stream`, which is on `device`."""
-    if call.device is device:
-        device.stream.follow(stream)
-    else:
-        device.wait(stream)
-        for buffer in call.buffers:
-            buffer.device.wait(None)
-    if not call.device.is_host:
-        announce(context, call.device)
-        if call.device is not device:
-            count_fallback(call.label, "stream", "the stream is on another GPU than the arrays", trouble=True)
+def signal(on: OnStream, waiters: Iterable[int]) -> Mark:
+    """Queue a signal, for which each of these ranks may queue one wait."""
+    page = own_page(on.device)
+    if on.graph is None:
+        return _set_ticket(on, page)
+    ranks = list(waiters)
+    words = on.graph.words(len(ranks))
+    on.stream.operate([flags.set_word(page, word) for word in words])
+    return dict(zip(ranks, words, strict=True))
 
 
-def announce(context: Context, device: Device) -> None:
-    """Record `ready`, before the exchange that starts a call."""
-    _drain_at_exit(device)
-    if context.one_node and not isinstance(events := _events(device), str):
-        events.ready.record()
+def wait(on: OnStream, rank: int, signals: Iterable[tuple[int, Mark]]) -> None:
+    """Queue this `rank`'s waits for the signals of others, each with the address of its sender's page."""
+    ops: list[MemoryOp] = []
+    for page, mark in signals:
+        ops += [flags.await_ticket(page, mark)] if isinstance(mark, int) else flags.consume_word(page, mark[rank])
+    on.stream.operate(ops)
 
 
-def prepare(context: Context, call: Call, peers: Peers) -> Run:
-    """Collective."""
-    control, stream, executors = context.control, call.device.stream, peers.executors
-    events = _events(call.device)
-    if problem := control.first_error(events if isinstance(events, str) else None):
-        raise Unavailable(problem)
-    assert not isinstance(events, str)
-    handles = control.allgather_objects((events.ready.handle, events.done.handle))
-    before, after = [], []
+def prepare(context: Context, device: Device | None, launches: Sequence[Launch]) -> Callable[[OnStream], None]:
+    """Collective. The function that queues all ranks' `launches`. A rank that has no arrays gives no `device`."""
+    control, handle = context.control, b""
     with Attempt() as attempt:
-        for rank, (ready, done) in enumerate(handles):
-            if rank != control.rank and control.rank in executors:
-                before.append(stream.follower(ready))
-            if rank != control.rank and rank in executors:
-                after.append(stream.follower(done))
+        handle = flags.own().handle
+    handles, has_arrays, executes = zip(*control.allgather_objects((handle, bool(device), bool(launches))), strict=True)
+    pages: list[int] = []
+    with attempt:
+        if device and all(handles):
+            own_page(device)
+            pages = context.flag_pages[device] = [flags.own().page_on(device, each) for each in handles]
     if problem := control.first_error(attempt.error):
         raise Unavailable(problem)
-    launches = kernels.prepare(context, call, peers)
-    work = [*before, *launches, events.done.record] if control.rank in executors else []
+    others = [rank for rank in range(control.size) if rank != control.rank and device]
+    clients, executors = ([rank for rank in others if column[rank]] for column in (has_arrays, executes))
 
-    def run(_: Call) -> None:
-        # The second barrier keeps an executor's next call from recording `done` before all have queued this wait.
-        perform(control, work)
-        perform(control, after)
+    def run(on: OnStream) -> None:
+        ready = _tell(control, lambda: device and signal(on, executors))
+
+        def execute() -> Mark:
+            wait(on, control.rank, [(pages[rank], ready[rank]) for rank in clients])
+            for launch in launches:
+                launch(on.stream)
+            return signal(on, clients)
+
+        done = _tell(control, execute if launches else bool)
+        if executors:
+            wait(on, control.rank, [(pages[rank], done[rank]) for rank in executors])
 
     return run
+
+
+def _tell(control: ControlPlane, queue: Callable[[], object]) -> Sequence[Mark]:
+    """Collective. The marks that the ranks' work gives. If any fails, all raise."""
+    mark = None
+    with Attempt() as attempt:
+        mark = queue()
+    marks, failures = zip(*control.allgather_objects((mark, attempt.error is not None)), strict=True)
+    if any(failures):
+        control.barrier(attempt.error)
+    return marks
+
+
+def _set_ticket(on: OnStream, page: int) -> int:
+    ticket = flags.own().take()
+    try:
+        on.stream.operate([flags.set_ticket(page, ticket)])
+    except BaseException:
+        flags.own().cancel(ticket)
+        raise
+    return ticket
+
+
+def _drain(device: Device) -> None:
+    """Wait for the GPU at exit, as peers' kernels may still be using this process's memory."""
+    # A replay may be waiting for a rank that waits for this one, and freeing any array would wait for that replay.
+    if graphs.live:
+        abort.now_if_failing()
+    with contextlib.suppress(RuntimeError):
+        device.wait(None)

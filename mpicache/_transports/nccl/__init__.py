@@ -2,7 +2,7 @@
 
 NCCL's kernels wait for their peers. So a rank launches one only when all have agreed to, and all processes launch
 those of different communicators in one order. They have a stream to themselves, which nothing waits for until every
-rank has launched.
+rank has launched. A captured call is launched on the program's stream, and its order is the graph's.
 
 The communicator is nonblocking. The thread that makes a call polls it, which keeps MPI moving for the other ranks, and
 is also the one that aborts it: no thread is inside NCCL then.
@@ -25,6 +25,7 @@ from ..._device import Device
 from ..._device.base import Stream
 from ..._device.cuda import libnccl
 from ..._errors import CollectiveError
+from ..._memory.graphs import Graph
 from ..._runtime.log import ERROR, WARNING, log
 from ..._runtime.shutdown import outlive_python
 from .. import library, pack, peer_access
@@ -72,7 +73,7 @@ def _load() -> libnccl.Library:
 class Nccl(Transport):
     """One communicator's use of NCCL, which starts with the first call that needs it."""
 
-    stream_ordered = takes_packed_lists = True
+    takes_packed_lists = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -82,6 +83,8 @@ class Nccl(Transport):
         self._connected = False
         self._may_be_running = False
         """A stream-ordered call has returned, and nobody has waited for its kernel."""
+        self._graphs: list[Graph] | None = None
+        """Those into which calls have been captured, from the first such call on."""
         self._given_up: Unavailable | None = None
         """Why it will not be used, on all ranks alike. Starting takes too long to try again."""
 
@@ -95,6 +98,9 @@ class Nccl(Transport):
         if call.kind not in KINDS or (call.kind is kinds.ALLTOALL and call.bucket):
             return f"it does not carry {call.kind.name}"
         return operations.lacks(call.reduction) if call.reduction else None
+
+    def queues(self, call: Call, peers: Peers) -> bool:
+        return True
 
     def prepare(self, call: Call, peers: Peers) -> Run:
         peer_access.require_for(self.context, call, peers, maps=False)
@@ -116,7 +122,10 @@ class Nccl(Transport):
     def close(self) -> None:
         if self._comm is None:
             return
-        if failure := self._await_kernels():
+        # Destroying it would wait for the graph's end.
+        if self._graphs is not None and self._control.any(not all(each.is_destroyed() for each in self._graphs)):
+            log(WARNING, "NCCL's communicator is not freed, as a CUDA graph uses it: destroy the graph first")
+        elif failure := self._await_kernels():
             log(ERROR, failure)
         elif problem := self._complete(self._comm.finalize):
             log(WARNING, self._fail(problem))
@@ -187,17 +196,20 @@ class Nccl(Transport):
             text = self._fail(problem)
             untouched = not self._may_be_running and self._control.allreduce(refused, operator.and_)
             raise (Unavailable if untouched else CollectiveError)(text)
-        if call.stream_ordered:
+        if (on := call.on_stream) and on.graph:
+            self._graphs = [*{on.graph, *(each for each in self._graphs or () if not each.is_destroyed())}]
+        elif on:
             self._may_be_running = True
-            call.device.stream.follow(_stream_of(call.device).handle)
+            on.stream.follow(_stream_of(call.device).handle)
         elif failure := self._await_kernels():
             raise CollectiveError(failure)
 
     def _launch(self, call: Call) -> None:
         assert self._comm
-        stream = _stream_of(call.device).handle
-        if call.stream_ordered:
-            call.device.stream.precede(stream)
+        on = call.on_stream
+        stream = (on.stream if on and on.graph else _stream_of(call.device)).handle
+        if on and not on.graph:
+            on.stream.precede(stream)
         with self._comm.group():
             operations.add(self._comm, call, self._control.rank, stream)
 
