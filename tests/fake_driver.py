@@ -50,6 +50,7 @@ class Driver:
                 (self._copy, *[c_uint64] * 4),
                 (self._copy_pitched, word, c_uint64),
                 (self._batch_memory_ops, c_uint64, c_uint, word, c_uint),
+                (self._is_capturing, c_uint64, POINTER(c_int)),
             ]
         ]
         addresses = [ctypes.cast(function, ctypes.c_void_p).value for function in self._functions]
@@ -103,6 +104,9 @@ class Driver:
     def _batch_memory_ops(self, stream, count, ops, flags):
         self._require_current()
         self._gpu.stream_at(stream).operate([ops[6 * index : 6 * index + 3] for index in range(count)])
+
+    def _is_capturing(self, stream, result):
+        result[0] = bool(self._gpu.capture_of(stream))
 
     def _pointer_attribute(self, result, attribute, address):
         result[0] = (identity := self._gpu.identify(address)) and identity - 1

@@ -183,6 +183,17 @@ cdef object snapshot(value, bint is_array):
     return value.copy() if type(value) is cnp.ndarray and not is_array else value
 
 
+cdef tuple read_stream(Ring ring, stream):
+    """A stream's GPU and handle, or None if Python has to make the call. Here another thread may queue the work."""
+    cdef tuple found = ring.policy.stream_of(stream)
+    cdef uint64_t handle = found[1]
+    cdef int is_captured = False
+    # The legacy default stream cannot be captured, and asking fails while another stream is.
+    if handle > PER_THREAD_STREAM and ring.executor.gpu_of(found[0]).driver.is_capturing(<void *>handle, &is_captured):
+        return None
+    return None if is_captured or handle == PER_THREAD_STREAM else found
+
+
 cdef bint signal_ready(Op op, tuple found) except -1:
     """Put a call on the stream that was `found`, and queue its first signal. False if Python has to make it."""
     cdef Gpu gpu = op.gpu
@@ -190,8 +201,7 @@ cdef bint signal_ready(Op op, tuple found) except -1:
     cdef int status
     if gpu is None or call.header.flags & (ON_GPU | ODD) != ON_GPU:
         return False
-    # Another thread may be the one that queues the rest.
-    if found[0] is not gpu.device or found[1] == PER_THREAD_STREAM:
+    if found[0] is not gpu.device:
         return False
     if gpu.flags is None:
         mapped = op.ring.policy.flags_on(gpu.device)
@@ -224,7 +234,7 @@ cdef object call_in_ring(Ring ring, Method method, tuple arguments, stream):
     try:
         # First, as exporting an array could ruin a capture.
         if stream is not None:
-            stream = None if names_are_gone else ring.policy.stream_of(stream)
+            stream = None if names_are_gone else read_stream(ring, stream)
             if stream is None:
                 return ring
         op = read_arguments(ring, method, arguments, &send, &recv)

@@ -123,6 +123,7 @@ cdef struct Driver:  # One GPU, and the functions of CUDA's driver.
     int (*copy)(uint64_t, uint64_t, size_t, void *) noexcept nogil
     int (*copy_pitched)(void *, void *) noexcept nogil
     int (*batch_memory_ops)(void *, unsigned, void *, unsigned) noexcept nogil
+    int (*is_capturing)(void *, int *) noexcept nogil
     # For messages, from the first one on: the streams to the host and from it, and the kernel of strided.cu.
     void *down
     void *up

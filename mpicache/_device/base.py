@@ -58,7 +58,7 @@ class DriverTable(NamedTuple):
 DRIVER_FUNCTIONS = (
     *("cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"),
     *("cuCtxSynchronize", "cuStreamSynchronize", "cuStreamQuery", "cuEventQuery", "cuPointerGetAttribute"),
-    *("cuLaunchKernel", "cuMemcpyAsync", "cuMemcpy2DAsync_v2", "cuStreamBatchMemOp_v2"),
+    *("cuLaunchKernel", "cuMemcpyAsync", "cuMemcpy2DAsync_v2", "cuStreamBatchMemOp_v2", "cuStreamIsCapturing"),
 )
 """In the order of Driver in _core/records.pxi."""
 

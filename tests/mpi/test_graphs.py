@@ -198,6 +198,15 @@ def test_an_empty_call_is_captured_as_nothing(make_comm, gpu, stream):
 def test_between_nodes_the_call_is_nccl_s(nccl_library, lone_gpu, make_comm, stream, takes, dtype):
     comm = make_comm(node_size=1)
     made = [Case(each, 3000, dtype, seed=n).prepare(comm, lone_gpu) for n, each in enumerate(CARRIED["nccl"])]
+
+    def too_early():
+        with pytest.raises(mpicache.UnsupportedError, match="make the call once before"):
+            comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
+
+    array = lone_gpu.put(np.ones(5))
+    lone_gpu.device.wait(None)
+    lone_gpu.capture(stream, too_early)
+    comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
     with takes("nccl"):
         replay = captured(lone_gpu, stream, made)
     replay_and_check(lone_gpu, stream, made, replay)

@@ -53,13 +53,11 @@ class Frontend:
         return self._gpu(ordinal), _key(handle) if handle else 0
 
     def identify(self, stream: Any) -> tuple[Device, int]:
-        """The GPU and key of a stream that has the CUDA stream protocol, or of the current one for None."""
+        """The GPU and key of a stream, or of the current one for None."""
         if stream is None:
             return self.current()
-        if not hasattr(stream, "__cuda_stream__"):
-            raise TypeError(f"stream must be a CUDA stream, such as cupy.cuda.Stream(), not {type(stream).__name__}")
-        ordinal = getattr(stream, "device_id", getattr(stream, "device_index", -1))
-        return self._gpu(_ordinal() if ordinal < 0 else ordinal), _key(stream.__cuda_stream__()[1])
+        device, handle = self.queue_of(stream)
+        return device, _key(handle)
 
     def count(self) -> int:
         """How many GPUs this process can see."""
@@ -69,9 +67,11 @@ class Frontend:
         cupy.cuda.Device(ordinal).use()
 
     def queue_of(self, stream: Any) -> tuple[Device, int]:
-        """The GPU and the handle of a stream on which a collective is to be queued."""
-        device, key = self.identify(stream)
-        return device, _PER_THREAD if key < 0 else key
+        """The GPU and the handle of a stream that has the CUDA stream protocol."""
+        if not hasattr(stream, "__cuda_stream__"):
+            raise TypeError(f"stream must be a CUDA stream, such as cupy.cuda.Stream(), not {type(stream).__name__}")
+        ordinal = getattr(stream, "device_id", getattr(stream, "device_index", -1))
+        return self._gpu(_ordinal() if ordinal < 0 else ordinal), stream.__cuda_stream__()[1]
 
     def nccl(self) -> libnccl.Library:
         """The NCCL that CuPy loads. Raises ImportError if it finds none, or one that is too old."""

@@ -287,10 +287,9 @@ class Slots(Waiting, Sharing):
         pages = self._context.flag_pages.get(device)
         return (flags.own(), pages) if pages else None
 
-    def stream_of(self, stream: Any) -> tuple[Device, int] | None:
-        """The GPU and the handle of a stream, unless it is being captured."""
-        device, handle = found = _device.frontend().queue_of(stream)
-        return None if device.capture_of(handle) else found
+    def stream_of(self, stream: Any) -> tuple[Device, int]:
+        """The GPU and the handle of a stream."""
+        return _device.frontend().queue_of(stream)
 
     def require_peer_access(self, layout: tuple[int, ...]) -> None:
         """Raise unless these GPUs have passed their test. The plan that then takes the call over runs it."""

@@ -104,6 +104,9 @@ class Nccl(Transport):
 
     def prepare(self, call: Call, peers: Peers) -> Run:
         peer_access.require_for(self.context, call, peers, maps=False)
+        # Its threads would make calls that ruin the capture.
+        if call.on_stream and call.on_stream.graph and not (self._connected or self._given_up):
+            raise Unsuited("NCCL cannot start during a capture: make the call once before you capture it")
         if self._comm is None and not self._given_up:
             self._start(call.device)
         self._check()
