@@ -180,8 +180,13 @@ class LateStream(Stream):
     def follow_event(self, event):
         """The streams of one capture add to one list."""
         assert event.graph == self.graph.number
+        if self.graph.last_to_signal is event.stream:
+            self.graph.last_to_signal = self
 
     def operate(self, ops):
+        if self.graph is not None:
+            assert self.graph.last_to_signal in (None, self), "two branches may run in any order, and deadlock"
+            self.graph.last_to_signal = self
         for kind, address, value in ops:
             assert any(0 <= address - page < size for page, size in _registered), "the word is not registered"
             self.queue(functools.partial(_operate, kind, view(address, 4, np.dtype("u4")), value))
@@ -224,7 +229,7 @@ class Graph:
     """The work that streams were given while they were being captured."""
 
     def __init__(self):
-        self.nodes, self.number = [], next(_identities)
+        self.nodes, self.number, self.last_to_signal = [], next(_identities), None
 
     def launch(self, stream):
         # CUDA too keeps a graph until its last replay is over.

@@ -122,16 +122,18 @@ class Fake:
     def finish(self, stream):
         self.device.wait(stream)
 
-    def capture(self, stream, work):
-        """Returns a function that replays on the stream what `work` has queued there. That keeps the graph alive."""
-        captured = self.device.user_streams[stream]
-        captured.graph = graph = fake_gpu.Graph()
+    def capture(self, stream, work, branches=()):
+        """Returns a function that replays what `work` has queued on the stream and on its parallel `branches`."""
+        graph, captured = fake_gpu.Graph(), [self.device.user_streams[each] for each in (stream, *branches)]
+        for each in captured:
+            each.graph = graph
         try:
             with self.on(stream):
                 work()
         finally:
-            captured.graph = None
-        return lambda: graph.launch(captured)
+            for each in captured:
+                each.graph = None
+        return lambda: graph.launch(captured[0])
 
     @contextlib.contextmanager
     def held(self, stream):
@@ -245,11 +247,15 @@ class Cuda:
     def finish(self, stream):
         stream.synchronize()
 
-    def capture(self, stream, work):
+    def capture(self, stream, work, branches=()):
         with stream:
             stream.begin_capture(self.cupy.cuda.runtime.streamCaptureModeGlobal)
             try:
+                for branch in branches:
+                    branch.wait_event(stream.record())
                 work()
+                for branch in branches:
+                    stream.wait_event(branch.record())
             finally:
                 graph = stream.end_capture()
         return lambda: graph.launch(stream)

@@ -212,26 +212,21 @@ def test_between_nodes_the_call_is_nccl_s(nccl_library, lone_gpu, make_comm, str
     replay_and_check(lone_gpu, stream, made, replay)
 
 
-@needs_gpu
 @several_ranks
 def test_calls_on_parallel_branches(make_comm, gpu, stream):
     comms, branches = [make_comm(node_size=0) for _ in range(3)], [gpu.new_stream() for _ in range(3)]
     made = [Case("Allreduce", 5000, seed=n).prepare(comm, gpu) for n, comm in enumerate(comms)]
     gpu.device.wait(None)
 
-    def fork_and_join():
-        start = stream.record()
+    def calls():
         for number, (case, branch) in enumerate(zip(made, branches, strict=True)):
-            branch.wait_event(start)
-            with branch:
+            with gpu.on(branch):
                 if number == RANK:
                     gpu.pause()
             case.keywords["stream"] = branch
             case.call()
-        for branch in branches:
-            stream.wait_event(branch.record())
 
-    replay_and_check(gpu, stream, made, gpu.capture(stream, fork_and_join))
+    replay_and_check(gpu, stream, made, gpu.capture(stream, calls, branches))
 
 
 @needs_gpu

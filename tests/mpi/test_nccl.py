@@ -258,7 +258,8 @@ def test_mpi_moves_on_while_a_rank_waits_for_nccl(make_comm, lone_gpu, monkeypat
 
 
 @pytest.mark.parametrize("node_size", [0, 1])
-def test_stream_ordered(make_comm, lone_gpu, takes, node_size):
+@pytest.mark.parametrize("first", ["NCCL's stream", "the program's"])
+def test_stream_ordered(make_comm, lone_gpu, takes, node_size, first):
     comm, stream = make_comm(node_size=node_size), lone_gpu.new_stream()
     for dtype in "f4", "f2":
         array = lone_gpu.put(np.zeros(LARGE, dtype))
@@ -267,6 +268,7 @@ def test_stream_ordered(make_comm, lone_gpu, takes, node_size):
             lone_gpu.fill(array, RANK + 1, slowly=True)
             comm.Allreduce(MPI.IN_PLACE, array, stream=stream)
         # The fake GPU runs first what is waited for first.
-        internals.nccl_stream(lone_gpu.device).synchronize()
+        if first == "NCCL's stream":
+            internals.nccl_stream(lone_gpu.device).synchronize()
         lone_gpu.finish(stream)
-        assert_array_equal(lone_gpu.get(array), SIZE * (SIZE + 1) // 2)
+        assert_array_equal(lone_gpu.peek(array), SIZE * (SIZE + 1) // 2)

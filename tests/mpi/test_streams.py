@@ -273,6 +273,30 @@ def test_a_call_follows_a_stream_that_no_wait_for_the_arrays_gpu_covers(make_com
     side.Free()
 
 
+@pytest.mark.skipif(places.REAL_GPU, reason="needs two GPUs")
+def test_a_fused_call_follows_both_its_stream_and_the_work_on_another_gpu(make_comm, gpu):
+    comm, other, stream = make_comm(node_size=0), places.gpu(1), gpu.new_stream()
+    first = other.put(np.zeros(100))
+    other.device.wait(None)
+    with gpu.on(stream):
+        gpu.fill(first, 1)
+    comm.Allreduce_many([first, second := other.put(np.ones(100))], stream=stream)
+    assert_array_equal([other.peek(first), other.peek(second)], SIZE)
+
+
+@several_ranks
+@pytest.mark.parametrize("method", ["Alltoall", "Reduce_scatter"])
+def test_a_call_that_blocks_waits_for_the_stream_of_every_rank(make_comm, gpu, method):
+    comm, stream = make_comm(node_size=0), gpu.new_stream()
+    case = Case(method, 500, in_place=True, seed=1).prepare(comm, gpu)
+    case.keywords["stream"] = stream
+    for _ in range(2):
+        with gpu.on(stream):
+            case.fill_late(stream)
+        case.call()
+        case.check(stream)
+
+
 def test_an_empty_array(make_comm, gpu, takes):
     comm, stream = make_comm(node_size=0), gpu.new_stream()
     queue(Case("Allreduce", 0).prepare(comm, gpu), gpu, stream)
