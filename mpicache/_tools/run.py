@@ -1,4 +1,7 @@
-"""Run an unmodified mpi4py program with MPI.COMM_WORLD and MPI.COMM_SELF wrapped. Start it with mpirun."""
+"""Run an unmodified mpi4py program with MPI.COMM_WORLD and MPI.COMM_SELF wrapped. Start it with mpirun.
+
+With --torch the program is one for torchrun: it gets torchrun's variables, and mpicache in place of NCCL and Gloo.
+"""
 
 import builtins
 import contextlib
@@ -10,6 +13,7 @@ import os
 import pkgutil
 import re
 import signal
+import socket
 import sys
 from types import ModuleType
 from typing import Any
@@ -18,10 +22,13 @@ from .._errors import Error
 from .._runtime.log import is_launched
 from .switches import Switches
 
-USAGE = "mpicache run SCRIPT [ARGS...] | mpicache run -m MODULE [ARGS...] | mpicache run -c COMMAND [ARGS...]"
+USAGE = "mpicache run [--torch] (SCRIPT | -m MODULE | -c COMMAND) [ARGS...]"
 
 
 def main(words: list[str]) -> int:
+    if for_torch := words[:1] == ["--torch"]:
+        words = words[1:]
+        _check_torch_command(words)
     if words and words[0][:2] in ("-m", "-c") and len(words[0]) > 2:
         words = [words[0][:2], words[0][2:], *words[1:]]
     if not words or words in (["-m"], ["-c"]):
@@ -37,6 +44,8 @@ def main(words: list[str]) -> int:
     switches = Switches()
     sys.meta_path[:0] = _SwapOnImport(switches), switches
     try:
+        if for_torch:
+            _stand_in_for_torchrun()
         _execute(words)
     except SystemExit as exit:
         if exit.code is not None and not isinstance(exit.code, int):
@@ -53,6 +62,76 @@ def main(words: list[str]) -> int:
     if status and (is_launched() or "mpi4py.MPI" in sys.modules):
         _abort_at_exit(status)
     return status
+
+
+def _check_torch_command(words: list[str]) -> None:
+    if words and re.match(r"torchrun$|--(nproc|nnodes|standalone|rdzv|master|node.rank)", words[0]):
+        raise Error(
+            f"cannot run {words[0]}: mpirun takes torchrun's place, as in mpirun -n 4 mpicache run --torch SCRIPT"
+        )
+    if not importlib.util.find_spec("torch"):
+        raise Error("--torch needs PyTorch, which is not installed")
+
+
+def _stand_in_for_torchrun() -> None:
+    """Start MPI, and set the variables that torchrun would. PyTorch is left for the program to import."""
+    world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+    machine = importlib.import_module("mpicache._control.topology").same_machine(world)
+    local_rank, local_size, leader = machine.rank, machine.size, machine.bcast(world.rank)
+    machine.Free()
+    leaders = sorted(set(world.allgather(leader)))
+    host, job = world.bcast((socket.gethostname(), f"mpicache-{os.getpid()}"))
+    places = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": local_size,
+        "GROUP_RANK": leaders.index(leader),
+        "GROUP_WORLD_SIZE": len(leaders),
+        "ROLE_RANK": world.rank,
+        "ROLE_WORLD_SIZE": world.size,
+    }
+    defaults = {
+        "MASTER_ADDR": host if leaders[1:] else "127.0.0.1",
+        "MASTER_PORT": "29500",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": job,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        **({"OMP_NUM_THREADS": "1"} if local_size > 1 else {}),
+    }
+    os.environ.update({name: value for name, value in defaults.items() if name not in os.environ})
+    os.environ.update({name: str(value) for name, value in places.items()})
+    if "torch" in sys.modules:
+        _take_torch_over()
+    else:
+        sys.meta_path.insert(0, _TorchOnImport())
+
+
+def _take_torch_over() -> None:
+    importlib.import_module("mpicache.torch._torchrun").take_over()
+
+
+class _TorchOnImport:
+    """An import hook that changes PyTorch once it has loaded. Until then the program may set its variables."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec = _found_by_others(self, name, path, target) if name == "torch" else None
+        if spec is not None:
+            loader: Any = spec.loader
+            load = loader.exec_module
+
+            def load_and_take_over(module: ModuleType) -> None:
+                load(module)
+                sys.meta_path.remove(self)
+                _take_torch_over()
+
+            loader.exec_module = load_and_take_over
+        return spec
+
+
+def _found_by_others(hook: object, name: str, path: Any, target: Any) -> importlib.machinery.ModuleSpec | None:
+    return next(filter(None, (each.find_spec(name, path, target) for each in sys.meta_path if each is not hook)), None)
 
 
 def _abort_at_exit(status: int) -> None:
@@ -74,10 +153,7 @@ class _SwapOnImport:
         self._switches = switches
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        if name != "mpi4py.MPI":
-            return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
+        spec = _found_by_others(self, name, path, target) if name == "mpi4py.MPI" else None
         if spec is not None:
             loader: Any = spec.loader
             load = loader.exec_module

@@ -1,0 +1,124 @@
+"""Running one of PyTorch's collectives on a communicator, by PyTorch's rules for streams."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from mpi4py import MPI
+
+from .._mpi.classes import Intracomm
+from ._buffers import Buffers, Tensor
+from ._work import DONE, Pending, RequestWork, StreamWork, Work, explained
+
+_CPU = torch.device("cpu")
+
+
+def current_stream(index: int) -> Any:
+    """As torch.cuda.current_stream, which takes several microseconds to make a new object."""
+    return _stream(torch._C._cuda_getCurrentStream(index))
+
+
+@functools.cache
+def _stream(numbers: tuple[int, int, int]) -> Any:
+    return torch.cuda.Stream(stream_id=numbers[0], device_index=numbers[1], device_type=numbers[2])
+
+
+class Lane:
+    """A group's communicator, and the side streams and requests of its asynchronous calls."""
+
+    def __init__(self, comm: Intracomm) -> None:
+        self.comm, self.pending = comm, Pending()
+        self.side_streams: dict[int, Any] = {}
+        self.batch: list[Work] | None = None
+        """The calls of the coalescing block that is open."""
+        self.is_closed = False
+
+    def check(self) -> None:
+        if self.is_closed:
+            raise ValueError("the process group has been destroyed")
+
+    def side_stream(self, index: int) -> Any:
+        if index not in self.side_streams:
+            self.side_streams[index] = torch.cuda.Stream(index)
+        return self.side_streams[index]
+
+    def started(self, work: Work) -> Work:
+        if self.batch is not None:
+            self.batch.append(work)
+        return work
+
+    def wait_for_gpu(self) -> None:
+        """Wait for the side streams, and for the current stream unless that would start CUDA on a GPU."""
+        for stream in self.side_streams.values():
+            stream.synchronize()
+        if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):
+            torch.cuda.current_stream().synchronize()
+
+
+class Operation(Buffers):
+    """A collective. Its `with` block makes the buffers and lists the communicator's calls, which run when it ends.
+
+    If the block raises, the other ranks' call raises MismatchError with that text.
+    """
+
+    def __init__(
+        self, lane: Lane, label: str, is_async: bool, results: Sequence[Tensor], inputs: Sequence[Tensor] = ()
+    ) -> None:
+        super().__init__((results or inputs)[0].device if results or inputs else _CPU)
+        self._lane, self._label, self._is_async, self._results = lane, label, is_async, results
+        self._calls: list[tuple[str, tuple[Any, ...], bool]] = []
+        self._stream: Any = None
+        self._on_side_stream = contextlib.ExitStack()
+        self.work = DONE
+
+    def call(self, method: str, *arguments: Any) -> None:
+        self._calls.append((method, arguments, self._stream is not None))
+
+    def call_unless_empty(self, block: Tensor, method: str, *arguments: Any) -> None:
+        """For the regular collectives. An empty one would go to the MPI library, and not be compared."""
+        self.call(method, *arguments) if block.numel() else self.meet(MPI.LAND)
+
+    def meet(self, op: MPI.Op) -> None:
+        """A call with no data, as a reduction that no tensors can make. Barrier is not compared with other calls."""
+        self._calls.append(("Allreduce", (MPI.IN_PLACE, np.zeros(1, np.uint16), op), False))
+
+    def __enter__(self) -> Self:
+        self._lane.check()
+        if self.device.type == "cuda":
+            self._stream = current = current_stream(self.device.index)
+            if self._is_async:
+                self._stream = self._lane.side_stream(self.device.index)
+                self._stream.wait_stream(current)
+                self._on_side_stream.enter_context(torch.cuda.stream(self._stream))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._on_side_stream:
+            if error is None:
+                self._start() if self._is_async and self._stream is None else self._run()
+            elif isinstance(error, Exception):
+                self._lane.comm._open_engine().refuse(self._label, error, later=True)
+
+    def _start(self) -> None:
+        comm = self._lane.comm
+        requests = [getattr(comm, f"I{method.lower()}")(*arguments) for method, arguments, _ in self._calls]
+        # Not this object, which holds the Work: a cycle would keep the tensors until a garbage collection.
+        rest = Buffers(self.device)
+        rest.steps = self.steps
+        self.work = self._lane.started(RequestWork(self._results, rest, requests, self._lane.pending))
+
+    def _run(self) -> None:
+        for tensor in self.tensors if self._is_async else ():
+            tensor.record_stream(self._stream)
+        try:
+            for method, arguments, on_stream in self._calls:
+                getattr(self._lane.comm, method)(*arguments, **{"stream": self._stream} if on_stream else {})
+        except Exception as error:
+            explained(error)
+            raise
+        self.deliver()
+        if self._is_async:
+            self.work = self._lane.started(StreamWork(self._results, self._stream))

@@ -1,0 +1,104 @@
+"""Ranks that disagree, bad arguments, and ranks that do not come."""
+
+import functools
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+from torch.nn.parallel import DistributedDataParallel
+
+from mpicache import MismatchError
+
+from .common import LAST, RANK, SIZE, finish
+
+ODD, SHORT = RANK == LAST, timedelta(seconds=0.3)
+
+
+def still_works(device):
+    dist.all_reduce(x := torch.ones(2, device=device))
+    assert x.tolist() == [SIZE] * 2
+
+
+def check_different_calls(device):
+    ones = functools.partial(torch.ones, device=device)
+    other_type = torch.int32 if ODD else torch.float32
+    for async_op in False, True:
+        for call in (
+            functools.partial(dist.all_reduce, ones(4), dist.ReduceOp.MAX if ODD else dist.ReduceOp.SUM),
+            functools.partial(dist.all_reduce, ones(4 + ODD)),
+            functools.partial(dist.all_reduce, ones(4 * ODD)),
+            functools.partial(dist.all_reduce, ones(1 << 20 + ODD)),
+            functools.partial(dist.all_reduce, ones(4, dtype=other_type)),
+            functools.partial(dist.broadcast, ones(4), int(ODD)),
+            functools.partial(dist.broadcast, ones(4 + ODD), 0),
+            functools.partial(dist.broadcast, ones(4, dtype=other_type), 0),
+            functools.partial(dist.broadcast, ones(4), 0) if ODD else functools.partial(dist.all_reduce, ones(4)),
+            functools.partial(dist.all_gather_into_tensor, ones(SIZE, 4 + ODD), ones(4 + ODD)),
+            functools.partial(dist.all_to_all_single, ones(SIZE), ones(SIZE + ODD), [1] * SIZE, [1 + ODD] + [1] * LAST),
+        ):
+            with pytest.raises(MismatchError):
+                finish(call(async_op=async_op))
+            assert bool((call.args[0] == 1).all())
+        with pytest.raises(MismatchError, match="stands for a barrier"):
+            finish(dist.barrier(async_op=async_op) if ODD else dist.all_reduce(ones(4), async_op=async_op))
+    still_works(device)
+
+
+def check_a_mismatch_in_ddp(device):
+    replica = DistributedDataParallel(torch.nn.Linear(3, 3).to(device))
+    loss = replica(torch.ones(3, device=device)).sum()
+    with pytest.raises((MismatchError, RuntimeError), match="different calls"):
+        dist.barrier() if ODD else loss.backward()
+    still_works(device)
+
+
+def check_bad_arguments_on_one_rank(device):
+    x, whole = torch.ones(4, device=device), torch.ones(4 * SIZE, device=device)
+    for good, bad, words in (
+        ((dist.all_reduce, x), (dist.all_reduce, x.cpu().to_sparse()), "sparse"),
+        ((dist.all_reduce, x), (dist.all_reduce, x.to("meta")), "on meta"),
+        ((dist.all_reduce, x), (dist.all_reduce, x, dist.ReduceOp.BAND), "BAND does not apply to torch.float32"),
+        ((dist.all_gather_into_tensor, whole, x), (dist.all_gather_into_tensor, x, x), "the output has 4 elements"),
+        ((dist.reduce_scatter_tensor, x, whole), (dist.reduce_scatter_tensor, x, whole.double()), "one type"),
+        ((dist.all_gather, [x] * SIZE, x), (dist.all_gather, [x] * LAST, x), f"has {LAST} tensors"),
+        ((dist.all_to_all_single, whole, whole), (dist.all_to_all_single, x, x, [9] * SIZE), "cannot be split"),
+    ):
+        function, *arguments = bad if ODD else good
+        for async_op in False, True:
+            with pytest.raises((TypeError, ValueError) if ODD else MismatchError, match=words):
+                finish(function(*arguments, async_op=async_op))
+    with pytest.raises(ValueError, match="a tag must be"):
+        dist.isend(x, 0, tag=-1)
+    still_works(device)
+
+
+def check_messages_of_the_wrong_size(device):
+    for count, words in (3, "16 bytes, and 12 were sent"), (5, "16 bytes, and more were sent"):
+        if RANK == 0:
+            dist.send(torch.ones(count, device=device), LAST)
+        elif ODD:
+            with pytest.raises(MismatchError, match=words):
+                dist.recv(torch.ones(4, device=device), 0)
+    still_works(device)
+
+
+def check_timeouts(device):
+    x = torch.ones(4, device=device)
+    for call, words in (
+        (lambda group: dist.all_reduce(x, group=group), f"Not arrived: rank {LAST}"),
+        (lambda group: dist.broadcast(x, 0, group, async_op=True).get_future().wait(), f"Not arrived: rank {LAST}"),
+        (lambda group: dist.barrier(group), f"Not arrived: rank {LAST}"),
+        (lambda group: dist.recv(x, LAST, group), f"a receive from rank {LAST} .* has waited 0.3 s"),
+    ):
+        MPI.COMM_WORLD.Barrier()
+        group = dist.new_group()
+        group.set_timeout(SHORT)
+        if not ODD:
+            # An error that comes through a future is PyTorch's.
+            with pytest.raises((TimeoutError, RuntimeError), match=words):
+                call(group)
+        MPI.COMM_WORLD.Barrier()
+        dist.distributed_c10d._abort_process_group(group)
+    still_works(device)
