@@ -12,11 +12,12 @@ from .._errors import UnsupportedError
 from .._mpi.classes import Intracomm
 from . import _compiled_ops, _reductions
 from ._backend import NAME
+from ._blocks import Blocks
 from ._buffers import Buffers, Tensor, check_types, counted, for_copy, is_plain, overlap
 from ._job import WORLD
 from ._operation import Lane, Operation, current_stream
 from ._reductions import PLAIN_OPS
-from ._work import DONE, Batch, MessageWork, Work, explained
+from ._work import DONE, Batch, MessageWork, Work, explain
 
 Tensors = Sequence[Tensor]
 _c10d = torch._C._distributed_c10d
@@ -46,16 +47,17 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if type(tensors) is not list or type(opts) is not _c10d.AllreduceOptions:
             tensors, opts = _listed(tensors), _options(opts)
         # The general way below takes as long as the call itself.
-        if len(tensors) == 1 and not (opts.asyncOp or self._lane.is_closed):
+        if len(tensors) == 1 and not (opts.asyncOp or self._lane.is_closed or self._lane.needs_one_form):
             tensor = tensors[0]
             is_dense = type(tensor) is _TENSOR and tensor.layout is _STRIDED and not tensor.requires_grad
-            op = is_dense and PLAIN_OPS.get((int(opts.reduceOp.op), tensor.dtype))
+            # A ReduceOp's hash is its number, and is the quickest way to that.
+            op = is_dense and PLAIN_OPS.get((hash(opts.reduceOp), tensor.dtype))
             if op and is_plain(tensor) and tensor.numel() and (tensor.is_cuda or tensor.is_cpu):
                 try:
                     stream = current_stream(tensor.get_device()) if tensor.is_cuda else None
                     self._comm.Allreduce(_IN_PLACE, tensor, op, stream=stream)
                 except Exception as error:
-                    explained(error)
+                    explain(error)
                     raise
                 return DONE
         with Operation(self._lane, "all_reduce", opts.asyncOp, tensors) as operation:
@@ -150,7 +152,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             if len(set(counts)) == 1:
                 operation.call_unless_empty(recv, "Reduce_scatter_block", send, recv, op)
             else:
-                operation.call("Reduce_scatter", send, recv, counts, op)
+                blocks = Blocks(recv.dtype, counts, [recv.numel()] * self._size)
+                operation.call_uneven(blocks, "Reduce_scatter", send, recv, counts, op)
         return operation.work
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
@@ -170,7 +173,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             sent = self._check_blocks("input_tensor_list", inputs, None)
             received = self._check_blocks("output_tensor_list", outputs, inputs[self._rank])
             send, recv = operation.joined(inputs, read=True), operation.joined(outputs, written=True)
-            operation.call("Alltoallv", counted(send, sent), counted(recv, received))
+            _alltoallv(operation, send, sent, recv, received)
         return operation.work
 
     def all_to_all_single(
@@ -186,7 +189,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
                     f"this rank sends itself {sent[self._rank]} elements, but expects {received[self._rank]}"
                 )
             if len(input_rows) or len(output_rows):
-                operation.call("Alltoallv", counted(send, sent), counted(recv, received))
+                _alltoallv(operation, send, sent, recv, received)
             else:
                 operation.call_unless_empty(send, "Alltoall", for_copy(send), for_copy(recv))
         return operation.work
@@ -300,7 +303,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if len(set(counts)) == 1:
             operation.call_unless_empty(send, "Allgather", for_copy(send), for_copy(recv))
         else:
-            operation.call("Allgatherv", for_copy(send), counted(recv, counts))
+            blocks = Blocks(send.dtype, [send.numel()] * self._size, counts)
+            operation.call_uneven(blocks, "Allgatherv", for_copy(send), counted(recv, counts))
 
     def _for_message(self, tensors: Tensors, peer: int | None, tag: int) -> Buffers:
         self._lane.check()
@@ -344,6 +348,10 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if len(rows) != self._size or sum(rows) != total or min(rows) < 0:
             raise ValueError(f"the {name}'s {total} rows cannot be split as {rows} among {self._size} ranks")
         return [each * tensor.shape[1:].numel() for each in rows]
+
+
+def _alltoallv(operation: Operation, send: Tensor, sent: list[int], recv: Tensor, received: list[int]) -> None:
+    operation.call_uneven(Blocks(send.dtype, sent, received), "Alltoallv", counted(send, sent), counted(recv, received))
 
 
 def _only(items: Sequence[Any]) -> Any:

@@ -10,8 +10,9 @@ import torch
 from mpi4py import MPI
 
 from .._mpi.classes import Intracomm
+from ._blocks import Blocks
 from ._buffers import Buffers, Tensor
-from ._work import DONE, Pending, RequestWork, StreamWork, Work, explained
+from ._work import DONE, Pending, RequestWork, StreamWork, Work, explain
 
 _CPU = torch.device("cpu")
 
@@ -35,6 +36,8 @@ class Lane:
         self.batch: list[Work] | None = None
         """The calls of the coalescing block that is open."""
         self.is_closed = False
+        self.needs_one_form = comm._open_engine().checks
+        """The consistency check tells a blocking call from a nonblocking one. PyTorch lets the ranks mix them."""
 
     def check(self) -> None:
         if self.is_closed:
@@ -70,6 +73,7 @@ class Operation(Buffers):
         super().__init__((results or inputs)[0].device if results or inputs else _CPU)
         self._lane, self._label, self._is_async, self._results = lane, label, is_async, results
         self._calls: list[tuple[str, tuple[Any, ...], bool]] = []
+        self._blocks: list[Blocks] = []
         self._stream: Any = None
         self._on_side_stream = contextlib.ExitStack()
         self.work = DONE
@@ -80,6 +84,11 @@ class Operation(Buffers):
     def call_unless_empty(self, block: Tensor, method: str, *arguments: Any) -> None:
         """For the regular collectives. An empty one would go to the MPI library, and not be compared."""
         self.call(method, *arguments) if block.numel() else self.meet(MPI.LAND)
+
+    def call_uneven(self, blocks: Blocks, method: str, *arguments: Any) -> None:
+        """For the v forms, before which the ranks wait for each other to compare their blocks."""
+        self._blocks.append(blocks)
+        self.call(method, *arguments)
 
     def meet(self, op: MPI.Op) -> None:
         """A call with no data, as a reduction that no tensors can make. Barrier is not compared with other calls."""
@@ -98,27 +107,37 @@ class Operation(Buffers):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._on_side_stream:
             if error is None:
-                self._start() if self._is_async and self._stream is None else self._run()
+                try:
+                    self._perform()
+                except Exception as failure:
+                    explain(failure)
+                    raise
             elif isinstance(error, Exception):
                 self._lane.comm._open_engine().refuse(self._label, error, later=True)
 
-    def _start(self) -> None:
+    def _perform(self) -> None:
+        for blocks in self._blocks:
+            blocks.compare(self._lane.comm)
+        if self._stream is not None or not (self._is_async or self._lane.needs_one_form):
+            self._run()
+        elif self._is_async:
+            self.work = self._lane.started(self._start())
+        else:
+            self._start().wait()
+
+    def _start(self) -> Work:
         comm = self._lane.comm
         requests = [getattr(comm, f"I{method.lower()}")(*arguments) for method, arguments, _ in self._calls]
         # Not this object, which holds the Work: a cycle would keep the tensors until a garbage collection.
         rest = Buffers(self.device)
         rest.steps = self.steps
-        self.work = self._lane.started(RequestWork(self._results, rest, requests, self._lane.pending))
+        return RequestWork(self._results, rest, requests, self._lane.pending)
 
     def _run(self) -> None:
         for tensor in self.tensors if self._is_async else ():
             tensor.record_stream(self._stream)
-        try:
-            for method, arguments, on_stream in self._calls:
-                getattr(self._lane.comm, method)(*arguments, **{"stream": self._stream} if on_stream else {})
-        except Exception as error:
-            explained(error)
-            raise
+        for method, arguments, on_stream in self._calls:
+            getattr(self._lane.comm, method)(*arguments, **({"stream": self._stream} if on_stream else {}))
         self.deliver()
         if self._is_async:
             self.work = self._lane.started(StreamWork(self._results, self._stream))

@@ -140,7 +140,8 @@ class RequestWork(Work):
             except threads.Recalled:
                 raise
             except Exception as error:
-                self._error = self._error or explained(error)
+                explain(error)
+                self._error = self._error or error
             del self._requests[0]
         try:
             if not self._error:
@@ -273,11 +274,12 @@ class Pending:
         then()
 
 
-def explained(error: Exception) -> Exception:
-    """The error, with a note if it names one of the calls that stand for a call with no data."""
+def explain(error: Exception) -> None:
+    """Add a note to an error that names a reduction of our own."""
     if isinstance(error, _errors.Error) and "of uint16, L" in str(error):
         error.add_note("An Allreduce of uint16 stands for a barrier with LXOR, and for empty tensors with LAND.")
-    return error
+    if isinstance(error, _errors.Error) and "of uint64, SUM" in str(error):
+        error.add_note("An Allreduce of uint64 stands for a collective with split sizes, or with uneven lists.")
 
 
 def _future_of(results: list[Tensor], devices: list[Any]) -> Any:

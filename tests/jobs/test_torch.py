@@ -20,10 +20,11 @@ on_gpu = pytest.mark.skipif(not places.REAL_GPU, reason="the fake GPU does not s
 @pytest.mark.parametrize(
     ("device", "ranks", "parameters"),
     [
-        ("cpu", 3, {}),
+        ("cpu", 2, {}),
         pytest.param("cuda", 2, {}, marks=on_gpu),
-        pytest.param("cpu", 4, {}, marks=pytest.mark.slow),
+        pytest.param("cpu", 3, {}, marks=pytest.mark.slow),
         pytest.param("cpu", 4, {"coll_mpicache_node_size": 2}, marks=pytest.mark.slow),
+        pytest.param("cpu", 2, {"coll_mpicache_check": 1}, marks=pytest.mark.slow),
         pytest.param("cuda", 4, {}, marks=[on_gpu, pytest.mark.slow]),
     ],
 )

@@ -3,6 +3,7 @@ import time
 import traceback
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
@@ -27,7 +28,7 @@ for module in collectives, messages, groups, training, *[streams] * (device == "
         begun, problem = time.monotonic(), None
         try:
             check(device)
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             problem = traceback.format_exc(limit=-6)
         problems = {rank: text for rank, text in enumerate(world.allgather(problem)) if text}
         if world.rank == 0:

@@ -40,7 +40,10 @@ def check_different_calls(device):
         ):
             with pytest.raises(MismatchError):
                 finish(call(async_op=async_op))
+                pytest.fail(f"no error from {call}, with async_op={async_op}")
             assert bool((call.args[0] == 1).all())
+        with pytest.raises(MismatchError, match=f"rank 0 sends 1 elements .* to rank {LAST}, which expects 2"):
+            dist.all_to_all([ones(1 + ODD * (rank == 0)) for rank in range(SIZE)], [ones(1)] * SIZE, async_op=async_op)
         with pytest.raises(MismatchError, match="stands for a barrier"):
             finish(dist.barrier(async_op=async_op) if ODD else dist.all_reduce(ones(4), async_op=async_op))
     still_works(device)
