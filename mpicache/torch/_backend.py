@@ -27,15 +27,12 @@ def register() -> None:
 
 
 def rendezvous(url: str, timeout: timedelta = dist.default_pg_timeout, **_: Any) -> Iterator[tuple[Any, int, int]]:
-    """A rendezvous handler that asks MPI. A rank or a size in the URL is passed on, for the back end to check."""
-    job, given = _load("_job"), parse_qs(urlparse(url).query)
-    rank, size = (int(given.get(name, ["-1"])[0]) for name in ("rank", "world_size"))
+    """A rendezvous handler that asks MPI. A rank in the URL is passed on, for the back end to check."""
+    given = {name: values[0] for name, values in parse_qs(urlparse(url).query).items()}
+    size = given.get("world_size") or os.environ.get("WORLD_SIZE")
+    job = _job_of(int(size)) if size else _load("_job")
     job.meet(range(job.WORLD.size), timeout, "init_process_group")
-    yield (
-        _load("_store").shared_by(job.WORLD),
-        job.WORLD.rank if rank < 0 else rank,
-        job.WORLD.size if size < 0 else size,
-    )
+    yield _load("_store").shared_by(job.WORLD), int(given.get("rank", job.WORLD.rank)), job.WORLD.size
 
 
 def _by_environment(theirs: Callable[..., Any], url: str, **keywords: Any) -> Any:
@@ -48,6 +45,12 @@ def _by_environment(theirs: Callable[..., Any], url: str, **keywords: Any) -> An
 def _new_group(options: Any, _: object) -> Any:
     members = options.global_ranks_in_group
     rank, size = (dist.get_rank(), dist.get_world_size()) if members else (options.group_rank, options.group_size)
+    comm = _job_of(size).communicator(members or range(size), rank, options.timeout, options.group_id)
+    return _load("_group").Group(options.store, comm, options.timeout)
+
+
+def _job_of(size: int) -> Any:
+    """The module of the MPI job, if that has `size` ranks."""
     # Under torchrun, starting MPI would make each process a job of its own, if it worked at all.
     job = None if size > 1 and dist.is_torchelastic_launched() and not is_launched() else _load("_job")
     if job is None or job.WORLD.size != size:
@@ -56,8 +59,7 @@ def _new_group(options: Any, _: object) -> Any:
             f"the mpicache back end needs an MPI job of {size} ranks, and {found}. "
             f"Launch it as: mpirun -n {size} mpicache run --torch {_program()}"
         )
-    comm = job.communicator(members or range(size), rank, options.timeout, options.group_id)
-    return _load("_group").Group(options.store, comm, options.timeout)
+    return job
 
 
 def _program() -> str:

@@ -124,6 +124,18 @@ def test_under_torchrun_the_error_gives_the_launch_line(launch, tmp_path):
     assert "starts no MPI job. Launch it as: mpirun -n 2 mpicache run --torch train.py --steps 3\n" in result.stderr
 
 
+@pytest.mark.slow
+def test_a_script_may_import_the_back_end_before_pytorch(launch):
+    script = "import mpicache.torch, torch.distributed as d; d.init_process_group('gloo'); print(d.group.WORLD.name())"
+    assert launch(*RUN, "-c", script).stdout == "mpicache\n"
+
+
+@pytest.mark.slow
+def test_the_sample_in_the_manual_runs(launch):
+    (sample,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)
+    assert launch("-c", sample, ranks=2).stdout.count("[2.0, 2.0, 2.0, 2.0]") == 2
+
+
 BY_ENTRY_POINT = """
 import importlib.metadata, sys, torch.distributed as dist
 from datetime import timedelta
