@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import signal
 import sys
 import threading
 import time
 import traceback
 
-from mpi4py import MPI, run
+from mpi4py import MPI
 
 from .. import _errors
 from .._runtime import shutdown, threads, world
@@ -83,5 +82,4 @@ def _after_an_uncaught_error() -> None:
         return
     if failures or any(name.startswith("mpicache.") for name in modules) or isinstance(error, KeyboardInterrupt):
         time.sleep(_LAST_WORDS)
-        run.set_abort_status(error)
-        shutdown.abort_status = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        shutdown.abort_at_the_end(error)

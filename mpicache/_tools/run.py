@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import Any
 
 from .._errors import Error
+from .._runtime import shutdown
 from .._runtime.log import is_launched
 from .switches import Switches
 
@@ -131,18 +132,19 @@ class _TorchOnImport:
 
 
 def _found_by_others(hook: object, name: str, path: Any, target: Any) -> importlib.machinery.ModuleSpec | None:
-    return next(filter(None, (each.find_spec(name, path, target) for each in sys.meta_path if each is not hook)), None)
+    others = (each for each in sys.meta_path if each is not hook and hasattr(each, "find_spec"))
+    return next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
 
 
 def _abort_at_exit(status: int) -> None:
     """Have the job aborted at exit. Other ranks may wait for this one, even in MPI_Init, so MPI_Finalize would hang."""
     # With no set-up, for which the others may never come.
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SwapOnImport)]
-    from mpi4py import MPI, run
+    from mpi4py import MPI
 
     if not MPI.Is_initialized():
         inspect.unwrap(MPI.Init)()
-    run.set_abort_status(status)
+    shutdown.abort_at_the_end(status)
 
 
 class _SwapOnImport:
