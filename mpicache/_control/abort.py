@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
-from mpi4py import MPI
+from mpi4py import MPI, run
 
 from .. import _errors
-from .._runtime import shutdown, threads, world
+from .._runtime import threads, world
 from .._runtime.log import ERROR, log
 from .._runtime.shutdown import Step, at_exit
 
@@ -20,6 +21,7 @@ failures: list[_errors.Error] = []
 """Why each communicator that cannot be used any more came to that."""
 strict = False
 """A timeout ends the job even if the program has caught it."""
+_status = 0
 _program_knows = threading.Event()
 
 
@@ -50,14 +52,24 @@ def after_a_request_timed_out(error: BaseException, patience: float) -> None:
             threads.start("mpicache abort", end_unless_known)
 
 
+def noting_status(native: Callable[[int], None]) -> Callable[[int], None]:
+    """For mpi4py's function that has the job aborted in place of MPI_Finalize. Nothing else tells that status."""
+
+    def set_abort_status(status: int) -> None:
+        global _status
+        native(_status := status)
+
+    return set_abort_status
+
+
 def now_if_failing() -> None:
     """At exit, end the job at once if it is to be aborted when Python has shut down."""
-    if shutdown.abort_status and world.exists() and not MPI.Is_finalized():
+    if _status and world.exists() and not MPI.Is_finalized():
         for stream in sys.stdout, sys.stderr:
             # The program may have closed or removed it.
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        MPI.COMM_WORLD.Abort(shutdown.abort_status)
+        MPI.COMM_WORLD.Abort(_status)
 
 
 def _after_a_timeout() -> None:
@@ -82,4 +94,4 @@ def _after_an_uncaught_error() -> None:
         return
     if failures or any(name.startswith("mpicache.") for name in modules) or isinstance(error, KeyboardInterrupt):
         time.sleep(_LAST_WORDS)
-        shutdown.abort_at_the_end(error)
+        run.set_abort_status(error)

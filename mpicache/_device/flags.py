@@ -5,7 +5,6 @@ of flags. Its streams set them, and the other processes of the node map the page
 """
 
 import collections
-import functools
 import itertools
 import threading
 import time
@@ -109,10 +108,8 @@ _made: list[Flags] = []
 _lock = threading.Lock()
 
 
-@functools.cache
 def own() -> Flags:
     """This process's flags."""
-    # Two threads can miss the cache at once, and must get one object.
     with _lock:
         if not _made:
             _made.append(Flags())

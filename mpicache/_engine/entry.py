@@ -9,7 +9,7 @@ from mpi4py import MPI
 from .._calls.arguments import BUILDERS, likely_nbytes
 from .._calls.arrays import on_device
 from .._calls.call import Call, op_name
-from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, REQUESTS, STREAM_ORDERED, Method
+from .._calls.kinds import BLOCKING, NONBLOCKING, PERSISTENT, REDUCE_SCATTER, REQUESTS, STREAM_ORDERED, Method
 from .._calls.lists import Arguments, ListCall
 from .._calls.on_stream import OnStream, not_captured
 from .._control import consistency
@@ -17,7 +17,7 @@ from .._diagnostics.counters import count_fallback
 from .._errors import MismatchError, UnsupportedError
 from .._runtime import threads
 from .._transports import library
-from . import call_cache, persistent, streams, temporaries
+from . import call_cache, persistent, producers, streams, temporaries
 from .engine import Engine
 
 _LONGEST_WITHOUT_SET_UP = 512 << 10  # Staging a few such calls takes about as long as set-up.
@@ -37,7 +37,7 @@ def enter(engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: 
     kind = method.kind
     if engine.planner is None and engine.is_intra and form is not NONBLOCKING:
         if call := _without_set_up(engine, method, arguments, keywords):
-            return engine.run(call, (*arguments, *keywords.values()))
+            return engine.run(call, (*arguments, *keywords.values()), ())
         engine.set_up(method.label)
     try:
         on = _stream(method, extra, arguments, keywords) if form is STREAM_ORDERED else None
@@ -96,11 +96,14 @@ def _without_set_up(
     engine: Engine, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> Call | None:
     """The call, if all ranks leave it to the MPI library. If not, the communicator may have been set up."""
-    if not (method.form is BLOCKING and method.kind.planned and engine.may_put_off_set_up()):
+    # Describing a Reduce_scatter can be collective, and the vote has to come first.
+    is_simple = method.form is BLOCKING and method.kind.planned and method.kind is not REDUCE_SCATTER
+    if not (is_simple and engine.may_put_off_set_up()):
         return None
     try:
         call = _describe(engine, method, arguments, keywords)
         signature = consistency.signature_of(call, engine.comm.rank, engine.comm.size)
+        producers.wait(call, None, engine.local.settings.sync_device, engine.monitor)
     except Exception:
         # It is raised again after set-up, where the others can hear of it.
         return None

@@ -46,7 +46,8 @@ class Plan:
         self._context = context
         objections = {name: reason for name, each in transports.items() if (reason := each.objection(call))}
         peers = exchange.gather_peers(context, call, any(each.maps_arrays for each in transports.values()), objections)
-        self._unprepared = _routes(context, transports, call, peers)
+        self._failures: dict[str, str] = {}
+        self._unprepared = _routes(context, transports, call, peers, self._failures)
         self._routes = [next(self._unprepared)]
         self.first_run = self._routes[0].run
         self._peers, self.summary, self.transport = peers, peers[0].summary, self._routes[0].transport
@@ -65,13 +66,14 @@ class Plan:
             for fallback in fallbacks:
                 context.plans.count_fallback(call.label, *fallback)
             try:
-                if blocks and call.on_stream:
+                if blocks and call.on_stream and self._peers.longest:
                     count_fallback(call.label, "stream", _BLOCKS, trouble=False)
                     perform(context.control, [call.on_stream.stream.synchronize])
                 run(call.blocking() if blocks else call)
                 break
             except Unavailable as failure:
                 context.plans.count_fallback(call.label, name, str(failure), failure.trouble)
+                self._failures[name] = str(failure)
                 # The loop goes on with the route that this adds.
                 if name == self._routes[-1].transport:
                     self._routes.append(next(self._unprepared))
@@ -84,7 +86,10 @@ class Plan:
         return name
 
 
-def _routes(context: Context, transports: Mapping[str, Transport], call: Call, peers: Peers) -> Iterator[_Route]:
+def _routes(
+    context: Context, transports: Mapping[str, Transport], call: Call, peers: Peers, failures: dict[str, str]
+) -> Iterator[_Route]:
+    """`failures` gains the reason of each transport that does not carry the call."""
     passed: list[tuple[str, str, bool]] = []
     is_captured = call.on_stream and call.on_stream.graph and peers.longest
     for name in itertools.chain(choice.preference(context, call, peers), [""]):
@@ -103,7 +108,9 @@ def _routes(context: Context, transports: Mapping[str, Transport], call: Call, p
         except Unavailable as failure:
             passed.append((name, str(failure), failure.trouble))
             continue
+        failures.update({each: why for each, why, _ in passed})
         yield _Route(name, run, tuple(passed), blocks)
         passed = []
-    reasons = "".join(f". For {name}, {reason}" for name, reason, _ in passed if reason is not NOT_ALLOWED)
+    failures.update({each: why for each, why, _ in passed if why is not NOT_ALLOWED})
+    reasons = "".join(f". For {each}, {why}" for each, why in failures.items())
     raise not_captured(call.label, _BLOCKS + reasons)

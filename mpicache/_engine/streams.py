@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mpi4py import MPI
-
 from .. import _device
 from .._calls import edges
 from .._calls.call import Call
@@ -17,7 +15,7 @@ from .._diagnostics import staging
 from .._diagnostics.counters import count_call, count_fallback
 from .._diagnostics.flight_recorder import OUTCOME
 from .._errors import MismatchError, UnsupportedError
-from .._memory import graphs
+from .._memory import cache, graphs
 from .._transports.direct.stream_messages import Outcome, Side
 from .channels.messages import End
 from .engine import Engine
@@ -30,7 +28,7 @@ def of(label: str, stream: Any) -> OnStream:
     if not _device.has_gpu():
         raise UnsupportedError(f"{label} was given a stream, but this rank has no GPU: pass stream=None")
     device, handle = _device.frontend().queue_of(stream)
-    with beside_captures():
+    with beside_captures(), cache.without_waits():
         return OnStream(device, device.stream_at(handle), graphs.capturing(device, handle))
 
 
@@ -52,23 +50,21 @@ def run(engine: Engine, call: Call | ListCall, arguments: Sequence[object], on: 
             _run_elsewhere(engine, call, arguments, on)
 
 
-def sendrecv(engine: Engine, send: End | None, recv: End | None, on: OnStream) -> Outcome:
-    """Queue the messages of a Sendrecv. If the outcome leaves one to the caller, the stream has been waited for."""
+def sendrecv(engine: Engine, send: End | None, recv: End | None, on: OnStream) -> Outcome | None:
+    """Make a Sendrecv. None if it is left to the caller, as an ordinary one, and the stream has been waited for."""
     with _in_graph(on):
         if engine.planner is None:
-            why = staging.NOT_SET_UP if engine.is_intra else staging.INTERCOMMUNICATOR
-            outcome = Outcome(why, why, recv.peer if recv else MPI.PROC_NULL)
-        else:
-            sides = (
-                Side(end.buffer, [(end.peer, end.buffer.parts()[0])], end.tag) if end else Side()
-                for end in (send, recv)
-            )
-            with engine.monitor.during("Sendrecv, on a stream"):
-                outcome = engine.planner.stream_messages.sendrecv(on, *sides)
-        if reason := (send and outcome.not_sent) or (recv and outcome.not_received):
-            _block("Sendrecv", on, reason)
-        else:
-            count_call("Sendrecv", "direct", (send.buffer.nbytes if send else 0) + outcome.nbytes)
+            _block("Sendrecv", on, staging.NOT_SET_UP if engine.is_intra else staging.INTERCOMMUNICATOR)
+            return None
+        sides = (
+            Side(end.buffer, [(end.peer, end.buffer.parts()[0])], end.tag) if end else Side() for end in (send, recv)
+        )
+        with engine.monitor.during("Sendrecv, on a stream"):
+            outcome = engine.planner.stream_messages.sendrecv(on, *sides)
+        if outcome.obstacle:
+            _block("Sendrecv", on, outcome.obstacle)
+    nbytes = (send.buffer.nbytes if send else 0) + outcome.nbytes
+    count_call("Sendrecv", "staged" if outcome.obstacle else "direct", nbytes)
     return outcome
 
 
@@ -82,15 +78,20 @@ def refuse_messages(engine: Engine, label: str, error: Exception) -> None:
 
 @contextlib.contextmanager
 def _in_graph(on: OnStream) -> Iterator[None]:
-    """A captured call may allocate, compile and map, which the default mode of capture forbids."""
+    """A captured call may allocate, compile and map, which the default mode of capture forbids.
+
+    No mode allows a wait for the whole GPU, which is how the cache waits for a block of the program's.
+    """
     if on.graph is None:
         graphs.sweep()
         yield
         return
-    with beside_captures():
+    with beside_captures(), cache.without_waits():
         on.graph.begin_call(on.stream)
-        yield
-        on.graph.end_call(on.stream)
+        try:
+            yield
+        finally:
+            on.graph.end_call(on.stream)
 
 
 def _block(label: str, on: OnStream, reason: str) -> None:

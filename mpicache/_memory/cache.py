@@ -9,7 +9,9 @@ the host (no stream), and before it goes back to the driver, the cache first wai
 """
 
 import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -20,6 +22,17 @@ from .ledger import Ledger
 
 OVERSIZE = "oversize"
 _FIGURES = ("hits", "misses", "evictions", "overflows", "requested_bytes", "block_bytes", "peak_blocks")
+_may_wait = contextvars.ContextVar("may_wait", default=True)
+
+
+@contextlib.contextmanager
+def without_waits() -> Iterator[None]:
+    """A context in which this thread leaves alone the idle blocks that work may still be using, and evicts none."""
+    token = _may_wait.set(False)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
 
 
 class LastUse(Protocol):
@@ -172,7 +185,7 @@ class BucketCache:
     def _take(self, nbytes: int, stream: CacheStream | None, insist: bool) -> _Block:
         size = self.size_class(nbytes)
         bucket = self._buckets.get(size) or self._new_bucket(size)
-        if bucket.idle:
+        if bucket.idle and (_may_wait.get() or any(each.stream is None for each in bucket.idle.values())):
             # The newest block that needs no wait, or else the one whose last use is oldest.
             for block in reversed(bucket.idle.values()):
                 if block.stream is None or block.stream == stream:
@@ -182,7 +195,7 @@ class BucketCache:
             self.ledger.hits += 1
             bucket.hits += 1
         else:
-            address = self.ledger.obtain(size, self.memory.allocate, insist=insist)
+            address = self.ledger.obtain(size, self.memory.allocate, insist=insist and _may_wait.get())
             block = self._index[address] = _Block(address, size, bucket)
             bucket.misses += 1
             bucket.blocks += 1
@@ -213,7 +226,7 @@ class BucketCache:
             return
         self._idle[address] = block.bucket.idle[address] = block
         self._idle_bytes += block.size
-        while self._idle_bytes > settings.max_idle_size:
+        while self._idle_bytes > settings.max_idle_size and _may_wait.get():
             next(iter(self._idle.values())).bucket.overflows += 1
             self.evict()
 

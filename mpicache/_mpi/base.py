@@ -29,7 +29,7 @@ class Base(MPI.Comm):
     @functools.cached_property
     def _engine(self) -> Engine:
         engine = engine_of(self)
-        engine.spare_calls = self._spare_calls
+        engine.spare_calls += self._spare_calls
         return engine
 
     def _open_engine(self) -> Engine:

@@ -24,6 +24,7 @@ def install() -> None:
     """The patches that every program gets, when `comm` is first asked for."""
     # MPICH takes no locks inside MPI_Finalize, so our threads must stop first.
     patch(MPI, threads.stopping_first, "Finalize")
+    patch(MPI, abort.noting_status, "_set_abort_status")
     # While MPICH deletes a communicator's attributes, its list of them still has the deleted ones. mpi4py reads that
     # list before each delete callback, and can crash in any but the first. So ours must be gone by then.
     patch(MPI.Comm, engines.closing_first, "Free", "Disconnect")

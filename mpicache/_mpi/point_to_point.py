@@ -230,10 +230,9 @@ def _exchange_on_stream(
         raise MPI.Exception(MPI.ERR_RANK)
     send, recv = _end(sendbuf, dest, sendtag, False), _end(recvbuf, source, recvtag, True)
     outcome = streams.sendrecv(comm._open_engine(), send, recv, streams.of("Sendrecv", stream))
-    dest, source = dest if outcome.not_sent else _PROC_NULL, outcome.source if outcome.not_received else _PROC_NULL
-    if dest != _PROC_NULL or source != _PROC_NULL:
+    if outcome is None:
         _exchange(comm, kinds.SENDRECV, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
-    if recv and status is not None and not outcome.not_received:
+    elif recv and status is not None:
         status.source, status.tag = outcome.source, outcome.tag
         status.Set_elements(MPI.BYTE, outcome.nbytes)
 

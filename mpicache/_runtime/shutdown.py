@@ -3,9 +3,7 @@
 import atexit
 import ctypes
 import enum
-import importlib
 import os
-import signal
 from collections.abc import Callable
 
 
@@ -51,15 +49,6 @@ def outlive_python(owner: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
-def abort_at_the_end(cause: BaseException | int) -> None:
-    """Have mpi4py abort the job in place of MPI_Finalize, for an uncaught error or with an exit status."""
-    global abort_status
-    abort_status = (
-        cause if isinstance(cause, int) else 128 + signal.SIGINT if isinstance(cause, KeyboardInterrupt) else 1
-    )
-    importlib.import_module("mpi4py.run").set_abort_status(abort_status)
-
-
 class _Trigger:
     """Runs our steps when it is dropped, as the argument of an exit handler.
 
@@ -69,9 +58,6 @@ class _Trigger:
     def __del__(self) -> None:
         _at_exit.run()
 
-
-abort_status = 0
-"""That which `abort_at_the_end` has set."""
 
 _at_exit = Schedule()
 at_exit = _at_exit.add

@@ -19,7 +19,6 @@ from types import ModuleType
 from typing import Any
 
 from .._errors import Error
-from .._runtime import shutdown
 from .._runtime.log import is_launched
 from .switches import Switches
 
@@ -140,11 +139,11 @@ def _abort_at_exit(status: int) -> None:
     """Have the job aborted at exit. Other ranks may wait for this one, even in MPI_Init, so MPI_Finalize would hang."""
     # With no set-up, for which the others may never come.
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _SwapOnImport)]
-    from mpi4py import MPI
+    from mpi4py import MPI, run
 
     if not MPI.Is_initialized():
         inspect.unwrap(MPI.Init)()
-    shutdown.abort_at_the_end(status)
+    run.set_abort_status(status)
 
 
 class _SwapOnImport:

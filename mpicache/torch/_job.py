@@ -7,14 +7,14 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
-from mpi4py import MPI
+from mpi4py import MPI, run
 
 from .. import _errors
 from .._diagnostics.wording import name_ranks
 from .._mpi.classes import Intracomm
-from .._runtime import shutdown, threads
+from .._runtime import threads
 from .._transports.context import Local, process_defaults
 
 WORLD = MPI.Intracomm(MPI.COMM_WORLD)
@@ -82,6 +82,6 @@ def _end_job_on_uncaught_errors() -> None:
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
         theirs(kind, error, traceback)
         if not hasattr(sys, "ps1") and WORLD.size > 1:
-            shutdown.abort_at_the_end(error)
+            run.set_abort_status(cast(Any, error))
 
     sys.excepthook = hook

@@ -99,7 +99,8 @@ else:
 )
 def test_a_replay_that_waits_for_ever_ends_with_its_job(launch, victim, ending, statuses):
     """It is that of the rank which goes on, or with "replay" that of the rank which ends."""
-    result = launch("-m", "mpicache", "run", "-c", REPLAYS, victim, ending, ranks=2, check=False)
+    runner = ["mpi4py"] if "/" in ending else ["mpicache", "run"]
+    result = launch("-m", *runner, "-c", REPLAYS, victim, ending, ranks=2, check=False)
     assert result.returncode in statuses, result.stderr
     check_nothing_is_left(json.loads(result.stdout.splitlines()[0]))
 

@@ -84,8 +84,9 @@ def test_a_late_child_is_set_up_by_its_fourth_small_call(late_child, gpu, method
     for seed, (place, dtype) in enumerate([(gpu, "f4"), (places.HOST, "i8"), (gpu, "f2"), (gpu, "f4")]):
         with cases.counted() as seen:
             cases.Case(method, 300, dtype, "MAX", seed % SIZE, in_place, seed).prepare(comm, place).run()
-        assert internals.is_set_up(comm) == (seed == 3)
-        assert any("set-up waits" in reason for *_, reason in seen.fallbacks) == (seed < 3)
+        is_put_off = seed < 3 and method != "Reduce_scatter"
+        assert internals.is_set_up(comm) != is_put_off
+        assert any("set-up waits" in reason for *_, reason in seen.fallbacks) == is_put_off
 
 
 def test_what_is_made_from_a_late_child_puts_set_up_off_too(late_child, gpu):
@@ -124,6 +125,25 @@ def test_calls_on_a_late_child_are_compared(late_child, wrong):
             method = comm.Scan if odd and wrong == "method" else comm.Allreduce
             method(MPI.IN_PLACE, array, MPI.MAX if odd and wrong == "op" else MPI.SUM)
     assert (array == 1).all()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("fault", ["its kernels", "its arguments"])
+def test_a_failure_on_a_late_child_reaches_the_other_ranks(late_child, gpu, monkeypatch, fault):
+    comm, array = late_child(), gpu.put(np.ones(50_000))
+    with monkeypatch.context() as patch, pytest.raises(mpicache.MismatchError if RANK != 1 else Exception):
+        if RANK == 1 and fault == "its kernels":
+            patch.setattr(gpu.device, "wait", lambda _: 1 / 0)
+        comm.Allreduce(MPI.IN_PLACE, array, "no op" if RANK == 1 and fault == "its arguments" else MPI.SUM)
+    assert_array_equal(gpu.get(array), 1)
+
+
+@pytest.mark.parametrize("method", ["Reduce_scatter", "Reduce_scatter_block"])
+def test_ranks_may_use_different_objects_for_a_late_child(late_child, method):
+    comm = late_child()
+    comm.Barrier()
+    getattr(comm if RANK else type(comm)(comm), method)(np.ones(3 * SIZE), result := np.zeros(3))
+    assert_array_equal(result, SIZE)
 
 
 def test_wrap_checks_its_argument():

@@ -187,6 +187,25 @@ def test_a_call_that_cannot_be_captured_raises_on_all_ranks(make_comm, gpu, stre
     assert_array_equal(gpu.get(array), SIZE)
 
 
+@several_ranks
+@pytest.mark.parametrize("need", ["scratch", "a test of peer access", "the end of an earlier graph"])
+def test_a_capture_never_waits_for_the_gpu(make_comm, gpu, stream, monkeypatch, need):
+    """The cache's idle blocks were arrays of the program's, for which it would."""
+    comm = make_comm(node_size=0, own_gpu=need == "a test of peer access")
+    internals.set_default_cache(monkeypatch, comm.pools)
+    internals.forget_peer_access_tests(monkeypatch)
+    made = [Case("Allreduce", 8192).prepare(comm, places.OfKind(gpu, "async" if need == "scratch" else "unpooled"))]
+    if need == "the end of an earlier graph":
+        captured(gpu, stream, made)
+        time.sleep(0.1)
+    with gpu.on(stream):
+        for nbytes in [kib << 10 for kib in (32, 64, 192, 320, 448, 576)]:
+            mpicache.empty(nbytes, "u1")
+    captured(gpu, stream, made)()
+    made[0].check(stream)
+    assert internals.live_graphs() == 1
+
+
 def test_an_empty_call_is_captured_as_nothing(make_comm, gpu, stream):
     made = [Case("Allreduce", count).prepare(make_comm(node_size=0), gpu) for count in (0, 5)]
     captured(gpu, stream, made)()

@@ -114,7 +114,6 @@ def test_only_the_two_ends_take_part_and_a_rank_may_be_both(comm, gpu, stream):
         ("host target", "not on the stream's GPU"),
         ("async", "cannot export"),
         ("irregular", "irregular"),
-        ("overlap", "overlaps"),
         ("mapping", "injected"),
         ("nodes", "another node"),
         ("not set up", "not set up"),
@@ -127,7 +126,7 @@ def test_a_message_that_cannot_be_queued_waits_and_says_so(make_comm, gpu, strea
     sent, received = zeros(gpu, 100, 100, kind="async" if odd and cause == "async" else "plain")
     fill_late(gpu, sent, RANK + 1, 0)
     sent = np.full(100, 2.0) if odd and cause == "host source" else sent
-    received = {"host target": np.zeros(100), "overlap": sent}.get(cause, received) if odd else received
+    received = np.zeros(100) if odd and cause == "host target" else received
     shuffled = MPI.DOUBLE.Create_indexed([1, 2, 97], [99, 0, 2]).Commit()
     if odd and cause == "mapping":
         monkeypatch.setattr(gpu.device, "open", mock.Mock(side_effect=RuntimeError("injected")))
@@ -143,11 +142,26 @@ def test_a_message_that_cannot_be_queued_waits_and_says_so(make_comm, gpu, strea
         comm.Free()
 
 
+@pytest.mark.parametrize("first", ["send", "receive"])
+@pytest.mark.parametrize("staged", ["neither", "both", "from 0", "from 1"])
+def test_the_other_end_may_make_the_two_halves_one_after_the_other(make_comm, gpu, stream, staged, first):
+    comm = make_comm(node_size=int(staged == "both"))
+    sent, received = zeros(gpu, 70_000, 70_000, kind="async" if staged == f"from {RANK}" else "plain")
+    gpu.fill(sent, RANK + 1)
+    halves = [(sent, 0, 0, None, MPI.PROC_NULL), (None, MPI.PROC_NULL, 0, received, 0)][:: 1 if first == "send" else -1]
+    for arguments in [[(sent, 1, 0, received, 1)], halves, []][min(RANK, 2)]:
+        comm.Sendrecv(*arguments, stream=stream)
+    gpu.finish(stream)
+    assert_array_equal(gpu.peek(received), max(0, 2 - RANK))
+
+
 def test_bad_messages_raise_what_mpi_raises_or_a_mismatch(comm, gpu, stream):
     sent, received = zeros(gpu, 10, 10)
     for arguments in (SIZE, 0, received, LEFT), (RIGHT, -5, received, LEFT), (RIGHT, 0, received[:5], LEFT):
         with pytest.raises(MPI.Exception):
             comm.Sendrecv(sent, *arguments, stream=stream)
+    with pytest.raises(ValueError, match="overlap"):
+        comm.Sendrecv(sent[:6], RIGHT, 0, sent[4:], LEFT, stream=stream)
     with pytest.raises(mpicache.MismatchError, match="has tag 1"):
         comm.Sendrecv(sent, RIGHT, 1, received, LEFT, 2, stream=stream)
     for array in sent, np.ones(3):

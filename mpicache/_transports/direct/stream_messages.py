@@ -2,7 +2,7 @@
 
 A sender queues a signal and sends an offer, on the private communicator. The receiver queues a wait for that signal,
 the copy and a signal of its own, and sends an answer. Then the sender queues a wait for that. So only the ranks at the
-two ends take part.
+two ends take part. A message of Sendrecv's that cannot be queued is staged on that communicator.
 """
 
 import contextlib
@@ -23,14 +23,15 @@ from ..._device import Device, flags
 from ..._device.base import Launch
 from ..._device.exports import AllocationId, IpcHandle
 from ..._device.strides import Layout, StridedCopy
-from ..._errors import MismatchError, error_text
+from ..._errors import CollectiveError, Error, MismatchError, error_text
 from ..._memory.registration import RegistrationCache
 from .. import peer_access
+from ..bounce import Staging
 from ..context import Context
 from . import stream_ordered
 from .stream_ordered import Mark
 
-_SENDRECV_TAG, _COLLECTIVE_TAG, _ANSWER_TAG = 8, 9, 10  # After those of the channels.
+_SENDRECV_TAG, _COLLECTIVE_TAG, _ANSWER_TAG, _STAGED_TAG = range(8, 12)  # After those of the channels.
 
 
 class Side(NamedTuple):
@@ -49,14 +50,12 @@ class Side(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """Why the sends, and the receives, have not been queued. Their other ends have the same reason."""
+    """What a Sendrecv has received, and why one of its messages was not queued, if so."""
 
-    not_sent: str | None
-    not_received: str | None
+    obstacle: str | None
     source: int = MPI.PROC_NULL
     tag: int = MPI.ANY_TAG
     nbytes: int = 0
-    """These three are those of the last message that was offered to this rank."""
 
 
 class _Offer(NamedTuple):
@@ -65,6 +64,7 @@ class _Offer(NamedTuple):
     form: str
     tag: int
     obstacle: str | None
+    nbytes: int
     layouts: Sequence[Layout] = ()
     address: int = 0
     memory: IpcHandle | None = None
@@ -78,7 +78,7 @@ class _Answer(NamedTuple):
     """A receiver's reply to an offer."""
 
     obstacle: str | None
-    mismatch: str | None = None
+    error: Error | None = None
     page: bytes = b""
     done: Mark = 0
 
@@ -95,13 +95,51 @@ class StreamMessages:
         self._links: dict[tuple[Device, int, bytes], bool] = {}
 
     def sendrecv(self, on: OnStream, send: Side, recv: Side) -> Outcome:
-        return self._exchange(on, send, recv, self._obstacles(on, send, recv), together=False)
+        """Each side has one message at most. Neither waits for the other, whose rank may come only after it."""
+        if _overlap(send, recv):
+            raise ValueError("the buffers of a stream-ordered Sendrecv overlap")
+        control, outcome = self._control, Outcome(None)
+        offers = self._offers(on, send, self._obstacle(on, send))
+        requests = [control.send(offer, peer, _SENDRECV_TAG) for peer, offer in offers.items()]
+        awaited = [(peer, _SENDRECV_TAG) for peer, _ in recv.messages] + [(peer, _ANSWER_TAG) for peer in offers]
+        answers: list[_Answer] = []
+        staged: list[_Staged] = []
+        done: dict[int, tuple[bytes, Mark]] = {}
+        while awaited:
+            control.monitor.wait(lambda: any(itertools.starmap(control.comm.Iprobe, awaited)))
+            awaited.remove(arrived := next(each for each in awaited if control.comm.Iprobe(*each)))
+            peer, answer = control.receive(*arrived)
+            if receives := arrived[1] == _SENDRECV_TAG:
+                outcome = Outcome(None, peer, answer.tag, answer.nbytes)
+                answer = self._serve(on, recv, {peer: answer}, {peer: recv.layouts()[arrived[0]]}, together=False)
+                requests.append(control.send(answer, peer, _ANSWER_TAG))
+            elif answer.page:
+                done[peer] = answer.page, answer.done
+            answers.append(answer)
+            if answer.obstacle and not on.graph:
+                staged.append(_Staged(self._context, on, (recv if receives else send).buffer, peer, receives))
+        control.monitor.wait(lambda: MPI.Request.Testall(requests) and all(each.test() for each in staged))
+        self._await(on, done)
+        with contextlib.ExitStack() as ends:
+            for each in staged:
+                ends.callback(each.finish)
+        return outcome._replace(obstacle=_verdict(answers))
 
     def collective(self, label: str, on: OnStream, send: Side, recv: Side) -> str | None:
         """Collective. Queues the messages of all ranks, or of none, and then returns the reason."""
-        obstacle = next(filter(None, self._obstacles(on, send, recv)), None)
-        obstacle = self.agree(label + words_for(on), obstacle or peer_access.several_nodes(self._context))
-        return obstacle or self._exchange(on, send, recv, (None, None), together=True).not_received
+        control = self._control
+        obstacle = peer_access.several_nodes(self._context) or self._obstacle(on, send) or self._obstacle(on, recv)
+        obstacle = obstacle or ("what is sent overlaps what is received" if _overlap(send, recv) else None)
+        if obstacle := self.agree(label + words_for(on), obstacle):
+            return obstacle
+        made, rooms = self._offers(on, send, None), recv.layouts()
+        requests = [control.send(offer, peer, _COLLECTIVE_TAG) for peer, offer in made.items()]
+        answer = self._serve(on, recv, dict(control.receive(peer, _COLLECTIVE_TAG) for peer in rooms), rooms, True)
+        requests += [control.send(answer, source, _ANSWER_TAG) for source in rooms]
+        answers: dict[int, _Answer] = dict(control.receive(peer, _ANSWER_TAG) for peer in made)
+        control.monitor.wait(lambda: MPI.Request.Testall(requests))
+        self._await(on, {peer: (each.page, each.done) for peer, each in answers.items() if each.page})
+        return _verdict([answer, *answers.values()])
 
     def agree(self, call: str, obstacle: str | None = None) -> str | None:
         """Collective. The first obstacle of any rank. Raises MismatchError unless all name the same call."""
@@ -114,34 +152,24 @@ class StreamMessages:
         with self._registrations.lock:
             self._registrations.unmap_all()
 
-    def _obstacles(self, on: OnStream, send: Side, recv: Side) -> tuple[str | None, str | None]:
-        """What this rank can see by itself against its sends, and against its receives."""
+    def _obstacle(self, on: OnStream, side: Side) -> str | None:
+        """What this rank can see by itself against its sends, or against its receives."""
+        parts = [part for _, part in side.messages if part.nbytes]
         if "direct" not in self._context.settings.transport:
-            return ("coll_mpicache_transport leaves direct out",) * 2
-        reads, writes = (
-            [layout.moved(side.buffer.address) for layout in itertools.chain(*side.layouts().values())]
-            if side.buffer
-            else []
-            for side in (send, recv)
-        )
-        if any(itertools.starmap(may_overlap, itertools.product(reads, writes))):
-            return ("what is sent overlaps what is received",) * 2
-        return _obstacle(on, send), _obstacle(on, recv)
+            return "coll_mpicache_transport leaves direct out"
+        if parts and side.buffer and side.buffer.device is not on.device:
+            return "an array is not on the stream's GPU"
+        if parts and not (side.buffer and side.buffer.address and all(part.layout for part in parts)):
+            return "a datatype is irregular or has absolute addresses"
+        return None
 
-    def _exchange(
-        self, on: OnStream, send: Side, recv: Side, obstacles: Sequence[str | None], together: bool
-    ) -> Outcome:
-        """With `together` it is collective, and one obstacle keeps all ranks from queueing their copies."""
-        control, tag = self._control, _COLLECTIVE_TAG if together else _SENDRECV_TAG
-        made = self._offers(on, send, obstacles[0])
-        requests = [control.send(offer, peer, tag) for peer, offer in made.items()]
-        offers: dict[int, _Offer] = {}
-        rooms: dict[int, list[Layout]] = {}
-        for peer, layouts in recv.layouts().items():
-            source, offers[source] = control.receive(peer, tag)
-            rooms[source] = layouts
-        mismatch = next(filter(None, (_mismatch(on, recv, *each) for each in offers.items())), None)
-        obstacle = mismatch or next((each.obstacle for each in offers.values() if each.obstacle), obstacles[1])
+    def _serve(
+        self, on: OnStream, recv: Side, offers: Mapping[int, _Offer], rooms: Mapping[int, list[Layout]], together: bool
+    ) -> _Answer:
+        """Queue the copies of all the offers, or of none. With `together` it is collective, and that holds for all."""
+        if mismatch := next(filter(None, (_mismatch(on, recv, *each) for each in offers.items())), None):
+            return _Answer(None, MismatchError(mismatch))
+        obstacle = next((each.obstacle for each in offers.values() if each.obstacle), self._obstacle(on, recv))
         with self._mappings(on) as registrations:
             launch = None
             with Attempt() as attempt:
@@ -149,30 +177,19 @@ class StreamMessages:
                 if offers and not obstacle:
                     launch = self._prepare(on, registrations, recv, offers, rooms)
             obstacle = error_text(attempt.error) if attempt.error else obstacle
-            if together and (problem := control.first_error(obstacle)):
+            if together and (problem := self._control.first_error(obstacle)):
                 obstacle = str(problem)
-            answer = _Answer(obstacle, mismatch)
-            with Attempt() as attempt:
-                if launch and not obstacle:
-                    answer = self._queue_copies(on, launch, offers)
-        if attempt.error:
-            answer = _Answer(None, f"rank {control.rank} failed: {error_text(attempt.error)}")
-        requests += [control.send(answer, source, _ANSWER_TAG) for source in offers]
-        answers: dict[int, _Answer] = dict(control.receive(peer, _ANSWER_TAG) for peer in made)
-        control.monitor.wait(lambda: MPI.Request.Testall(requests))
-        self._await(on, {peer: (each.page, each.done) for peer, each in answers.items() if each.page})
-        if attempt.error:
-            raise attempt.error
-        if mismatch := next((each.mismatch for each in (answer, *answers.values()) if each.mismatch), None):
-            raise MismatchError(mismatch)
-        outcome = Outcome(next((each.obstacle for each in answers.values() if each.obstacle), None), obstacle)
-        for source, offer in offers.items():
-            outcome = outcome._replace(source=source, tag=offer.tag, nbytes=sum(each.nbytes for each in offer.layouts))
-        return outcome
+            try:
+                return self._queue_copies(on, launch, offers) if launch and not obstacle else _Answer(obstacle)
+            except Exception as error:
+                return _Answer(
+                    None, CollectiveError(f"a copy failed on rank {self._control.rank}: {error_text(error)}")
+                )
 
     def _offers(self, on: OnStream, send: Side, obstacle: str | None) -> dict[int, _Offer]:
         """Queue the signal that this rank's data is ready, and describe that for each of its receivers."""
-        layouts, offer = send.layouts(), _Offer(words_for(on), send.tag, obstacle)
+        layouts = send.layouts()
+        offer = _Offer(words_for(on), send.tag, obstacle, sum(part.nbytes for _, part in send.messages))
         if not set(layouts) <= set(self._context.topology.members):
             offer = offer._replace(obstacle="the other rank is on another node")
         if layouts and send.buffer and not offer.obstacle:
@@ -261,13 +278,51 @@ class StreamMessages:
             raise RuntimeError(f"peer access to the GPU of rank {source} corrupts data")
 
 
-def _obstacle(on: OnStream, side: Side) -> str | None:
-    parts = [part for _, part in side.messages if part.nbytes]
-    if parts and side.buffer and side.buffer.device is not on.device:
-        return "an array is not on the stream's GPU"
-    if parts and not (side.buffer and side.buffer.address and all(part.layout for part in parts)):
-        return "a datatype is irregular or has absolute addresses"
-    return None
+class _Staged:
+    """One end of a message that goes through the host, once the stream is idle."""
+
+    def __init__(self, context: Context, on: OnStream, buffer: Buffer | None, peer: int, receives: bool) -> None:
+        assert buffer
+        on.stream.synchronize()
+        if buffer.device is not on.device:
+            buffer.device.wait(None)
+        ends = (None, buffer) if receives else (buffer, None)
+        self._staging = staging = context.control.monitor.own(Staging(context, "Sendrecv", *ends))
+        staging.fill()
+        post, host = (MPI.Comm.Irecv, staging.recv) if receives else (MPI.Comm.Isend, staging.send)
+        assert host
+        self._request: MPI.Request | None = post(context.control.comm, host.spec(), peer, _STAGED_TAG)
+        self._status, self._attempt = MPI.Status(), Attempt()
+
+    def test(self) -> bool:
+        with self._attempt:
+            if self._request and not self._request.Test(self._status):
+                return False
+        self._request = None
+        return True
+
+    def finish(self) -> None:
+        with contextlib.closing(self._staging):
+            if self._attempt.error:
+                raise self._attempt.error
+            if self._staging.recv:
+                self._staging.flush(self._status.Get_elements(MPI.BYTE))
+
+
+def _verdict(answers: Sequence[_Answer]) -> str | None:
+    """The first obstacle. Raises the first error."""
+    for answer in answers:
+        if answer.error:
+            raise answer.error
+    return next((each.obstacle for each in answers if each.obstacle), None)
+
+
+def _overlap(send: Side, recv: Side) -> bool:
+    reads, writes = (
+        [part.layout.moved(side.buffer.address) for _, part in side.messages if side.buffer and part.layout]
+        for side in (send, recv)
+    )
+    return any(itertools.starmap(may_overlap, itertools.product(reads, writes)))
 
 
 def _mismatch(on: OnStream, recv: Side, source: int, offer: _Offer) -> str | None:
