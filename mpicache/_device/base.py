@@ -205,6 +205,8 @@ class Device(ABC):
     """On a GPU, memory whose pages move between the GPU and the host."""
     stream: Stream
     """The stream that collectives use."""
+    is_shared = False
+    """A stream-ordered call has shown that another rank uses this GPU too."""
 
     def __init__(self) -> None:
         self.exports = Exports(self)

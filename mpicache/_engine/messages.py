@@ -13,7 +13,7 @@ from .._calls.kinds import Message
 from .._diagnostics.counters import count_call, count_fallback
 from .._runtime import threads
 from .._transports import aware
-from .._transports.bounce import Staging
+from .._transports.bounce import Staging, received_bytes
 from .._transports.context import Local
 from . import producers
 from .polling import PolledTask
@@ -138,14 +138,6 @@ def _release(request: MPI.Prequest, staging: Staging) -> None:
 
 
 def _deliver(message: Message, staging: Staging, bare: list[Buffer], status: MPI.Status | None) -> None:
-    received = _received(status, staging.recv) if staging.recv and status is not None else 0
+    received = received_bytes(status, staging.recv) if staging.recv and status is not None else 0
     staging.flush(received)
     count_call(message.label, "aware" if bare else "staged", received + (staging.send.nbytes if staging.send else 0))
-
-
-def _received(status: MPI.Status, buffer: Buffer) -> int:
-    nbytes = status.Get_elements(MPI.BYTE)
-    # MPICH over UCX can give the full length of a message that did not fit, and no error.
-    if nbytes > buffer.nbytes:
-        raise MPI.Exception(MPI.ERR_TRUNCATE)
-    return nbytes

@@ -111,6 +111,14 @@ class Pieces:
         return piece
 
 
+def received_bytes(status: MPI.Status, buffer: Buffer) -> int:
+    nbytes = status.Get_elements(MPI.BYTE)
+    # MPICH over UCX can give the full length of a message that did not fit, and no error.
+    if nbytes > buffer.nbytes:
+        raise MPI.Exception(MPI.ERR_TRUNCATE)
+    return nbytes
+
+
 class Staging:
     """A send and a receive buffer as the library can take them. One that is on the host stands for itself."""
 

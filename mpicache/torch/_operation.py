@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from mpi4py import MPI
 
+from .. import _device
 from .._mpi.classes import Intracomm
 from ._blocks import Blocks
 from ._buffers import Buffers, Tensor
@@ -98,7 +99,8 @@ class Operation(Buffers):
         self._lane.check()
         if self.device.type == "cuda":
             self._stream = current = current_stream(self.device.index)
-            if self._is_async:
+            # Ranks that share a GPU take turns, and a side stream that waits for another rank wastes whole turns.
+            if self._is_async and not _device.gpu(self.device.index).is_shared:
                 self._stream = self._lane.side_stream(self.device.index)
                 self._stream.wait_stream(current)
                 self._on_side_stream.enter_context(torch.cuda.stream(self._stream))

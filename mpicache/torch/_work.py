@@ -58,7 +58,7 @@ DONE = Work([])
 
 
 class StreamWork(Work):
-    """A call on CUDA tensors that has just been queued on a side stream."""
+    """A call on CUDA tensors that has just been queued on a stream."""
 
     def __init__(self, results: Sequence[Tensor], stream: Any) -> None:
         super().__init__(results)

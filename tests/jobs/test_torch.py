@@ -26,6 +26,7 @@ on_gpu = pytest.mark.skipif(not places.REAL_GPU, reason="the fake GPU does not s
         pytest.param("cpu", 4, {"coll_mpicache_node_size": 2}, marks=pytest.mark.slow),
         pytest.param("cpu", 2, {"coll_mpicache_check": 1}, marks=pytest.mark.slow),
         pytest.param("cuda", 4, {}, marks=[on_gpu, pytest.mark.slow]),
+        pytest.param("cuda", 2, {"coll_mpicache_own_gpu": 1}, marks=[on_gpu, pytest.mark.slow]),
     ],
 )
 def test_every_call_and_every_kind_of_training(launch, device, ranks, parameters):

@@ -32,6 +32,8 @@ def prepare(context: Context, call: Call, peers: Peers) -> list[Launch]:
 def on_streams(context: Context, call: Call, peers: Peers) -> Run:
     """Collective. The function that queues a stream-ordered call."""
     device = call.device if peers[context.control.rank].longest else None
+    if device and not context.settings.own_gpu:
+        device.is_shared |= sum(peer.gpu == device.uuid and peer.longest > 0 for peer in peers) > 1
     queue = stream_ordered.prepare(context, device, prepare(context, call, peers))
 
     def run(call: Call) -> None:

@@ -26,7 +26,7 @@ from ..._device.strides import Layout, StridedCopy
 from ..._errors import CollectiveError, Error, MismatchError, error_text
 from ..._memory.registration import RegistrationCache
 from .. import peer_access
-from ..bounce import Staging
+from ..bounce import Staging, received_bytes
 from ..context import Context
 from . import stream_ordered
 from .stream_ordered import Mark
@@ -306,7 +306,7 @@ class _Staged:
             if self._attempt.error:
                 raise self._attempt.error
             if self._staging.recv:
-                self._staging.flush(self._status.Get_elements(MPI.BYTE))
+                self._staging.flush(received_bytes(self._status, self._staging.recv))
 
 
 def _verdict(answers: Sequence[_Answer]) -> str | None:
