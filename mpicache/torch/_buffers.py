@@ -40,6 +40,8 @@ class Buffers:
         self.tensors: list[Tensor] = []
         """All of the program's that the call uses."""
         self.steps: list[Callable[[], object]] = []
+        self.details: list[str] = []
+        """What the ranks have to agree on, and the communicator's calls do not show."""
 
     def source(self, tensor: Tensor) -> Tensor:
         data = self._data(tensor)

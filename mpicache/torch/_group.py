@@ -1,5 +1,6 @@
 """The process group: each of torch.distributed's calls as calls of a wrapped communicator."""
 
+import functools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Self
@@ -12,12 +13,12 @@ from .._errors import UnsupportedError
 from .._mpi.classes import Intracomm
 from . import _compiled_ops, _reductions
 from ._backend import NAME
-from ._blocks import Blocks
 from ._buffers import Buffers, Tensor, check_types, counted, for_copy, is_plain, overlap
+from ._comparisons import Blocks
 from ._job import WORLD
 from ._operation import Lane, Operation, current_stream
 from ._reductions import PLAIN_OPS
-from ._work import DONE, Batch, MessageWork, Work, explain
+from ._work import DONE, Batch, MessageWork, Work, explain, finish_all
 
 Tensors = Sequence[Tensor]
 _c10d = torch._C._distributed_c10d
@@ -54,7 +55,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             op = is_dense and PLAIN_OPS.get((hash(opts.reduceOp), tensor.dtype))
             if op and is_plain(tensor) and tensor.numel() and (tensor.is_cuda or tensor.is_cpu):
                 try:
-                    stream = current_stream(tensor.get_device()) if tensor.is_cuda else None
+                    stream = self._lane.in_order(current_stream(tensor.get_device())) if tensor.is_cuda else None
                     self._comm.Allreduce(_IN_PLACE, tensor, op, stream=stream)
                 except Exception as error:
                     explain(error)
@@ -66,6 +67,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
         with Operation(self._lane, "all_reduce_coalesced", opts.asyncOp, tensors) as operation:
+            operation.details.append(f"{len(tensors)} tensors of {len({each.dtype for each in tensors})} types")
             for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
                 alike = [tensor for tensor in tensors if tensor.dtype is dtype]
                 buffer = operation.joined(alike, read=True, written=True) if alike[1:] else operation.in_place(alike[0])
@@ -99,21 +101,21 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         with Operation(self._lane, "all_gather_coalesced", opts.asyncOp, _flat(outputs), inputs) as operation:
             if any(len(of_rank) != len(inputs) for of_rank in outputs):
                 raise ValueError(f"each list of outputs must have {len(inputs)} tensors, as the list of inputs has")
+            operation.details.append(f"{len(inputs)} tensors")
             for index, tensor in enumerate(inputs):
                 self._allgather_list(operation, [of_rank[index] for of_rank in outputs], tensor)
         return operation.work
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+        with Operation(self._lane, "all_gather_into_tensor", opts.asyncOp, [output], [input]) as operation:
+            self._all_gather(operation, output, input)
+        return operation.work
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         with Operation(self._lane, "all_gather_into_tensor", opts.asyncOp, outputs, inputs) as operation:
+            operation.details.append(f"{len(inputs)} tensors")
             for output, input in zip(outputs, inputs, strict=True):
-                send, recv = operation.source(input), operation.target(output)
-                self._check_whole("output", recv, send)
-                in_place = send.data_ptr() == recv.data_ptr() + self._rank * send.nbytes
-                spec = _IN_PLACE if in_place else for_copy(_apart(send, recv))
-                operation.call_unless_empty(send, "Allgather", spec, for_copy(recv))
+                self._all_gather(operation, output, input)
         return operation.work
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
@@ -157,15 +159,15 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         return operation.work
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+        with Operation(self._lane, "reduce_scatter_tensor", opts.asyncOp, [output], [input]) as operation:
+            self._reduce_scatter(operation, output, input, opts)
+        return operation.work
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         with Operation(self._lane, "reduce_scatter_tensor", opts.asyncOp, outputs, inputs) as operation:
+            operation.details.append(f"{len(inputs)} tensors")
             for output, input in zip(outputs, inputs, strict=True):
-                send, recv = operation.source(input), operation.target(output)
-                self._check_whole("input", send, recv)
-                send, op = _reductions.prepare(operation, opts.reduceOp, self._size, send, recv)
-                operation.call_unless_empty(recv, "Reduce_scatter_block", _apart(send, recv), recv, op)
+                self._reduce_scatter(operation, output, input, opts)
         return operation.work
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
@@ -206,7 +208,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self._monitor.timeout = opts.timeout.total_seconds()
         try:
             with Operation(self._lane, "barrier", opts.asyncOp, []) as operation:
-                operation.steps += [work.finish for work in self._lane.pending.collectives()]
+                operation.steps.append(functools.partial(finish_all, self._lane.pending.collectives()))
                 operation.meet(MPI.LXOR)
         finally:
             self._monitor.timeout = usual
@@ -255,12 +257,12 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         """Finish this rank's collectives, and free the communicator."""
-        if self._lane.is_closed:
+        if self._lane.is_closed or MPI.Is_finalized():
+            self.abort()
             return
-        for work in self._lane.pending.collectives():
-            work.finish()
+        finish_all(self._lane.pending.collectives())
         self._lane.wait_for_gpu()
-        self._lane.is_closed = True
+        self.abort()
         # A late rank may still use one that has failed.
         if not self._monitor.failure:
             self._comm.Free()
@@ -268,6 +270,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def abort(self) -> None:
         """Stop using the communicator. Freeing it could wait for the other ranks."""
         self._lane.is_closed = True
+        self._lane.pending.abandon()
 
     def _get_backend(self, device: Any) -> Self:
         return self
@@ -295,6 +298,19 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def _allreduce(self, operation: Operation, buffer: Tensor, opts: Any) -> None:
         send, op = _reductions.prepare(operation, opts.reduceOp, self._size, buffer, buffer)
         operation.call_unless_empty(buffer, "Allreduce", _IN_PLACE if send is buffer else send, buffer, op)
+
+    def _all_gather(self, operation: Operation, output: Tensor, input: Tensor) -> None:
+        send, recv = operation.source(input), operation.target(output)
+        self._check_whole("output", recv, send)
+        in_place = send.data_ptr() == recv.data_ptr() + self._rank * send.nbytes
+        spec = _IN_PLACE if in_place else for_copy(_apart(send, recv))
+        operation.call_unless_empty(send, "Allgather", spec, for_copy(recv))
+
+    def _reduce_scatter(self, operation: Operation, output: Tensor, input: Tensor, opts: Any) -> None:
+        send, recv = operation.source(input), operation.target(output)
+        self._check_whole("input", send, recv)
+        send, op = _reductions.prepare(operation, opts.reduceOp, self._size, send, recv)
+        operation.call_unless_empty(recv, "Reduce_scatter_block", _apart(send, recv), recv, op)
 
     def _allgather_list(self, operation: Operation, outputs: Tensors, input: Tensor) -> None:
         send = operation.source(input)

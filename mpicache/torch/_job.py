@@ -19,6 +19,8 @@ from .._transports.context import Local, process_defaults
 
 WORLD = MPI.Intracomm(MPI.COMM_WORLD)
 _MEETING_TAG, _CREATION_TAG = 32123, 32124
+_private: MPI.Intracomm | None = None
+"""A copy of COMM_WORLD that no receive of the program's can match, from the first meeting of all ranks on."""
 
 
 def communicator(members: Sequence[int], rank: int, timeout: timedelta, name: str) -> Intracomm:
@@ -29,7 +31,7 @@ def communicator(members: Sequence[int], rank: int, timeout: timedelta, name: st
     meet(members, timeout, "the creation of a process group")
     everyone = WORLD.group
     group = everyone.Incl(members)
-    plain = MPI.Intracomm(WORLD.Create_group(group, _CREATION_TAG))
+    plain = MPI.Intracomm((_private or WORLD).Create_group(group, _CREATION_TAG))
     group.Free()
     everyone.Free()
     if odd := [(ours, theirs) for ours, theirs in zip(members, plain.allgather(rank), strict=True) if ours != theirs]:
@@ -49,17 +51,20 @@ def communicator(members: Sequence[int], rank: int, timeout: timedelta, name: st
 
 def meet(members: Sequence[int], timeout: timedelta, occasion: str) -> None:
     """A barrier with a timeout, for ranks that have no communicator yet."""
-    first, *others = members
+    global _private
+    comm, (first, *others) = _private or WORLD, members
     peers = others if WORLD.rank == first else [first]
     empty: Any = [None, 0, MPI.BYTE]
-    sends = [] if WORLD.rank == first else [WORLD.Isend(empty, first, _MEETING_TAG)]
-    receives = [WORLD.Irecv(empty, peer, _MEETING_TAG) for peer in peers]
+    sends = [] if WORLD.rank == first else [comm.Isend(empty, first, _MEETING_TAG)]
+    receives = [comm.Irecv(empty, peer, _MEETING_TAG) for peer in peers]
     if not poll(lambda: MPI.Request.Testall(receives), timeout):
         absent = [peer for peer, request in zip(peers, receives, strict=True) if not request.Test()]
         if absent:
             whom = name_ranks(absent) if WORLD.rank == first else f"rank {first}, or a rank that it waits for"
             raise _errors.TimeoutError(f"{occasion} has waited {timeout.total_seconds():g} s for {whom}")
-    MPI.Request.Waitall(sends or [WORLD.Isend(empty, peer, _MEETING_TAG) for peer in peers])
+    MPI.Request.Waitall(sends or [comm.Isend(empty, peer, _MEETING_TAG) for peer in peers])
+    if _private is None and len(members) == WORLD.size:
+        _private = MPI.Intracomm(WORLD.Split(0, WORLD.rank))
 
 
 def poll(test: Callable[[], bool], timeout: timedelta) -> bool:

@@ -11,8 +11,8 @@ from mpi4py import MPI
 
 from .. import _device
 from .._mpi.classes import Intracomm
-from ._blocks import Blocks
 from ._buffers import Buffers, Tensor
+from ._comparisons import Blocks, Detail
 from ._work import DONE, Pending, RequestWork, StreamWork, Work, explain
 
 _CPU = torch.device("cpu")
@@ -28,12 +28,17 @@ def _stream(numbers: tuple[int, int, int]) -> Any:
     return torch.cuda.Stream(stream_id=numbers[0], device_index=numbers[1], device_type=numbers[2])
 
 
+def _is_captured(stream: Any) -> bool:
+    return bool(_device.gpu(stream.device_index).capture_of(stream.cuda_stream))
+
+
 class Lane:
     """A group's communicator, and the side streams and requests of its asynchronous calls."""
 
     def __init__(self, comm: Intracomm) -> None:
         self.comm, self.pending = comm, Pending()
         self.side_streams: dict[int, Any] = {}
+        self._last_stream: Any = None
         self.batch: list[Work] | None = None
         """The calls of the coalescing block that is open."""
         self.is_closed = False
@@ -49,15 +54,24 @@ class Lane:
             self.side_streams[index] = torch.cuda.Stream(index)
         return self.side_streams[index]
 
+    def in_order(self, stream: Any) -> Any:
+        """Have a call's stream follow the group's earlier calls, as with NCCL. A graph orders its own."""
+        last = self._last_stream
+        if stream is not last and not _is_captured(stream):
+            if last is not None and last != stream and not _is_captured(last):
+                stream.wait_stream(last)
+            self._last_stream = stream
+        return stream
+
     def started(self, work: Work) -> Work:
         if self.batch is not None:
             self.batch.append(work)
         return work
 
     def wait_for_gpu(self) -> None:
-        """Wait for the side streams, and for the current stream unless that would start CUDA on a GPU."""
-        for stream in self.side_streams.values():
-            stream.synchronize()
+        """Wait for the group's calls, and for the current stream unless that would start CUDA on a GPU."""
+        if self._last_stream is not None:
+            self._last_stream.synchronize()
         if torch.cuda.is_initialized() and torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):
             torch.cuda.current_stream().synchronize()
 
@@ -76,6 +90,7 @@ class Operation(Buffers):
         self._calls: list[tuple[str, tuple[Any, ...], bool]] = []
         self._blocks: list[Blocks] = []
         self._stream: Any = None
+        self._current: Any = None
         self._on_side_stream = contextlib.ExitStack()
         self.work = DONE
 
@@ -98,13 +113,22 @@ class Operation(Buffers):
     def __enter__(self) -> Self:
         self._lane.check()
         if self.device.type == "cuda":
-            self._stream = current = current_stream(self.device.index)
+            self._stream = self._current = current_stream(self.device.index)
             # Ranks that share a GPU take turns, and a side stream that waits for another rank wastes whole turns.
             if self._is_async and not _device.gpu(self.device.index).is_shared:
                 self._stream = self._lane.side_stream(self.device.index)
-                self._stream.wait_stream(current)
+                self._stream.wait_stream(self._current)
                 self._on_side_stream.enter_context(torch.cuda.stream(self._stream))
+            self._lane.in_order(self._stream)
         return self
+
+    def _data(self, tensor: Tensor) -> Tensor:
+        if self._stream is not self._current and hasattr(tensor, "trigger_wait"):
+            # It waits only once, and the program's stream may use it next.
+            with torch.cuda.stream(self._current):
+                tensor = tensor.trigger_wait()
+            self._stream.wait_stream(self._current)
+        return super()._data(tensor)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._on_side_stream:
@@ -118,6 +142,9 @@ class Operation(Buffers):
                 self._lane.comm._open_engine().refuse(self._label, error, later=True)
 
     def _perform(self) -> None:
+        # As one blocking call, so that a mismatch leaves no request behind to meet a later call.
+        if self.details:
+            Detail(", ".join(self.details)).compare(self._lane.comm)
         for blocks in self._blocks:
             blocks.compare(self._lane.comm)
         if self._stream is not None or not (self._is_async or self._lane.needs_one_form):

@@ -37,6 +37,7 @@ def prepare(buffers: Buffers, op: Any, size: int, send: Tensor, recv: Tensor | N
         return send, plain
     if send.dtype not in _SCALED_TYPES.get(number, ()):
         raise TypeError(f"ReduceOp.{op.op.name} does not apply to {send.dtype}")
+    buffers.details.append(f"ReduceOp.{op.op.name}")
     if number == _PREMUL_SUM:
         # PyTorch 2.11 shows the factor only to pickle.
         factor = op.__getstate__()[1]

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,6 +12,7 @@ from mpi4py import MPI
 
 from .. import _errors
 from .._runtime import threads
+from .._runtime.log import WARNING, log
 from .._runtime.shutdown import outlive_python
 from ._buffers import Buffers, Tensor
 from ._job import poll
@@ -119,7 +119,9 @@ class RequestWork(Work):
         return self._future
 
     def _watch(self, then: Callable[[], None]) -> None:
-        self._pending.watch(self, then)
+        """In this thread. A future's callbacks may start collectives, whose order must be the same on all ranks."""
+        self.finish()
+        then()
 
     def _wait(self, request: MPI.Request) -> bool:
         return request.Wait()
@@ -181,14 +183,20 @@ class MessageWork(RequestWork):
             self.finish()
             then()
 
-        _in_thread(finish)
+        if not threads.spawn(finish):
+            finish()
 
     def _wait(self, request: MPI.Request) -> bool:
         # Nothing could end a wait inside the MPI library.
-        if not poll(lambda: self._test(request), self._timeout):
-            outlive_python(request)
-            raise _errors.TimeoutError(f"{self._label} has waited {self._timeout.total_seconds():g} s")
-        return True
+        if poll(lambda: self._test(request), self._timeout):
+            return True
+        if self._nbytes is not None:
+            # It would take the next message. One that has just begun to arrive gets as long again.
+            request.Cancel()
+            if poll(lambda: self._test(request), self._timeout) and not self._status.Is_cancelled():
+                return True
+        outlive_python(request)
+        raise _errors.TimeoutError(f"{self._label} has waited {self._timeout.total_seconds():g} s")
 
     def _test(self, request: MPI.Request) -> bool:
         try:
@@ -233,7 +241,6 @@ class Pending:
 
     def __init__(self) -> None:
         self._works: dict[RequestWork, None] = {}
-        self._watched: deque[tuple[RequestWork, Callable[[], None]]] = deque()
         self._lock = threading.Lock()
 
     def add(self, work: RequestWork) -> None:
@@ -254,24 +261,19 @@ class Pending:
         with self._lock:
             return [work for work in self._works if not isinstance(work, MessageWork)]
 
-    def watch(self, work: RequestWork, then: Callable[[], None]) -> None:
-        """Have a progress thread finish a collective, and call `then`. Only the oldest has a thread waiting for it."""
+    def abandon(self) -> None:
+        """Keep the tensors of the pending calls for good, as MPI may still use them."""
         with self._lock:
-            self._watched.append((work, then))
-            is_first = len(self._watched) == 1
-        if is_first:
-            _in_thread(self._finish_oldest)
+            if self._works:
+                outlive_python(list(self._works))
 
-    def _finish_oldest(self) -> None:
-        work, then = self._watched[0]
+
+def finish_all(works: Sequence[RequestWork]) -> None:
+    """Finish calls that the program may never wait for."""
+    for work in works:
         work.finish()
-        with self._lock:
-            self._watched.popleft()
-            has_next = bool(self._watched)
-        # The future's callbacks may wait for another future, as PowerSGD's do.
-        if has_next:
-            _in_thread(self._finish_oldest)
-        then()
+        if error := work.exception():
+            log(WARNING, f"an asynchronous call of torch.distributed has failed: {error}")
 
 
 def explain(error: Exception) -> None:
@@ -279,16 +281,10 @@ def explain(error: Exception) -> None:
     if isinstance(error, _errors.Error) and "of uint16, L" in str(error):
         error.add_note("An Allreduce of uint16 stands for a barrier with LXOR, and for empty tensors with LAND.")
     if isinstance(error, _errors.Error) and "of uint64, SUM" in str(error):
-        error.add_note("An Allreduce of uint64 stands for a collective with split sizes, or with uneven lists.")
+        error.add_note("An Allreduce of uint64 stands for AVG, PREMUL_SUM, a coalesced call, or one with uneven sizes.")
 
 
 def _future_of(results: list[Tensor], devices: list[Any]) -> Any:
     future = torch.futures.Future(devices=devices)
     future.set_result(results)
     return future
-
-
-def _in_thread(task: Callable[[], None]) -> None:
-    """Run `task` in a progress thread, or here if there is none to be had."""
-    if not threads.spawn(task):
-        task()

@@ -129,6 +129,7 @@ def test_calls_on_a_late_child_are_compared(late_child, wrong):
 
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("fault", ["its kernels", "its arguments"])
+@pytest.mark.one_node
 def test_a_failure_on_a_late_child_reaches_the_other_ranks(late_child, gpu, monkeypatch, fault):
     comm, array = late_child(), gpu.put(np.ones(50_000))
     with monkeypatch.context() as patch, pytest.raises(mpicache.MismatchError if RANK != 1 else Exception):

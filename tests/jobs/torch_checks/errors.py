@@ -14,6 +14,7 @@ from mpicache import MismatchError
 from .common import LAST, RANK, SIZE, finish
 
 ODD, SHORT = RANK == LAST, timedelta(seconds=0.3)
+premul = dist._make_nccl_premul_sum
 
 
 def still_works(device):
@@ -27,6 +28,8 @@ def check_different_calls(device):
     for async_op in False, True:
         for call in (
             functools.partial(dist.all_reduce, ones(4), dist.ReduceOp.MAX if ODD else dist.ReduceOp.SUM),
+            functools.partial(dist.all_reduce, ones(4), dist.ReduceOp.AVG if ODD else dist.ReduceOp.SUM),
+            functools.partial(dist.all_reduce, ones(4), premul(1.0) if ODD else dist.ReduceOp.AVG),
             functools.partial(dist.all_reduce, ones(4 + ODD)),
             functools.partial(dist.all_reduce, ones(4 * ODD)),
             functools.partial(dist.all_reduce, ones(1 << 20 + ODD)),
@@ -47,6 +50,31 @@ def check_different_calls(device):
         with pytest.raises(MismatchError, match="stands for a barrier"):
             finish(dist.barrier(async_op=async_op) if ODD else dist.all_reduce(ones(4), async_op=async_op))
     still_works(device)
+
+
+def check_that_a_coalesced_call_which_fails_leaves_the_ranks_in_step(device):
+    ones = functools.partial(torch.ones, device=device)
+    for sizes in [2 * SIZE + ODD, 2 * SIZE], [2 * SIZE] * (2 + ODD):
+        with pytest.raises(ValueError):
+            dist.group.WORLD.allgather_into_tensor_coalesced([*map(ones, sizes)], [ones(2) for _ in sizes]).wait()
+        dist.all_gather_into_tensor(ranks := ones(2 * SIZE), ones(2) * RANK)
+        assert ranks[::2].tolist() == [*range(SIZE)]
+
+
+def check_that_a_receive_which_timed_out_takes_no_message(device):
+    group, (first, second) = dist.new_group(), torch.zeros(2, 3, device=device)
+    if RANK == 0:
+        group.set_timeout(SHORT)
+        with pytest.raises(TimeoutError):
+            dist.recv(first, LAST, group)
+        group.set_timeout(timedelta(seconds=60))
+    MPI.COMM_WORLD.Barrier()
+    if ODD:
+        dist.send(second + 1, 0, group)
+    elif RANK == 0:
+        dist.recv(second, LAST, group)
+        assert (first.tolist(), second.tolist()) == ([0] * 3, [1] * 3)
+    dist.destroy_process_group(group)
 
 
 def check_a_mismatch_in_ddp(device):

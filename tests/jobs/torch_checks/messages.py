@@ -1,7 +1,10 @@
 """Sends and receives."""
 
+import gc
+
 import torch
 import torch.distributed as dist
+from mpi4py import MPI
 
 from .common import RANK, RANKS, SIZE, equal, gloo, values, with_gaps
 
@@ -51,3 +54,26 @@ def check_tags_futures_and_dropped_sends(device):
         dist.isend(values((50_000,), seed=tag).to(device), NEXT, tag=tag)
     equal([future.wait()[0] for future in futures], [values((50_000,), rank=PREVIOUS, seed=tag) for tag in (2, 1)])
     dist.barrier()
+
+
+def check_a_dropped_send_outlives_its_group(device):
+    group = dist.new_group()
+    if RANK == 0:
+        dist.isend(torch.full((1 << 18,), 5.0, device=device), 1, group)
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+        torch.zeros(1 << 18, device=device)
+    MPI.COMM_WORLD.Barrier()
+    if RANK == 1:
+        dist.recv(x := torch.zeros(1 << 18, device=device), 0, group)
+        assert bool((x == 5).all())
+    if RANK:
+        dist.destroy_process_group(group)
+
+
+def check_that_a_receive_of_the_program_takes_nothing_from_a_new_group(device):
+    request = MPI.COMM_WORLD.irecv()
+    dist.destroy_process_group(dist.new_group())
+    MPI.COMM_WORLD.send("ours", RANK)
+    assert request.wait() == "ours"

@@ -76,6 +76,15 @@ def check_that_the_current_stream_runs_beside_an_asynchronous_call_unless_the_gp
     assert is_all(x, TOTAL) and (RANK or was_pending == own_gpu)
 
 
+def check_that_the_calls_of_a_group_keep_their_order_on_any_streams(device):
+    y = torch.empty(SIZE, COUNT, device="cuda")
+    for async_op in False, True, False:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            dist.all_reduce(x := late_input(), async_op=True)
+        finish(dist.all_gather_into_tensor(y, x, async_op=async_op))
+        assert is_all(y, TOTAL)
+
+
 def check_a_tensor_that_is_freed_at_once(device):
     warm_up()
     y = torch.empty(SIZE, COUNT, device="cuda")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
@@ -95,3 +95,17 @@ def check_tensor_parallelism(device):
     expected = trained(copy.deepcopy(model), batches)
     parallelize_module(model, init_device_mesh(device, (SIZE,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
     close(trained(model, batches), expected)
+
+
+def check_a_hook_whose_callbacks_start_collectives(device):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(*[torch.nn.Linear(64, 64) for _ in range(6)]).to(device)
+    replica = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+    replica.register_comm_hook(powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook.powerSGD_hook)
+    torch.manual_seed(RANK)
+    for _ in range(6):
+        replica.zero_grad()
+        replica(torch.randn(4, 64, device=device)).sum().backward()
+        ours = torch.cat([each.grad.flatten() for each in layers.parameters()])
+        dist.broadcast(first := ours.clone(), 0)
+        torch.testing.assert_close(ours, first)
