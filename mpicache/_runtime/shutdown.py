@@ -10,6 +10,8 @@ from collections.abc import Callable
 class Step(enum.IntEnum):
     """What mpicache does at the end, in this order. Within a step, the action that was added last runs first."""
 
+    FAREWELL = enum.auto()
+    """PyTorch's process groups tell the other ranks that this one makes no more calls."""
     RINGS = enum.auto()
     """Requests in shared memory get a moment to finish or to be handed to a progress thread. Their threads stop."""
     PROGRESS = enum.auto()

@@ -69,6 +69,10 @@ def _check_torch_command(words: list[str]) -> None:
         raise Error(
             f"cannot run {words[0]}: mpirun takes torchrun's place, as in mpirun -n 4 mpicache run --torch SCRIPT"
         )
+    if "TORCHELASTIC_RUN_ID" in os.environ and (size := os.environ.get("WORLD_SIZE", "1")) != "1" and not is_launched():
+        raise Error(
+            f"torchrun starts no MPI job. Launch it as: mpirun -n {size} mpicache run --torch {' '.join(words)}"
+        )
     if not importlib.util.find_spec("torch"):
         raise Error("--torch needs PyTorch, which is not installed")
 

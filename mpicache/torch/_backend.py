@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -58,6 +59,7 @@ def _job_of(size: int) -> Any:
         raise Error(
             f"the mpicache back end needs an MPI job of {size} ranks, and {found}. "
             f"Launch it as: mpirun -n {size} mpicache run --torch {_program()}"
+            + ("\nThe script must not start ranks of its own." if multiprocessing.parent_process() else "")
         )
     return job
 

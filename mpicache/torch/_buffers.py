@@ -1,14 +1,17 @@
 """Tensors as the buffers that a communicator takes: detached, contiguous, and of a type that it knows."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from mpi4py import MPI
 
 from .._calls.adapters import torch_codes
 
 Tensor = Any
 _KNOWN = frozenset(torch_codes())
+_OVERRUNS, _SPARE_BYTE = MPI.get_vendor()[0] == "Open MPI", MPI.buffer.allocate(1)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -25,6 +28,22 @@ def counted(buffer: Tensor, counts: Sequence[int]) -> list[Any]:
     """The spec of a v form, for blocks of these numbers of elements."""
     width = 1 if buffer.dtype in _KNOWN else buffer.itemsize
     return [for_copy(buffer), [count * width for count in counts]]
+
+
+@contextlib.contextmanager
+def bounded(buffer: Tensor) -> Iterator[Any]:
+    """A spec for a receive, past which no message is written. The caller keeps the tensor alive.
+
+    Open MPI's single copy writes all of a message that is too long. It does not take a datatype with a gap.
+    """
+    if not (_OVERRUNS and buffer.is_cpu and 0 < buffer.nbytes < 1 << 31):
+        yield buffer
+        return
+    datatype = MPI.BYTE.Create_hindexed([buffer.nbytes, 1], [buffer.data_ptr(), _SPARE_BYTE.address]).Commit()
+    try:
+        yield [MPI.BOTTOM, 1, datatype]
+    finally:
+        datatype.Free()
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -13,7 +13,7 @@ from .._errors import UnsupportedError
 from .._mpi.classes import Intracomm
 from . import _compiled_ops, _reductions
 from ._backend import NAME
-from ._buffers import Buffers, Tensor, check_types, counted, for_copy, is_plain, overlap
+from ._buffers import Buffers, Tensor, bounded, check_types, counted, for_copy, is_plain, overlap
 from ._comparisons import Blocks
 from ._job import WORLD
 from ._operation import Lane, Operation, current_stream
@@ -231,7 +231,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     def recv(self, tensors: Tensors, src: int | None, tag: int) -> Work:
         buffers = self._for_message(tensors, src, tag)
         buffer = for_copy(buffers.target(tensors[0]))
-        request = self._comm.Irecv(buffer, MPI.ANY_SOURCE if src is None else src, tag)
+        with bounded(buffer) as spec:
+            request = self._comm.Irecv(spec, MPI.ANY_SOURCE if src is None else src, tag)
         label = f"a receive from {'any rank' if src is None else f'rank {src}'} of {self._monitor.name}"
         work = MessageWork(label, tensors, buffers, request, self._lane.pending, self._timeout, buffer.nbytes)
         return self._lane.started(work)
@@ -262,6 +263,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             return
         finish_all(self._lane.pending.collectives())
         self._lane.wait_for_gpu()
+        self._lane.leave("it has destroyed the process group")
         self.abort()
         # A late rank may still use one that has failed.
         if not self._monitor.failure:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,12 +11,23 @@ import torch
 from mpi4py import MPI
 
 from .. import _device
+from .._errors import Error
 from .._mpi.classes import Intracomm
+from .._runtime.shutdown import Step, at_exit
 from ._buffers import Buffers, Tensor
 from ._comparisons import Blocks, Detail
 from ._work import DONE, Pending, RequestWork, StreamWork, Work, explain
 
 _CPU = torch.device("cpu")
+_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
+
+
+def _leave_all() -> None:
+    for lane in list(_lanes):
+        lane.leave("it has ended")
+
+
+at_exit(Step.FAREWELL, _leave_all)
 
 
 def current_stream(index: int) -> Any:
@@ -44,10 +56,17 @@ class Lane:
         self.is_closed = False
         self.needs_one_form = comm._open_engine().checks
         """The consistency check tells a blocking call from a nonblocking one. PyTorch lets the ranks mix them."""
+        _lanes.add(self)
 
     def check(self) -> None:
         if self.is_closed:
             raise ValueError("the process group has been destroyed")
+
+    def leave(self, why: str) -> None:
+        """Answer the other ranks' next collective, if they make one. Only the slots can do that with no wait."""
+        engine = self.comm._engine
+        if engine.ring and not (self.is_closed or engine.checks or engine.monitor.failure or MPI.Is_finalized()):
+            engine.refuse("a collective", Error(why), later=True)
 
     def side_stream(self, index: int) -> Any:
         if index not in self.side_streams:

@@ -195,7 +195,7 @@ class MessageWork(RequestWork):
             request.Cancel()
             if poll(lambda: self._test(request), self._timeout) and not self._status.Is_cancelled():
                 return True
-        outlive_python(request)
+        outlive_python((request, self))
         raise _errors.TimeoutError(f"{self._label} has waited {self._timeout.total_seconds():g} s")
 
     def _test(self, request: MPI.Request) -> bool:

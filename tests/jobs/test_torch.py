@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import internals
 import places
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
@@ -168,3 +169,31 @@ def test_the_entry_point_registers_and_a_missing_rank_ends_the_job(launch):
 @pytest.mark.parametrize("words", [["torchrun", "train.py"], ["--nproc-per-node=2", "train.py"]])
 def test_torchrun_and_its_options_are_refused(launch, words):
     assert "mpirun takes torchrun's place" in launch(*RUN, *words, check=False).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not internals.agrees_through_slots(), reason="needs the compiled module")
+@pytest.mark.parametrize(("ending", "words"), [("", "has ended"), ("dist.destroy_process_group()", "has destroyed")])
+def test_a_rank_that_has_finished_fails_the_next_collective_of_the_others(launch, ending, words):
+    script = f"""
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+for _ in range(3 + dist.get_rank()):
+    dist.all_reduce(torch.ones(4))
+{ending}
+"""
+    result = launch(*RUN, "-c", script, ranks=2, check=False)
+    assert result.returncode and f"rank 0 could not take part in this call. Error: it {words}" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_group_may_be_destroyed_after_mpi_has_ended(launch):
+    script = "import torch.distributed as d; from mpi4py import MPI; d.init_process_group(); MPI.Finalize()"
+    assert not launch(*RUN, "-c", f"{script}; d.destroy_process_group()", ranks=2).stderr
+
+
+def test_torchrun_cannot_launch_mpicache_run(launch, monkeypatch):
+    for name, value in {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    result = launch(*RUN, "-c", "print('ran')", check=False)
+    assert result.returncode and not result.stdout and "mpirun -n 2 mpicache run --torch -c" in result.stderr

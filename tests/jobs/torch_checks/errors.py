@@ -112,6 +112,13 @@ def check_messages_of_the_wrong_size(device):
         elif ODD:
             with pytest.raises(MismatchError, match=words):
                 dist.recv(torch.ones(4, device=device), 0)
+    long = torch.zeros(100_000)
+    if RANK == 0:
+        dist.send(long + 1, LAST)
+    elif ODD:
+        with pytest.raises(MismatchError, match="more were sent"):
+            dist.recv(long[:100], 0)
+        assert not long[100:].any()
     still_works(device)
 
 
