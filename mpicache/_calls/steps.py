@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from .._errors import MismatchError
-from .alignment import round_up
+from .._memory.alignment import round_up
 from .call import Call, misfit
 from .kinds import ALLTOALL, Pattern
 from .peers import Peers, Step

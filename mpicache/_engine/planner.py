@@ -27,9 +27,9 @@ from .._transports.direct.stream_messages import StreamMessages
 from .._transports.staged import single_shot
 from . import choice, producers
 from .fused import ListPlan
+from .fused.relay import Relays
 from .plan import Plan
 from .producers import Ready
-from .relay import Relays
 from .slots import Slots
 
 NO_THREAD = "a rank has no thread for it, as it is ending or can start none, so the MPI library runs it"

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .. import _device
-from .._calls import edges
 from .._calls.call import Call
 from .._calls.lists import ListCall
 from .._calls.on_stream import OnStream, not_captured
@@ -17,6 +16,7 @@ from .._diagnostics.flight_recorder import OUTCOME
 from .._errors import MismatchError, UnsupportedError
 from .._memory import cache, graphs
 from .._transports.direct.stream_messages import Outcome, Side
+from .channels import edges
 from .channels.messages import End
 from .engine import Engine
 

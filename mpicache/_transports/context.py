@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .. import _params
-from .._calls.alignment import ALIGNMENT, round_down
 from .._calls.call import Call
 from .._control.plan_cache import PlanCache
 from .._control.plane import ControlPlane
 from .._control.topology import Topology
 from .._device import Device
 from .._memory import pools
+from .._memory.alignment import ALIGNMENT, round_down
 
 
 @dataclass(frozen=True)

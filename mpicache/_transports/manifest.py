@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._calls import alignment
 from .._calls.lists import ListCall, Listing
 from .._calls.on_stream import words_for
 from .._calls.views import View, c_strides
@@ -11,6 +10,7 @@ from .._device import HOST
 from .._device.base import DRIVER_PAGE
 from .._device.exports import IpcHandle
 from .._errors import MismatchError, error_text
+from .._memory import alignment
 from .._memory.registration import MAX_COUNT
 from . import exchange
 from .context import Context

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from .._calls import alignment, elements, kinds
+from .._calls import elements, kinds
 from .._calls.buffer import Blocks, Buffer, Part
 from .._calls.call import Call
 from .._calls.kinds import Pattern
@@ -19,6 +19,7 @@ from .._control.plan_cache import PlanCache
 from .._control.plane import Attempt
 from .._diagnostics.counters import count_fallback
 from .._errors import CollectiveError
+from .._memory import alignment
 from . import library
 from .base import Run, Unavailable
 from .context import Context

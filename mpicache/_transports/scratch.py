@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from .._calls.alignment import ALIGNMENT
 from .._control.plane import ControlPlane
 from .._device.base import Stream
 from .._diagnostics.counters import count_fallback
 from .._errors import OutOfMemoryError, error_text
+from .._memory.alignment import ALIGNMENT
 from .._memory.cache import BucketCache
 
 SMALLEST_SEGMENT = 64 << 10

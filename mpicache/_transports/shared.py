@@ -10,7 +10,7 @@ import functools
 import struct
 from collections.abc import Callable
 
-from .._calls import alignment, steps
+from .._calls import steps
 from .._calls.call import Call
 from .._calls.peers import Peers
 from .._control.plan_cache import Subject
@@ -18,6 +18,7 @@ from .._control.plane import Attempt
 from .._device import HOST
 from .._device.base import ReduceCopy, Stream
 from .._diagnostics.counters import count_fallback
+from .._memory import alignment
 from . import exchange, pack, peer_access
 from .base import Run, Transport, Unavailable
 from .context import Context

@@ -123,9 +123,9 @@ def test_a_message_that_cannot_be_queued_waits_and_says_so(make_comm, gpu, strea
     comm, odd = make_comm(node_size=int(cause == "nodes")), RANK == 1
     if cause == "not set up":
         comm = comm.Create_group(comm.group)
-    sent, received = zeros(gpu, 100, 100, kind="async" if odd and cause == "async" else "plain")
-    fill_late(gpu, sent, RANK + 1, 0)
-    sent = np.full(100, 2.0) if odd and cause == "host source" else sent
+    filled, received = zeros(gpu, 100, 100, kind="async" if odd and cause == "async" else "plain")
+    fill_late(gpu, filled, RANK + 1, 0)
+    sent = np.full(100, 2.0) if odd and cause == "host source" else filled
     received = np.zeros(100) if odd and cause == "host target" else received
     shuffled = MPI.DOUBLE.Create_indexed([1, 2, 97], [99, 0, 2]).Commit()
     if odd and cause == "mapping":

@@ -11,8 +11,6 @@ from typing import Any, Protocol
 
 from mpi4py import MPI
 
-from ..._calls import edges
-from ..._calls.edges import Edges
 from ..._control import shared_plane
 from ..._control.plane import Attempt
 from ..._core import native
@@ -29,6 +27,8 @@ from ..._runtime.shutdown import Step
 from ..._transports import peer_access
 from ..._transports.context import Context
 from ..sharing import Sharing
+from . import edges
+from .edges import Edges
 
 # On the private communicator, after those of _control and of the slots. A rescued message has one of 64.
 _PROGRAM_TAGS, _PRIVATE_TAGS = (5, 64, 0), (6, 128, 7)

@@ -9,7 +9,6 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..._calls import edges
 from ..._calls.buffer import Buffer
 from ..._calls.call import Call
 from ..._calls.kinds import PERSISTENT
@@ -23,7 +22,7 @@ from ..._transports.bounce import Staging
 from .. import producers
 from ..slots.stand_ins import copy_parts
 from ..task import Task
-from . import COLLECTIVE_TAG, Channels, counted
+from . import COLLECTIVE_TAG, Channels, counted, edges
 from .transfers import Followed, Snapshot, Transfer, exchange_of, is_regular, may_be_donated
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..._calls import alignment, steps
+from ..._calls import steps
 from ..._calls.call import Call
 from ..._calls.peers import Peers
 from ..._calls.strided import layouts
@@ -17,6 +17,7 @@ from ..._control.plane import Attempt
 from ..._device.base import ReduceCopy
 from ..._device.strides import Layout, StridedCopy
 from ..._diagnostics.counters import count_fallback
+from ..._memory import alignment
 from ..base import Run, Unavailable
 from ..context import Context
 from ..pipeline import Pipeline, Segment

@@ -10,7 +10,6 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ..._calls import alignment
 from ..._calls.call import Call
 from ..._calls.kinds import Pattern
 from ..._calls.peers import Peers
@@ -18,6 +17,7 @@ from ..._device import HOST
 from ..._device.base import ReduceCopy
 from ..._diagnostics.counters import count_fallback
 from ..._errors import error_text
+from ..._memory import alignment
 from .. import scratch
 from ..context import Context
 from ..pipeline import Pipeline, Segment

@@ -2,10 +2,11 @@
 
 from mpi4py import MPI
 
-from ..._calls import alignment, elements, kinds
+from ..._calls import elements, kinds
 from ..._calls.buffer import Blocks, Buffer, Part
 from ..._calls.call import Call
 from ..._calls.kinds import Pattern
+from ..._memory import alignment
 from .. import library, scratch
 from ..context import Context
 from ..pipeline import Pipeline, Segment

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from .._calls import alignment, elements, kinds
-from .._calls.buffer import Buffer, Part
-from .._calls.call import Call
-from .._calls.lists import Groups, ListCall
-from .._device import HOST, locate
-from .._transports import scratch
-from .._transports.context import Context, SubEngine
-from .._transports.manifest import Item
-from .._transports.packed_list import Packed
-from .._transports.pipeline import Pipeline, Segment
+from ..._calls import elements, kinds
+from ..._calls.buffer import Buffer, Part
+from ..._calls.call import Call
+from ..._calls.lists import Groups, ListCall
+from ..._device import HOST, locate
+from ..._memory import alignment
+from ..._transports import scratch
+from ..._transports.context import Context, SubEngine
+from ..._transports.manifest import Item
+from ..._transports.packed_list import Packed
+from ..._transports.pipeline import Pipeline, Segment
 
 # Each takes up to six of the library's context ids.
 _MAX_LAYOUTS = 8

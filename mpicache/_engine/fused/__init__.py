@@ -4,18 +4,19 @@ import functools
 import math
 from collections.abc import Callable
 
-from .._calls import alignment, kinds
-from .._calls.call import Call
-from .._calls.lists import ListCall
-from .._calls.on_stream import OnStream, not_captured
-from .._control.plane import Attempt
-from .._diagnostics.counters import count_call, count_fallback
-from .._transports import manifest
-from .._transports.base import Unavailable
-from .._transports.context import Context, SubEngine
-from .._transports.direct import lists, stream_ordered
-from .._transports.packed_list import Packed
-from .._transports.pipeline import perform
+from ..._calls import kinds
+from ..._calls.call import Call
+from ..._calls.lists import ListCall
+from ..._calls.on_stream import OnStream, not_captured
+from ..._control.plane import Attempt
+from ..._diagnostics.counters import count_call, count_fallback
+from ..._memory import alignment
+from ..._transports import manifest
+from ..._transports.base import Unavailable
+from ..._transports.context import Context, SubEngine
+from ..._transports.direct import lists, stream_ordered
+from ..._transports.packed_list import Packed
+from ..._transports.pipeline import perform
 from . import relay
 
 # What a plan counts for among those that a communicator keeps.

@@ -5,9 +5,9 @@ from typing import cast
 
 from mpi4py import MPI
 
-from .buffer import Part
-from .call import Call
-from .kinds import Pattern
+from ..._calls.buffer import Part
+from ..._calls.call import Call
+from ..._calls.kinds import Pattern
 
 Edges = Sequence[tuple[int, int]]
 """The blocks of a buffer with the rank at the other end of each, in the order in which they are posted."""
