@@ -52,7 +52,7 @@ def threads():
 
 
 def communicators():
-    """With the private ones, they are twice as many as MPICH can have at a time."""
+    """Each is set up at once. With the private ones, they are twice as many as MPICH can have at a time."""
     gpu, samples = places.gpu(), []
     footprint.opened_mappings(gpu)
     # On a shared GPU, mapping an array takes milliseconds.
@@ -63,7 +63,7 @@ def communicators():
         with taking("staged", "shared", "direct"):
             for number, way in enumerate(chosen):
                 case = cases[way]
-                case.comm = comm.Dup() if number % 2 else comm.Split(0, comm.rank)
+                case.comm = mpicache.wrap(comm.Dup() if number % 2 else comm.Split(0, comm.rank))
                 case.call()
                 if number % 10 == 3:
                     case.call("nonblocking").Wait()

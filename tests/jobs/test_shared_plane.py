@@ -32,7 +32,7 @@ def test_many_live_communicators_take_little_memory_and_no_files(launch):
         comm.Bcast(array := np.ones(4))
         files, made = len(os.listdir("/proc/self/fd")), [comm.Dup() for _ in range(int(sys.argv[1]))]
         for each in made:
-            each.Allreduce(MPI.IN_PLACE, array, MPI.MAX)
+            mpicache.wrap(each).Allreduce(MPI.IN_PLACE, array, MPI.MAX)
         sizes, resident = zip(*segments())
         assert len(sizes) == len(made) + 1 and len(os.listdir("/proc/self/fd")) == files
         assert max(sizes) <= 2 * 328 and sum(resident) <= 64 * len(sizes), (max(sizes), sum(resident))
