@@ -78,7 +78,11 @@ class Lane:
         last = self._last_stream
         if stream is not last and not _is_captured(stream):
             if last is not None and last != stream and not _is_captured(last):
-                stream.wait_stream(last)
+                # On a shared GPU a stream that waits wastes whole turns: FSDP2 takes twice as long that way.
+                if _device.gpu(stream.device_index).is_shared:
+                    last.synchronize()
+                else:
+                    stream.wait_stream(last)
             self._last_stream = stream
         return stream
 
