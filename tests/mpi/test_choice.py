@@ -150,7 +150,7 @@ def test_no_executor_starts_when_another_cannot_open_a_handle(make_comm, takes, 
 
 @pytest.mark.parametrize("transport", ["direct", "shared"])
 def test_a_kernel_that_fails_raises_on_all_ranks(launching_comm, gpu, monkeypatch, transport):
-    def broken():
+    def broken(stream=None):
         raise RuntimeError("made to fail")
 
     monkeypatch.setattr(gpu.device, "prepare", lambda *arguments: broken)

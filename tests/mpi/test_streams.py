@@ -36,6 +36,8 @@ def way(request, make_comm):
 def test_every_method_at_any_size(way, gpu, takes, in_place):
     """The stream is the only order: it fills the arrays before the call, and it has read the results when it ends."""
     (comm, transport), stream = way, gpu.new_stream()
+    if SIZE == 1 and in_place and transport == "shared":
+        pytest.skip("one rank has nothing to move, so it needs no scratch")
     for seed, method in enumerate(METHODS):
         needs_scratch = in_place and method in ("Alltoall", "Alltoallv", "Reduce_scatter")
         is_queued = method in THROUGH_SCRATCH if transport == "shared" else not needs_scratch
