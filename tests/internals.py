@@ -417,7 +417,7 @@ def control_traffic(patch):
         traffic.allgathers += [len(data)] * (not plane.one_node)
         return original(plane, data)
 
-    for name, around in ("_receive", receive), ("collect", survey), ("allgather", exchange):
+    for name, around in ("receive", receive), ("collect", survey), ("allgather", exchange):
         _wrap(patch, f"_control.mpi_plane:MpiControlPlane.{name}", around)
     return traffic
 
