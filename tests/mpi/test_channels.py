@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import os
 import pickle
 import threading
 import time
@@ -157,6 +158,7 @@ def test_faces_of_one_array_go_direct_between_different_layouts(layout):
 
 @one_node
 @two_ranks
+@pytest.mark.skipif(os.cpu_count() < SIZE, reason="a receiver that has no core is late, and its message is staged")
 def test_a_header_on_the_host_does_not_stage_the_array_that_follows_it(make_comm, gpu):
     comm = make_comm()
 
@@ -209,6 +211,10 @@ def test_a_plain_receive_keeps_its_place_among_device_receives(make_comm, gpu, n
     MPI.Request.Waitall(requests)
     requests[position].free()
     comm.Barrier()
+    # Nothing tells when a freed receive is complete, and Intel MPI's can end after the barrier.
+    deadline = time.monotonic() + 10
+    while name == "freed" and (arrays[position] != values(LEFT, LARGE, position)).any() and time.monotonic() < deadline:
+        WORLD.Iprobe()
     for serial, array in enumerate(arrays):
         assert_array_equal(array if serial == position else gpu.get(array), values(LEFT, LARGE, serial))
 
