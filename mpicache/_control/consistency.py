@@ -59,13 +59,17 @@ def refusal(label: str, error: Exception) -> Signature:
     return Signature(f"{label}, refused with {error_text(error)}", _ALL_BITS * 2)
 
 
+def digest(data: bytes) -> int:
+    """A 64-bit hash that is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=_WORD).digest())
+
+
 def summands(mine: Signature, rank: int) -> list[int]:
     """Three 64-bit words whose sums over the ranks tell `all_match` whether the calls are alike, block by block."""
     _, sent, room = mine.blocks or (None, [], [])
     balance = sum(hash((rank, other, nbytes)) for other, nbytes in enumerate(sent))
     balance -= sum(hash((other, rank, nbytes)) for other, nbytes in enumerate(room))
-    hashed = int.from_bytes(hashlib.blake2b(mine.bits, digest_size=_WORD).digest())
-    return [mine.problem is not None, hashed, balance % _WRAP]
+    return [mine.problem is not None, digest(mine.bits), balance % _WRAP]
 
 
 def all_match(mine: list[int], sums: list[int], size: int) -> bool:

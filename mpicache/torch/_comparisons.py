@@ -3,7 +3,6 @@
 MPI's v forms allow too much room, and may hang on too little.
 """
 
-import hashlib
 import itertools
 import zlib
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
+from .._control.consistency import digest
 from .._errors import MismatchError
 
 
@@ -22,8 +22,7 @@ class Detail(NamedTuple):
 
     def compare(self, comm: MPI.Intracomm) -> None:
         """Collective. Rank 0 takes its hash away as often as the others add theirs."""
-        hashed = int.from_bytes(hashlib.blake2b(self.text.encode(), digest_size=8).digest())
-        _compare(comm, self, hashed * (1 if comm.rank else 1 - comm.size))
+        _compare(comm, self, digest(self.text.encode()) * (1 if comm.rank else 1 - comm.size))
 
 
 class Blocks(NamedTuple):
